@@ -1,0 +1,29 @@
+"""One row of a job's input."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from streamflow.errors import StreamflowError
+from streamflow.llm.messages import Content, Message
+
+
+class InputError(StreamflowError):
+    """The input, or one line of it, cannot be read. The message starts with its place."""
+
+    code = "bad_input"
+
+
+class Prompt(Struct, frozen=True):
+    """What to ask: `turns` are the user's messages, the first and its follow-ups, sent after any `messages`.
+
+    A line that could not be read is a prompt with an `error`, so that it fails one row and keeps its place.
+    """
+
+    turns: tuple[Content, ...] = ()
+    metadata: dict[str, Any] = {}
+    messages: tuple[Message, ...] = ()
+    system: str | None = None
+    source: str = "<prompt>"
+    line: int = 1
+    error: InputError | None = None

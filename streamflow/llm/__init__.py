@@ -1,0 +1,1 @@
+"""Messages, the Model protocol, tools and the loop. Nothing here touches a network or a file."""

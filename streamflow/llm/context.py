@@ -1,0 +1,28 @@
+"""What user code knows about the run that it is part of."""
+
+import logging
+from typing import Any
+
+from msgspec import Struct
+
+from streamflow.flow import CancelToken
+from streamflow.llm.messages import Message
+from streamflow.llm.model import Model
+
+
+class RunContext(Struct):
+    """Handed to pipelines, hooks and tools. `messages` is the live transcript, and `state` is fresh for each run.
+
+    `prompt` is the text of the run's first new user message. `environment` is the run's workspace lease, if it has one.
+    """
+
+    job_id: str | None
+    run_id: str
+    prompt: str
+    metadata: dict[str, Any]
+    messages: list[Message]
+    model: Model
+    token: CancelToken
+    logger: logging.Logger
+    environment: Any = None
+    state: dict[str, Any] = {}

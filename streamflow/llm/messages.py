@@ -1,0 +1,102 @@
+"""The messages of a conversation. Their JSON is the JSON of a dataset's rows."""
+
+from typing import Any, ClassVar
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+
+class TextPart(Struct, frozen=True, tag="text"):
+    text: str
+
+
+class ImageURL(Struct, frozen=True, omit_defaults=True):
+    url: str
+    detail: str | None = None
+
+
+class ImagePart(Struct, frozen=True, tag="image_url"):
+    """An image at an http(s) URL, or inline as a `data:` URL."""
+
+    image_url: ImageURL
+
+
+Content = str | tuple[TextPart | ImagePart, ...]
+
+
+class FunctionCall(Struct, frozen=True, gc=False):
+    """`arguments` is the JSON text that the model wrote, which may be invalid."""
+
+    name: str
+    arguments: str
+
+
+class ToolCall(Struct, frozen=True, tag="function", gc=False):
+    id: str
+    function: FunctionCall
+
+
+class Opaque(Struct, frozen=True):
+    """Provider fields, such as signatures, that only the codec named by `format` reads and sends back."""
+
+    format: str
+    data: Any
+
+
+class _Message(Struct, frozen=True, tag_field="role", omit_defaults=True, gc=False):
+    pass
+
+
+class SystemMessage(_Message, frozen=True, tag="system"):
+    role: ClassVar[str] = "system"
+    content: str
+
+
+class UserMessage(_Message, frozen=True, tag="user"):
+    role: ClassVar[str] = "user"
+    content: Content
+
+
+class AssistantMessage(_Message, frozen=True, tag="assistant"):
+    role: ClassVar[str] = "assistant"
+    content: str | None
+    thinking: str | None = None
+    tool_calls: tuple[ToolCall, ...] = ()
+    opaque: Opaque | None = None
+
+
+class ToolMessage(_Message, frozen=True, tag="tool"):
+    role: ClassVar[str] = "tool"
+    tool_call_id: str
+    name: str
+    content: str
+    is_error: bool = False
+
+
+Message = SystemMessage | UserMessage | AssistantMessage | ToolMessage
+
+
+def text_of(content: Content | None) -> str:
+    """The text of a message's content, without its images."""
+    if isinstance(content, tuple):
+        return "\n".join(part.text for part in content if isinstance(part, TextPart))
+    return content or ""
+
+
+def without_opaque(message: Message) -> Message:
+    """`message` as a dataset holds it."""
+    if type(message) is AssistantMessage and message.opaque is not None:
+        return replace(message, opaque=None)
+    return message
+
+
+class Record(Struct, frozen=True):
+    """One row of a dataset."""
+
+    messages: tuple[Message, ...]
+    metadata: dict[str, Any] = {}
+
+    @property
+    def answer(self) -> str:
+        """The text of the last assistant message."""
+        return next((m.content or "" for m in reversed(self.messages) if isinstance(m, AssistantMessage)), "")

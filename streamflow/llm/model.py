@@ -1,0 +1,128 @@
+"""The one method that every model has, and what goes in and out of it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Protocol
+
+import msgspec
+from msgspec import Struct
+
+from streamflow.llm.messages import AssistantMessage, Message, SystemMessage, ToolCall, UserMessage
+from streamflow.llm.resource import Resource
+from streamflow.llm.usage import Usage
+
+StopReason = Literal["stop", "tool_calls", "length", "content_filter", "refusal", "pause"]
+"""Why a reply ended. After `pause` the provider wants the conversation sent again as it stands."""
+
+
+class ToolSpec(Struct, frozen=True):
+    """A tool as a model sees it. `parameters` is a JSON Schema."""
+
+    name: str
+    description: str
+    parameters: dict[str, Any]
+
+
+class ProviderTool(Struct, frozen=True):
+    """A tool that the vendor runs itself, such as web search. `spec` is sent as it is."""
+
+    spec: dict[str, Any]
+
+
+class Request(Struct, frozen=True):
+    """One model call. A model never changes it.
+
+    `parameters` go to the provider as they are, but for `max_tokens` and `reasoning_effort`, which each format spells
+    in its own way. `will_continue` says that a later request will begin with these messages, so caching them pays.
+    """
+
+    messages: Sequence[Message]
+    tools: tuple[ToolSpec | ProviderTool, ...] = ()
+    output_schema: dict[str, Any] | None = None
+    parameters: Mapping[str, Any] = {}
+    stream: bool = False
+    will_continue: bool = False
+
+
+class Reply(Struct, frozen=True):
+    """What a model answered. A cut-off, filtered or refused reply says so in `stop_reason`.
+
+    `provider_calls` are the tools that the vendor ran itself. `body` is the provider's own JSON, for a plain call, and
+    `headers` are the HTTP reply's.
+    """
+
+    message: AssistantMessage
+    stop_reason: StopReason = "stop"
+    usage: Usage | None = None
+    model: str | None = None
+    provider: str | None = None
+    request_id: str | None = None
+    provider_calls: tuple[ToolCall, ...] = ()
+    body: bytes | None = None
+    headers: Mapping[str, str] | None = None
+
+    @property
+    def text(self) -> str:
+        return self.message.content or ""
+
+    @property
+    def raw(self) -> Any:
+        """`body`, parsed."""
+        return None if self.body is None else msgspec.json.decode(self.body)
+
+
+class Listener:
+    """Hears how a call goes. Times are `time.perf_counter()` readings. Override what you need, and never block."""
+
+    def sent(self, at: float) -> None:
+        """An attempt is leaving, after any wait for a limit."""
+
+    def chunk(self, at: float, text: str, thinking: str) -> None:
+        """A streamed event brought output; `at` was read when its bytes arrived. Both are empty for part of a call."""
+
+    def retried(self, error: Exception, delay: float) -> None:
+        """The attempt failed, so its chunks are void. Another follows in `delay` seconds or more."""
+
+
+class Model(Protocol):
+    """Anything with this method is a model. It may also have a `name` and be an async context manager."""
+
+    async def complete(self, request: Request, listen: Listener | None = None) -> Reply: ...
+
+
+class Load(Struct, frozen=True):
+    """How busy a model is.
+
+    `capacity` is how many requests it would best have in flight now, or None if it has no view. `waiting` requests are
+    held back, for the reason in `waiting_for` (such as "the rate limit"). The other counts are totals since it opened.
+    """
+
+    capacity: int | None = None
+    in_flight: int = 0
+    waiting: int = 0
+    waiting_for: str | None = None
+    retries: int = 0
+    throttled: int = 0
+    reconnects: int = 0
+
+
+class ManagedModel(Resource, ABC):
+    """The base of the models that `get_model` returns. Enter one to keep its connections or weights warm."""
+
+    name: str
+    """The name that it was asked for by, such as "openai:gpt-4o-mini"."""
+
+    context_window: int | None = None
+
+    @abstractmethod
+    async def complete(self, request: Request, listen: Listener | None = None) -> Reply:
+        """Answer `request`. The model must be open."""
+
+    def load(self) -> Load:
+        return Load()
+
+    async def generate(self, text: str, *, system: str | None = None, **parameters: Any) -> Reply:
+        """Ask one question, opening the model for the call if need be."""
+        messages: list[Message] = [UserMessage(text)] if system is None else [SystemMessage(system), UserMessage(text)]
+        async with self:
+            return await self.complete(Request(messages, parameters=parameters))

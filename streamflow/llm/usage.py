@@ -1,0 +1,70 @@
+"""What model calls used, and the meter that adds it up for the row that made them."""
+
+from contextvars import ContextVar
+from typing import Protocol
+
+from msgspec import Struct
+from msgspec.structs import astuple
+
+from streamflow.flow import CancelToken
+
+
+class Usage(Struct, frozen=True, omit_defaults=True, gc=False):
+    """Token counts and cost. What is unknown is None, never zero.
+
+    `prompt_tokens` includes the cached and cache-write tokens, and `completion_tokens` the reasoning tokens.
+    """
+
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    total_tokens: int | None = None
+    cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    reasoning_tokens: int | None = None
+    cost_usd: float | None = None
+
+    def __add__(self, other: "Usage | None") -> "Usage":
+        if other is None:
+            return self
+        pairs = zip(astuple(self), astuple(other), strict=False)
+        return Usage(*[b if a is None else a if b is None else a + b for a, b in pairs])
+
+
+class Account(Protocol):
+    """What a job tells the models that its rows call."""
+
+    stall_timeout: float
+    """Seconds that throttling or an outage may last, with no success, before the job stops."""
+
+    draining: CancelToken
+    """Cancelled when the job admits no more rows. A row that has paid for nothing stops waiting then."""
+
+    remaining: float | None
+    """USD left of the budget, or None with no budget, in which case nothing is reserved."""
+
+    async def reserve(self, usd: float) -> None:
+        """Return once `usd` is set aside and journalled. Raises `BudgetError` if it can never fit."""
+
+    def settle(self, reserved: float, spent: float) -> None:
+        """Release a reservation, of which the attempt cost `spent`."""
+
+    def record(self, usage: Usage) -> None:
+        """Count one attempt's usage toward the job's total."""
+
+
+class Meter:
+    """Hears of every attempt, on any model, made while it is the `current_meter`."""
+
+    __slots__ = ("account", "usage")
+
+    def __init__(self, account: Account | None = None) -> None:
+        self.account = account
+        self.usage: Usage | None = None
+
+    def record(self, usage: Usage) -> None:
+        self.usage = usage if self.usage is None else self.usage + usage
+        if self.account is not None:
+            self.account.record(usage)
+
+
+current_meter: ContextVar[Meter | None] = ContextVar("current_meter", default=None)
