@@ -9,6 +9,11 @@ MASK = "***"
 # Shorter values, such as the "EMPTY" that local servers take as a key, would blank out ordinary words.
 _SHORTEST_SECRET = 8
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s@:]*:[^/\s@]*(?=@)")
+_CREDENTIAL_NAME = re.compile(
+    r"((api|access|private|subscription)[-_]?key|secret|password|authorization|cookie"
+    r"|(access|auth|api|bearer|session|refresh)[-_]?token)$|^(key|token)$",
+    re.IGNORECASE,
+)
 _secrets: list[str] = []
 
 
@@ -35,6 +40,18 @@ def mask_all(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [mask_all(item) for item in value]
     return value
+
+
+def hide_credentials(value: Any, name: str = "") -> Any:
+    """Like `mask_all`, but first registers as secret every string under a key such as `api_key` or `password`."""
+    if isinstance(value, str) and _CREDENTIAL_NAME.search(name):
+        register_secret(value)
+        return MASK
+    if isinstance(value, dict):
+        return {key: hide_credentials(item, str(key)) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [hide_credentials(item, name) for item in value]
+    return mask_all(value)
 
 
 class Disposition(StrEnum):

@@ -1,0 +1,59 @@
+"""The table of commands, and the one place where an error becomes a sentence and an exit code."""
+
+import inspect
+import sys
+from typing import NoReturn
+
+from cyclopts import App, CycloptsError
+
+from streamflow.cli.terminal import say
+from streamflow.errors import ConfigError, StreamflowError
+
+DONE, STOPPED, USAGE, INCOMPLETE, INTERRUPTED = 0, 1, 2, 3, 130
+
+# A command's module is imported only when it runs.
+COMMANDS = {
+    "generate": "Turn prompts into a dataset of conversations.",
+    "inspect": "Show the counts, failures and cost of a job.",
+    "export": "Write a dataset in a format that trainers load.",
+    "mock": "Serve a mock provider on loopback.",
+}
+
+
+def make_app() -> App:
+    app = App(
+        name="streamflow",
+        help="Turn prompts into an ordered, validated dataset of model conversations.",
+        help_format="plaintext",
+        version=_version,
+    )
+    for place, (name, summary) in enumerate(COMMANDS.items()):
+        app.command(f"streamflow.cli.{name}:{name}", name=name, help=summary, sort_key=place)
+    return app
+
+
+def main() -> NoReturn:
+    sys.exit(run(sys.argv[1:]))
+
+
+def run(arguments: list[str]) -> int:
+    """Run one command line and return its exit code."""
+    try:
+        function, bound, _ = make_app().parse_args(arguments, print_error=False, exit_on_error=False)
+        code = function(*bound.args, **bound.kwargs)
+        if inspect.iscoroutine(code):
+            import asyncio
+
+            code = asyncio.run(code)
+    except (CycloptsError, StreamflowError, OSError) as error:
+        say(f"streamflow: {error}")
+        return USAGE if isinstance(error, CycloptsError | ConfigError | FileNotFoundError) else STOPPED
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    return code or DONE
+
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return version("streamflow-llm")
