@@ -1,0 +1,169 @@
+"""Limits on how often and how many at once. Both serve waiters first come, first served, on one loop at a time."""
+
+import asyncio
+from collections import OrderedDict
+from typing import Any
+
+from streamflow.flow.checks import check_count, check_number
+
+# Timers fire late. Crediting that much lets a rate above the loop's timer resolution be reached.
+_TIMER_SLACK = 0.005
+_ROUNDING = 1e-9
+
+
+class ConcurrencyLimiter:
+    """A semaphore whose `limit` can change while it is in use. A cancelled `acquire` holds no slot."""
+
+    __slots__ = ("_waiters", "active", "limit")
+
+    def __init__(self, limit: int) -> None:
+        check_count("limit", limit)
+        self.limit = limit
+        self.active = 0
+        self._waiters: OrderedDict[asyncio.Future[None], None] = OrderedDict()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.limit,)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiters)
+
+    def try_acquire(self) -> bool:
+        """Take a slot if one is free."""
+        if self.active >= self.limit:
+            return False
+        self.active += 1
+        return True
+
+    async def acquire(self) -> None:
+        """Take a slot, without suspending if one is free."""
+        if self.try_acquire():
+            return
+        waiter = asyncio.get_running_loop().create_future()
+        self._waiters[waiter] = None
+        try:
+            await waiter
+        except asyncio.CancelledError:
+            if waiter.cancelled():
+                self._waiters.pop(waiter, None)
+            else:
+                self.release()
+            raise
+
+    def release(self) -> None:
+        if not self.active:
+            raise RuntimeError("release() was called more often than acquire()")
+        self.active -= 1
+        if self._waiters:
+            self._admit()
+
+    def resize(self, limit: int) -> None:
+        """Change the limit. Slots held above a lower one are kept until they are released."""
+        check_count("limit", limit)
+        self.limit = limit
+        self._admit()
+
+    def _admit(self) -> None:
+        while self._waiters and self.active < self.limit:
+            waiter, _ = self._waiters.popitem(last=False)
+            if not waiter.cancelled():
+                self.active += 1
+                waiter.set_result(None)
+
+    async def __aenter__(self) -> None:
+        await self.acquire()
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        self.release()
+
+
+class RateLimiter:
+    """A token bucket that starts full, holds `burst` and refills at `rate_per_second`.
+
+    A cost above the burst is admitted once the bucket is full and leaves a debt, which later callers wait out.
+    A cancelled `acquire` costs nothing.
+    """
+
+    __slots__ = ("_level", "_loop", "_rate", "_stamp", "_timer", "_waiters", "burst")
+
+    def __init__(self, rate_per_second: float, burst: float = 1) -> None:
+        check_number("rate", rate_per_second)
+        check_number("burst", burst)
+        self.burst = burst
+        self._rate = rate_per_second
+        self._level = burst
+        self._stamp = 0.0
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._waiters: OrderedDict[asyncio.Future[None], float] = OrderedDict()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._rate, self.burst)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiters)
+
+    @property
+    def rate(self) -> float:
+        """The refill per second. A new value applies at once, also to those who are waiting."""
+        return self._rate
+
+    @rate.setter
+    def rate(self, rate: float) -> None:
+        check_number("rate", rate)
+        self._refill()
+        self._rate = rate
+        self._admit()
+
+    async def acquire(self, cost: float = 1) -> None:
+        """Wait until `cost` can be paid and pay it, without suspending if it can be paid now."""
+        if not cost >= 0:
+            check_number("cost", cost, zero=True)
+        loop = self._loop = asyncio.get_running_loop()
+        if not self._waiters:
+            self._refill()
+            if self._level >= cost:
+                self._level -= cost
+                return
+        waiter = loop.create_future()
+        self._waiters[waiter] = cost
+        if len(self._waiters) == 1:
+            self._admit()
+        try:
+            await waiter
+        except asyncio.CancelledError:
+            self._waiters.pop(waiter, None)
+            self.refund(0 if waiter.cancelled() else cost)
+            raise
+
+    def refund(self, cost: float) -> None:
+        """Give back part of what was paid, or charge more with a negative `cost`."""
+        self._refill()
+        self._level = min(self._level + cost, max(self._level, self.burst))
+        self._admit()
+
+    def _refill(self) -> None:
+        if self._loop is not None:
+            now = self._loop.time()
+            ceiling = self.burst + self._rate * _TIMER_SLACK if self._waiters else self.burst
+            if self._level < ceiling:
+                self._level = min(ceiling, self._level + max(0.0, now - self._stamp) * self._rate)
+            self._stamp = now
+
+    def _admit(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+        self._refill()
+        while self._waiters:
+            waiter, cost = next(iter(self._waiters.items()))
+            if not waiter.cancelled():
+                delay = (min(cost, self.burst) - self._level) / self._rate
+                if delay > _ROUNDING:
+                    self._timer = waiter.get_loop().call_later(delay, self._admit)
+                    return
+                self._level -= cost
+                waiter.set_result(None)
+            del self._waiters[waiter]
