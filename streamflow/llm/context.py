@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from streamflow.flow import CancelToken
-from streamflow.llm.messages import Message
+from streamflow.llm.messages import Content, Message
 from streamflow.llm.model import Model
 
 
@@ -14,6 +14,8 @@ class RunContext(Struct):
     """Handed to pipelines, hooks and tools. `messages` is the live transcript, and `state` is fresh for each run.
 
     `prompt` is the text of the run's first new user message. `environment` is the run's workspace lease, if it has one.
+    `turns` are the user messages not yet sent, and `config` is the pipeline's `LoopConfig`: `run_loop(context)` takes
+    both from here. `sample` counts the runs of one prompt from 0, and is added to any `seed` parameter.
     """
 
     job_id: str | None
@@ -26,3 +28,6 @@ class RunContext(Struct):
     logger: logging.Logger
     environment: Any = None
     state: dict[str, Any] = {}
+    turns: tuple[Content, ...] = ()
+    config: Any = None
+    sample: int = 0
