@@ -1,0 +1,87 @@
+"""`Channel`: a source that is pushed to."""
+
+import asyncio
+import sys
+from collections import deque
+from typing import Generic, Self, TypeVar
+
+from streamflow.errors import StreamflowError
+from streamflow.flow.checks import check_count
+from streamflow.flow.limiters import ConcurrencyLimiter
+
+T = TypeVar("T")
+
+
+class ChannelClosedError(StreamflowError):
+    """An item was sent to a channel that takes no more."""
+
+    code = "channel_closed"
+
+
+class Channel(Generic[T]):
+    """A queue of at most `capacity` items, to be read by a Flow. A Flow that stops closes it.
+
+    Senders are served in order. A cancelled send has sent nothing, and a cancelled read has taken nothing.
+    """
+
+    def __init__(self, capacity: int = 64) -> None:
+        check_count("capacity", capacity)
+        self._slots = ConcurrencyLimiter(capacity)
+        self._items: deque[T] = deque()
+        self._arrived = asyncio.Event()
+        self._error: Exception | None = None
+        self.closed = False
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __bool__(self) -> bool:
+        return True
+
+    async def send(self, item: T) -> None:
+        """Queue `item`, waiting while the channel is full. Raises `ChannelClosedError` if it closes first."""
+        await self._slots.acquire()
+        self._put(item)
+
+    def try_send(self, item: T) -> bool:
+        """Queue `item` if there is room now. Raises `ChannelClosedError` if the channel is closed."""
+        if room := self._slots.try_acquire():
+            self._put(item)
+        return room
+
+    def close(self, error: Exception | None = None) -> None:
+        """Refuse further items. The reader gets those that are queued, then the end or `error`."""
+        if not self.closed:
+            self.closed = True
+            self._error = error
+            self._slots.resize(sys.maxsize)  # wakes every sender
+            self._arrived.set()
+
+    async def aclose(self) -> None:
+        """Close from the reader's side, raising the sender's error if it has not been read."""
+        self.close()
+        self._raise_error()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        while not self._items:
+            if self.closed:
+                self._raise_error()
+                raise StopAsyncIteration
+            self._arrived.clear()
+            await self._arrived.wait()
+        self._slots.release()
+        return self._items.popleft()
+
+    def _put(self, item: T) -> None:
+        if self.closed:
+            raise ChannelClosedError("the channel is closed, so the item was not sent")
+        self._items.append(item)
+        self._arrived.set()
+
+    def _raise_error(self) -> None:
+        error, self._error = self._error, None
+        if error is not None:
+            raise error

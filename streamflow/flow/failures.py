@@ -1,0 +1,66 @@
+"""Which of several failures is raised, and how each is attributed to its stage."""
+
+import asyncio
+from collections.abc import Iterable
+
+from streamflow.errors import StreamflowError
+
+_NOTE = "in Flow stage "
+_MOST_NOTED = 10
+
+
+def blame(error: BaseException, stage: str) -> BaseException:
+    """Return `error` with a note naming `stage`, unless an earlier stage has claimed it.
+
+    A cancellation that nobody asked of this task, such as that of a future which it awaited, becomes a failure.
+    """
+    if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and not task.cancelling():
+        error = stray(error)
+    if isinstance(error, Exception) and not any(note.startswith(_NOTE) for note in getattr(error, "__notes__", ())):
+        _add_note(error, f"{_NOTE}{stage!r}")
+    return error
+
+
+class Blaming:
+    """A context manager that passes whatever is raised inside it through `blame`."""
+
+    __slots__ = ("stage",)
+
+    def __init__(self, stage: str) -> None:
+        self.stage = stage
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None and (blamed := blame(error, self.stage)) is not error:
+            raise blamed
+
+
+def stray(cancellation: asyncio.CancelledError) -> StreamflowError:
+    error = StreamflowError("a stage was cancelled, but its Flow was not", code="stray_cancellation")
+    error.__cause__ = cancellation
+    return error
+
+
+def raise_first(errors: Iterable[BaseException]) -> None:
+    """Raise the first of `errors`, if any, with notes on the others. A cancellation or an exit goes first."""
+    distinct = {id(error): error for error in errors}.values()
+    if not distinct:
+        return
+    first, *rest = sorted(distinct, key=lambda error: isinstance(error, Exception))
+    others = [error for error in rest if isinstance(error, Exception)]
+    for other in others[:_MOST_NOTED]:
+        _add_note(first, f"the Flow also failed with {other!r}")
+    if len(others) > _MOST_NOTED:
+        _add_note(first, f"and with {len(others) - _MOST_NOTED} more errors")
+    if others and isinstance(first, asyncio.CancelledError):
+        # Nobody reads the notes of a cancellation.
+        context = {"message": "A Flow failed while it was being cancelled", "exception": others[0]}
+        asyncio.get_running_loop().call_exception_handler(context)
+    raise first
+
+
+def _add_note(error: BaseException, note: str) -> None:
+    # add_note would fail on an exception that is a frozen dataclass.
+    vars(error).setdefault("__notes__", []).append(note)

@@ -1,0 +1,107 @@
+"""A `Link` is the output of one running stage. It owns that stage and, through its inputs, all that is upstream."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+from streamflow.flow.checks import check_iterable
+from streamflow.flow.failures import Blaming, blame, raise_first
+
+EMPTY: Any = object()
+
+# A loop that may never suspend looks at the clock every STRIDE items, and gives way once it has run for SLICE seconds.
+STRIDE = 16
+SLICE = 0.002
+
+
+class Link:
+    """An async iterator that is closed explicitly. Nothing runs until it is first read."""
+
+    __slots__ = ("depth", "inputs", "items", "iterator", "label", "poll", "resources")
+
+    def __init__(self, label: str, items: AsyncIterator[Any], *inputs: Link, owns: Iterable[object] = ()) -> None:
+        self.label = label
+        self.items = items
+        self.inputs = inputs
+        self.resources = [*reversed([items, *owns])]
+        self.depth: Callable[[], int] = int
+        # Gives the next item, or EMPTY, without suspending, so any task may call it.
+        self.poll: Callable[[], Any] | None = None
+        # Set on a synchronous source, which a reader may iterate directly if it gives way to the loop itself.
+        self.iterator: Iterator[Any] | None = None
+
+    def __aiter__(self) -> AsyncIterator[Any]:
+        return self.items
+
+    def __anext__(self) -> Awaitable[Any]:
+        return self.items.__anext__()
+
+    async def release(self) -> list[BaseException]:
+        """Close this stage, then its inputs, once each and whatever happens. Returns all that was raised."""
+        errors = []
+        while self.resources:
+            resource = self.resources.pop()
+            try:
+                if aclose := getattr(resource, "aclose", None):
+                    await aclose()
+                elif isinstance(resource, Iterator) and (close := getattr(resource, "close", None)):
+                    close()
+            except BaseException as error:
+                errors.append(blame(error, self.label))
+        for link in self.inputs:
+            errors += await link.release()
+        return errors
+
+    async def aclose(self, cause: BaseException | None = None) -> None:
+        """Release everything. If that fails, raise the failure, or `cause` if that came first."""
+        if errors := await self.release():
+            raise_first(errors if cause is None or isinstance(cause, GeneratorExit) else [cause, *errors])
+
+    async def __aenter__(self) -> AsyncIterator[Any]:
+        return self.items
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        await self.aclose(error)
+
+
+def adopt(source: Any, label: str, *inputs: Link) -> Link:
+    """Make a link of a user's iterable or async iterable."""
+    if isinstance(source, AsyncIterable):
+        items = aiter(source)
+        return Link(label, _relay(items, label), *inputs, owns=[items])
+    check_iterable(f"the result of {label}", source)
+    iterator = iter(source)
+    link = Link(label, _lift(iterator, label), *inputs, owns=[iterator])
+    link.iterator = iterator
+    link.poll = partial(next, iterator, EMPTY)
+    return link
+
+
+async def give_way(deadline: float) -> float:
+    """Let the loop run if `deadline` has passed, and return the next one. Call it with no item in hand."""
+    if perf_counter() < deadline:
+        return deadline
+    await asyncio.sleep(0)
+    return perf_counter() + SLICE
+
+
+async def _lift(iterator: Iterator[Any], label: str) -> AsyncGenerator[Any, None]:
+    countdown, deadline = STRIDE, 0.0
+    with Blaming(label):
+        for item in iterator:
+            yield item
+            if not (countdown := countdown - 1):
+                countdown, deadline = STRIDE, await give_way(deadline)
+
+
+async def _relay(items: AsyncIterator[Any], label: str) -> AsyncGenerator[Any, None]:
+    countdown, deadline = STRIDE, 0.0
+    with Blaming(label):
+        async for item in items:
+            yield item
+            if not (countdown := countdown - 1):
+                countdown, deadline = STRIDE, await give_way(deadline)

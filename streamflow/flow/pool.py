@@ -1,0 +1,218 @@
+"""The concurrent form of map, filter and tap: long-lived workers, started on demand."""
+
+import asyncio
+import sys
+from collections.abc import Callable
+from inspect import isawaitable
+from types import CoroutineType
+from typing import Any
+
+from streamflow.flow.failures import blame
+from streamflow.flow.limiters import ConcurrencyLimiter
+from streamflow.flow.link import EMPTY, STRIDE, Link
+from streamflow.flow.pumps import Pump
+from streamflow.flow.report import StageReport
+from streamflow.flow.steps import DROPPED, Call, Kind, Step
+from streamflow.flow.tasks import Crew, interrupt
+
+# Default windows, per worker. In order, workers stay busy behind an item that takes this many times the mean.
+ORDERED_WINDOW = 32
+UNORDERED_WINDOW = 2
+
+
+class Pool(Pump):
+    """Holds at most a window of items, from before each is read until it is taken.
+
+    The feeder reads an item only when a worker is free for it. A worker that finishes takes its next item itself
+    when the input can be polled, which saves two task switches. A failed call cancels the others at once; after a
+    failure upstream they finish.
+    """
+
+    def __init__(self, upstream: Link, step: Step, call: Call) -> None:
+        super().__init__(step.label, upstream)
+        self._step = step
+        self._call = call
+        self._limiter: ConcurrencyLimiter | None = None
+        self._poll: Callable[[], Any] | None = None
+        if isinstance(step.concurrency, int):
+            self._most_busy = step.concurrency
+        else:
+            self._limiter, self._most_busy = step.concurrency, sys.maxsize
+        self._window = self._current_window()
+        self._workers = Crew(f"Flow {step.label} worker")
+        self._idle: list[asyncio.Future[Any]] = []
+        self._early: dict[int, Any] = {}  # results that wait for an earlier one
+        self._busy = 0
+        self._held = 0
+        self._read = 0
+        self._next = 0
+        self._taken = 0
+        self._aborted = False
+        self._clock: Callable[[], float] | None = None
+        self._stamp = self._working = self._starved = self._blocked = 0.0
+
+    def report(self) -> StageReport:
+        if self._clock is not None:
+            self._account(self._clock())
+        queued = len(self._ready) + len(self._early)
+        return StageReport(self._label, self._read, self._taken, queued, self._working, self._starved, self._blocked)
+
+    def _current_window(self) -> int:
+        workers = self._most_busy if self._limiter is None else self._limiter.limit
+        return self._step.window or workers * (ORDERED_WINDOW if self._step.ordered else UNORDERED_WINDOW)
+
+    async def _feed(self, upstream: Link) -> None:
+        limiter, read, idle = self._limiter, upstream.items.__anext__, self._idle
+        if limiter is None:
+            self._poll = upstream.poll
+        if self._step.name is not None:
+            self._clock = asyncio.get_running_loop().time
+            self._stamp = self._clock()
+        limit = 0
+        while not self._stopped:
+            if limiter is not None and limiter.limit != limit:
+                limit, self._window = limiter.limit, self._current_window()
+            if self._busy >= self._most_busy or self._held >= self._window:
+                self._room.clear()
+                await self._room.wait()
+                continue
+            if limiter is not None and limiter.active >= limit:
+                # The slot is not kept during the read: whoever shares the limiter may be upstream.
+                await limiter.acquire()
+                limiter.release()
+            self._held += 1
+            try:
+                item = await read()
+            except StopAsyncIteration:
+                return
+            if self._stopped:
+                return
+            if limiter is not None and not limiter.try_acquire():
+                await limiter.acquire()
+            if self._clock is not None:
+                self._account(self._clock())
+            self._busy += 1
+            if idle:
+                idle.pop().set_result((self._read, item))
+            else:
+                self._workers.start(self._work(self._read, item))
+            self._read += 1
+
+    async def _work(self, index: int, item: Any) -> None:
+        call, limiter, ready, early = self._call, self._limiter, self._ready, self._early
+        ordered, maps, taps = self._step.ordered, self._step.kind is Kind.MAP, self._step.kind is Kind.TAP
+        create_future = asyncio.get_running_loop().create_future
+        streak = 0
+        try:
+            while True:
+                result = call(item)
+                if type(result) is CoroutineType or isawaitable(result):
+                    result = await result
+                if self._aborted:
+                    return
+                if not maps and result is not DROPPED:
+                    result = item if taps or result else DROPPED
+                if self._clock is not None:
+                    self._account(self._clock())
+
+                if ordered and index != self._next:
+                    early[index] = result
+                else:
+                    while result is not EMPTY:
+                        if result is DROPPED:
+                            self._vacate()
+                        else:
+                            if not ready:
+                                self._arrived.set()
+                            ready.append(result)
+                        self._next += 1
+                        result = early.pop(self._next, EMPTY) if early else EMPTY
+                item = result = EMPTY
+
+                # Consecutive indexes suggest a function that never suspends, so that worker sits out a turn.
+                streak = streak + 1 if self._read == index + 1 else 0
+                if self._poll is not None and self._held < self._window and streak < STRIDE:
+                    try:
+                        item = self._poll()
+                    except BaseException as error:
+                        self._fail(blame(error, self._inputs[0].label))
+                    if item is not EMPTY:
+                        index = self._read
+                        self._read += 1
+                        self._held += 1
+                        continue
+
+                streak = 0
+                self._busy -= 1
+                if limiter is not None:
+                    limiter.release()
+                if self._stopped:
+                    return
+                if self._held < self._window:
+                    self._room.set()
+                self._idle.append(create_future())
+                index, item = await self._idle[-1]
+                if item is EMPTY:
+                    return
+        except BaseException as error:
+            self._fail(error, requested=self._aborted)
+            self._abort()
+
+    def _take(self) -> Any:
+        if not self._ready:
+            return EMPTY
+        if self._clock is not None and self._held >= self._window:
+            self._account(self._clock())
+        self._taken += 1
+        self._held -= 1
+        if self._busy < self._most_busy:
+            self._room.set()
+        return self._ready.popleft()
+
+    def _vacate(self) -> None:
+        self._held -= 1
+        self._room.set()
+
+    def _stop_reading(self) -> None:
+        self._poll = None
+        super()._stop_reading()
+
+    def _abort(self) -> None:
+        self._stop_reading()
+        if not self._aborted:
+            self._aborted = True
+            self._idle.clear()
+            interrupt(self._workers.tasks)
+
+    async def _clean_up(self, upstream: Link) -> None:
+        self._stop_reading()
+        for waiter in self._idle:
+            if not waiter.cancelled():
+                waiter.set_result((0, EMPTY))
+        try:
+            if self._aborted:  # calls may be using something that the source owns
+                await self._workers.join()
+            await super()._clean_up(upstream)
+            await self._workers.join()
+        finally:
+            self.report()
+            self._clock = None
+            self._early.clear()
+            if self._limiter is not None:
+                for _ in range(self._busy):
+                    self._limiter.release()
+
+    def _account(self, now: float) -> None:
+        """Share out the time since the last change among the workers' states."""
+        elapsed, self._stamp = now - self._stamp, now
+        limiter = self._limiter
+        idle = 1 - (self._busy / self._most_busy if limiter is None else limiter.active / limiter.limit)
+        full = self._held >= self._window
+        if idle <= 0 or (full and not self._ready and self._busy):  # a straggler is this stage's own doing
+            self._working += elapsed
+            return
+        self._working += elapsed * (1 - idle)
+        if full and self._ready:
+            self._blocked += elapsed * idle
+        else:
+            self._starved += elapsed * idle

@@ -1,0 +1,145 @@
+"""Turns the description of a chain into links, and owns them while the Flow is open."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from types import TracebackType
+from typing import Any, Generic, Self, TypeVar
+
+from streamflow.flow.cancel import CancelToken
+from streamflow.flow.failures import Blaming
+from streamflow.flow.link import Link, adopt
+from streamflow.flow.operators import until_cancelled
+from streamflow.flow.pool import Pool
+from streamflow.flow.report import FlowReport, Probe, StageReport
+from streamflow.flow.steps import Step, run_inline
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Stage:
+    """Any operator that is not a `Step`. `build` gets its label, its input and the wiring."""
+
+    label: str
+    name: str | None
+    build: Callable[[str, Link, Wiring], Link]
+
+
+class Chain:
+    """A source and the stages after it."""
+
+    __slots__ = ("_source", "_stages")
+    _source: object
+    _stages: tuple[Step | Stage, ...]
+
+
+class Wiring:
+    """Builds links. Nothing starts until the last is read, and closing that one closes them all."""
+
+    def __init__(self) -> None:
+        self.reporters: list[Callable[[], StageReport]] = []
+        self._links: list[Link] = []
+
+    def connect(self, source: object, label: str = "source") -> Link:
+        if not isinstance(source, Chain):
+            with Blaming(label):
+                return self._keep(source if isinstance(source, Link) else adopt(source, label))
+        link = self.connect(source._source, label)
+        for fused, stages in groupby(source._stages, lambda s: isinstance(s, Step) and s.inline and s.name is None):
+            if fused:
+                link = self._keep(run_inline(link, [stage for stage in stages if isinstance(stage, Step)]))
+            else:
+                for stage in stages:
+                    link = self._keep(self._attach(stage, link))
+        return link
+
+    def loose_ends(self) -> Link:
+        """A link that owns all that has been built, for when building fails halfway."""
+        return Link("source", adopt((), "source").items, *reversed(self._links))
+
+    def _keep(self, link: Link) -> Link:
+        self._links.append(link)
+        return link
+
+    def _attach(self, stage: Step | Stage, upstream: Link) -> Link:
+        if isinstance(stage, Step) and not stage.inline:
+            resources: list[object] = []
+            pool = Pool(upstream, stage, stage.prepare(resources))
+            if stage.name is not None:
+                self.reporters.append(pool.report)
+            return pool.link(*resources)
+        if stage.name is None:
+            return self._build(stage, upstream)
+        inlet = upstream if isinstance(upstream, Probe) else Probe(upstream)
+        outlet = Probe(self._build(stage, inlet))
+        self.reporters.append(partial(outlet.report, stage.name, inlet))
+        return outlet
+
+    def _build(self, stage: Step | Stage, upstream: Link) -> Link:
+        return run_inline(upstream, [stage]) if isinstance(stage, Step) else stage.build(stage.label, upstream, self)
+
+
+class RunningFlow(Generic[T_co]):
+    """An open Flow: an async iterator over its items, inside the `async with` that owns its tasks and sources."""
+
+    def __init__(self, chain: Chain, token: CancelToken | None) -> None:
+        if token is not None and not isinstance(token, CancelToken):
+            raise TypeError(f"token must be a CancelToken, not {type(token).__name__}")
+        self._chain = chain
+        self._token = token
+        self._wiring = Wiring()
+        self._scope = ExitStack()
+        self._link: Link | None = None
+        self._clock: Callable[[], float] = float
+        self._opened = 0.0
+        self._closed: float | None = None
+
+    def report(self) -> FlowReport:
+        """A snapshot of the named stages. It can also be taken after the Flow has closed."""
+        elapsed = (self._clock() if self._closed is None else self._closed) - self._opened
+        return FlowReport(tuple(report() for report in self._wiring.reporters), elapsed)
+
+    async def __aenter__(self) -> Self:
+        if self._link is not None:
+            raise RuntimeError("this Flow has been entered before: call flow.open() again")
+        self._clock = asyncio.get_running_loop().time
+        self._opened = self._clock()
+        try:
+            self._link = link = self._wiring.connect(self._chain)
+            if self._token is not None:
+                self._link = Link(link.label, until_cancelled(link, self._token), link)
+                self._scope.enter_context(self._token.scope())
+        except BaseException as error:
+            await self._wiring.loose_ends().aclose(error)
+            raise
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        assert self._link is not None
+        try:
+            try:
+                self._scope.__exit__(kind, error, traceback)  # first, so that the token cannot interrupt the cleanup
+            except Exception as aborted:
+                error = aborted
+                raise
+            finally:
+                await self._link.aclose(error)
+        finally:
+            self._closed = self._clock()
+
+    def __aiter__(self) -> AsyncIterator[T_co]:
+        if self._link is None:
+            raise TypeError("enter it first: `async with flow.open() as items: async for item in items: ...`")
+        items: AsyncIterator[Any] = self._link.items
+        return items
+
+    def __anext__(self) -> Awaitable[T_co]:
+        return self.__aiter__().__anext__()
