@@ -1,0 +1,39 @@
+"""How to read a job's input."""
+
+from typing import Annotated, Literal
+
+from streamflow.errors import ConfigError
+from streamflow.options import Count, Options, about
+
+Format = Literal["jsonl", "json", "csv", "tsv", "parquet", "text"]
+
+LINE_LIMIT = 64 * 2**20
+TOO_LONG = "the row is larger than the limit of 64 MiB"
+
+
+class InputOptions(Options, frozen=True, kw_only=True):
+    """The defaults read any file whose prompts are in a column or key named `prompt`."""
+
+    format: Annotated[Format | None, about("The input's format, if its name and first lines do not tell.")] = None
+    prompt_field: Annotated[str, about("The column or key that holds the prompt.")] = "prompt"
+    system_field: Annotated[str, about("The column that holds a row's own system prompt; '' for none.")] = "system"
+    image_field: Annotated[str, about("The column that holds a row's images, by path or URL; '' for none.")] = "images"
+    template: Annotated[str | None, about("A Jinja2 template that builds each prompt from the row's columns.")] = None
+    template_file: Annotated[str | None, about("A UTF-8 file that holds the template.", path=True)] = None
+    follow_up: Annotated[bool, about("Continue each row's conversation with the template, not start anew.")] = False
+    encoding: Annotated[str | None, about("The input's encoding, such as cp1252, if it is not Unicode.")] = None
+    delimiter: Annotated[str | None, about("What separates a table's cells, if not , ; | or a tab.")] = None
+    header_line: Annotated[Count | None, about("The line of a table that names its columns.")] = None
+    limit: Annotated[Count | None, about("Read only the first N prompts.")] = None
+
+    def __post_init__(self) -> None:
+        if self.template is not None and self.template_file is not None:
+            raise ConfigError("give --template or --template-file, not both")
+        if self.follow_up and self.template is None and self.template_file is None:
+            raise ConfigError("--follow-up needs a --template that says what to ask next")
+        if self.delimiter is not None and (len(self.delimiter) != 1 or self.delimiter in '"\r\n'):
+            raise ConfigError("--delimiter must be one character, and no quote or line break")
+        try:
+            "".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise ConfigError(f"unknown encoding {self.encoding!r}; use a name such as cp1252 or shift_jis") from None
