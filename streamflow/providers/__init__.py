@@ -1,0 +1,1 @@
+"""Models behind HTTP APIs and in this process, with retries, pacing and prices."""

@@ -1,0 +1,1 @@
+"""Stream framing and one codec for each API format. Nothing here does I/O."""

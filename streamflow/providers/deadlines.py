@@ -1,0 +1,54 @@
+"""Deadlines for many requests at once, kept by one timer rather than one for each request and chunk."""
+
+import asyncio
+from time import perf_counter
+from typing import Any
+
+from msgspec import Struct
+
+
+class Watch(Struct, eq=False, gc=False):
+    """One request's deadlines, as `perf_counter` readings. Move `quiet_until` on at each sign of progress."""
+
+    task: asyncio.Task[Any]
+    cancelling: int
+    until: float
+    quiet_until: float
+    expired: bool = False
+
+    def timed_out(self) -> bool:
+        """On a `CancelledError`: whether it is ours alone. If anyone else asked for it too, theirs wins."""
+        return self.expired and self.task.uncancel() <= self.cancelling
+
+
+class Deadlines:
+    """Cancels the task of each watch that is overdue, late by at most a tenth of `shortest` or half a second."""
+
+    def __init__(self, shortest: float) -> None:
+        self._interval = min(shortest / 10, 0.5)
+        self._loop = asyncio.get_running_loop()
+        self._watches: set[Watch] = set()
+        self._timer: asyncio.TimerHandle | None = None
+        self.stop = self._watches.discard
+
+    def start(self, until: float, quiet_until: float) -> Watch:
+        """Watch the current task, which must pass the result to `stop` on every way out."""
+        task = asyncio.current_task(self._loop)
+        assert task is not None
+        watch = Watch(task, task.cancelling(), until, quiet_until)
+        self._watches.add(watch)
+        if self._timer is None:
+            self._timer = self._loop.call_later(self._interval, self._sweep)
+        return watch
+
+    def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+
+    def _sweep(self) -> None:
+        now = perf_counter()
+        for watch in [watch for watch in self._watches if now > watch.until or now > watch.quiet_until]:
+            self._watches.remove(watch)
+            watch.expired = True
+            watch.task.cancel()
+        self._timer = self._loop.call_later(self._interval, self._sweep) if self._watches else None

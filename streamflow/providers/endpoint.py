@@ -1,0 +1,165 @@
+"""One URL and one key, as a model that makes exactly one attempt at each request."""
+
+import asyncio
+from contextlib import AsyncExitStack
+from math import inf
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from streamflow.errors import ConfigError, Disposition, mask_all
+from streamflow.llm.errors import ProviderError
+from streamflow.llm.model import Listener, ManagedModel, Reply, Request
+from streamflow.providers.access import Access
+from streamflow.providers.deadlines import Deadlines, Watch
+from streamflow.providers.ephemeral import EphemeralKey
+from streamflow.providers.options import ModelOptions
+from streamflow.wire.codec import Codec, Stream
+from streamflow.wire.errors import refused
+
+if TYPE_CHECKING:
+    from aiohttp import ClientResponse
+
+    from streamflow.providers.transport import Transport
+
+# How long a finished stream may take to end its body, which is what lets the connection be used again.
+_LINGER = 1.0
+_SHAPING = ("provider_order", "provider_only", "provider_sort", "pin_provider")
+
+
+class _Link(msgspec.Struct):
+    """What an open endpoint holds. `headers` is None until an ephemeral key has been made."""
+
+    transport: "Transport"
+    deadlines: Deadlines
+    key: str | EphemeralKey | None
+    headers: dict[str, str] | None = None
+
+
+class Endpoint(ManagedModel):
+    """`label` is its URL without secrets, and `settings` the options that shape its answers on the provider's side."""
+
+    _link: _Link | None = None
+
+    def __init__(self, name: str, codec: Codec, access: Access, options: ModelOptions) -> None:
+        access.check()
+        self.name = name
+        self.model = codec.model
+        self.vendor = codec.dialect.vendor
+        self.label = access.shown()
+        self.context_window = options.context_window
+        self.settings: dict[str, Any] = {key: value for key in _SHAPING if (value := getattr(options, key))}
+        self.codec = codec
+        self.access = access
+        self._timeout = options.timeout
+        self._idle_timeout = options.idle_timeout
+        self._key_hours = options.ephemeral_key_hours if options.ephemeral_key else None
+
+    def preview(self, request: Request) -> dict[str, Any]:
+        """The URL and the body that `request` would be sent with. It needs no key, and sends nothing."""
+        codec = type(self.codec)(self.model, self.codec.dialect)  # a fresh one, since a codec remembers what it sent
+        return {"url": self.access.shown(codec.path), "body": mask_all(msgspec.json.decode(codec.encode(request)))}
+
+    async def open(self, stack: AsyncExitStack) -> None:
+        from streamflow.providers.transport import Transport
+
+        self.access.check()  # this may be another process, which knows none of the secrets yet
+        key: str | EphemeralKey | None = self.access.read_key()
+        transport = Transport(self.access.url(self.codec.path), self.label)
+        await stack.enter_async_context(transport.session)
+        deadlines = Deadlines(min(self._timeout, self._idle_timeout))
+        stack.callback(deadlines.close)
+        if self._key_hours is not None:
+            key = EphemeralKey(transport, self.access, self._key_hours)
+            stack.push_async_callback(key.delete)
+        link = self._link = _Link(transport, deadlines, key)
+        stack.callback(delattr, self, "_link")
+        if not isinstance(key, EphemeralKey):
+            link.headers = self.access.headers_with(key, self.codec.headers)
+
+    async def key(self) -> str | None:
+        """The key that requests carry, made now if it is ephemeral. Other processes can share it as their `api_key`."""
+        key = self._opened_link().key
+        return await key.secret() if isinstance(key, EphemeralKey) else key
+
+    async def complete(self, request: Request, listen: Listener | None = None) -> Reply:
+        """Make one attempt, raising a `ProviderError` if it fails. Cancelling it closes its connection."""
+        link = self._link or self._opened_link()
+        if link.headers is None:
+            link.headers = self.access.headers_with(await self.key(), self.codec.headers)
+        transport, codec = link.transport, self.codec
+        body = codec.encode(request)
+        now = perf_counter()
+        if listen is not None:
+            listen.sent(now)
+        watch = link.deadlines.start(now + self._timeout, now + self._idle_timeout if request.stream else inf)
+        response = stream = None
+        try:
+            response = await transport.send("POST", transport.url, link.headers, body)
+            headers = response.headers
+            if response.status >= 300:
+                raise self._refusal(response, await transport.read(response), request)
+            # A server may answer a streamed request with plain JSON, above all to report an error.
+            kind = headers.get("Content-Type", "")
+            if "event-stream" in kind or (request.stream and "json" not in kind):
+                stream = codec.stream(request, listen, headers)
+                await self._read_stream(response, stream, watch)
+                return stream.finish()
+            body = await transport.read(response)
+            if listen is None or not request.stream:
+                return codec.decode(body, request, headers)
+            now = perf_counter()
+            reply = codec.decode(body, request, headers)
+            listen.chunk(now, reply.text, reply.message.thinking or "")
+            return reply
+        except BaseException as error:
+            status = None
+            if response is not None:
+                status = response.status
+                response.close()
+            if isinstance(error, ProviderError):
+                failure = error
+            elif isinstance(error, transport.BROKEN):
+                failure = transport.translate(error, status)
+            elif isinstance(error, asyncio.CancelledError) and watch.timed_out():
+                failure = self._overdue(watch, status)
+            else:
+                raise
+        finally:
+            link.deadlines.stop(watch)
+        if stream is not None:
+            if stream.done and failure.code in ("connection_lost", "timeout", "idle_timeout"):
+                return stream.finish()
+            failure.usage = failure.usage or stream.usage
+        if response is not None:
+            failure.status = response.status
+            failure.limits = {k.lower(): v for k, v in response.headers.items() if "ratelimit" in k.lower()}
+        raise failure
+
+    async def _read_stream(self, response: "ClientResponse", stream: Stream[Any], watch: Watch) -> None:
+        read, idle_timeout = response.content.readany, self._idle_timeout
+        while data := await read():
+            at = perf_counter()
+            if stream.feed(data, at):
+                watch.quiet_until = at + idle_timeout
+            if stream.done:
+                watch.quiet_until = min(watch.quiet_until, at + _LINGER)
+
+    def _opened_link(self) -> _Link:
+        if self._link is None:
+            raise ConfigError(f"{self.name} is not open: call it inside `async with model:`")
+        return self._link
+
+    def _refusal(self, response: "ClientResponse", body: bytes, request: Request) -> ProviderError:
+        error = refused(response.status, body, request, response.headers)
+        if error.code == "auth" and self._opened_link().key is None:
+            error.args = (f"{error}; none was sent to {self.label}, so name its variable with --api-key-env",)
+        return error
+
+    def _overdue(self, watch: Watch, status: int | None) -> ProviderError:
+        if watch.until <= watch.quiet_until:
+            code, why = "timeout", f"gave no whole reply in {self._timeout:g} s; --timeout allows more"
+        else:
+            code, why = "idle_timeout", f"streamed no output for {self._idle_timeout:g} s; --idle-timeout allows more"
+        return ProviderError(f"{self.label} {why}", disposition=Disposition.RETRY, code=code, status=status)

@@ -1,0 +1,85 @@
+"""`get_model`: from a name, or an object of the user's, to a model with retries, pacing and a meter."""
+
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from difflib import get_close_matches
+from typing import Any
+
+from streamflow.errors import ConfigError
+from streamflow.llm.model import Listener, ManagedModel, Model, Reply, Request
+from streamflow.providers.options import ModelOptions
+from streamflow.providers.presets import http_endpoints
+from streamflow.providers.stack import stack
+from streamflow.providers.vendors import VENDORS
+
+_PREFIXES = (*VENDORS, "local", "mock")
+_STACKED = "_from_get_model"
+
+
+class _Adapted(ManagedModel):
+    """A user's own model, entered with this one if it is a context manager."""
+
+    vendor = None
+
+    def __init__(self, inner: Model) -> None:
+        self.inner = inner
+        self.name = self.model = self.label = str(getattr(inner, "name", None) or type(inner).__name__)
+        self.context_window = getattr(inner, "context_window", None)
+
+    async def open(self, stack: AsyncExitStack) -> None:
+        if isinstance(self.inner, AbstractAsyncContextManager):
+            await stack.enter_async_context(self.inner)
+
+    async def complete(self, request: Request, listen: Listener | None = None) -> Reply:
+        reply = await self.inner.complete(request, listen)
+        if not isinstance(reply, Reply):
+            raise ConfigError(f"{self.name}.complete must return a Reply, not {type(reply).__name__}")
+        return reply
+
+
+def get_model(model: str | Model, **options: Any) -> ManagedModel:
+    """The model named "provider:name", or a `Model` of your own. `options` are the fields of `ModelOptions`.
+
+    Nothing is read or sent until the result is entered, and until then it can be pickled.
+    """
+    if getattr(model, _STACKED, False) is True and isinstance(model, ManagedModel):
+        if options:
+            raise ConfigError(
+                f"{model.name} is already set up: give {', '.join(options)} to the get_model that made it"
+            )
+        return model
+    parsed = ModelOptions.parse(options)
+    if isinstance(model, str):
+        stacked = stack(model, endpoints(model, parsed), parsed)
+    elif callable(getattr(model, "complete", None)) and not isinstance(model, type):
+        adapted = _Adapted(model)
+        stacked = stack(adapted.name, [adapted], parsed)
+    else:
+        raise ConfigError(f"a model is a name such as 'openai:gpt-4o-mini' or an object with `complete`, not {model!r}")
+    setattr(stacked, _STACKED, True)
+    return stacked
+
+
+def endpoints(model: str, options: ModelOptions) -> list[ManagedModel]:
+    """The bare endpoints behind a name. Each makes one attempt at a request, with no retries, pacing or meter."""
+    prefix, colon, name = model.partition(":")
+    if not colon or prefix not in _PREFIXES:
+        if not options.base_url or not model:
+            near = "".join(f" (did you mean {near}:?)" for near in get_close_matches(prefix, _PREFIXES, n=1))
+            raise ConfigError(
+                f"the model {model!r} names no provider{near}: write it as PROVIDER:NAME, "
+                f"with one of {', '.join(_PREFIXES)}, or give its server's --base-url"
+            )
+        return [*http_endpoints(model, None, model, options)]
+    if prefix in VENDORS:
+        if not name:
+            raise ConfigError(f"put the model's name after {model!r}")
+        return [*http_endpoints(model, prefix, name, options)]
+    if options.base_url:
+        raise ConfigError(f"{prefix}: models run in this process; to use the base URL, drop the prefix")
+    if prefix == "local":
+        from streamflow.providers.local import LocalModel
+
+        return [LocalModel(model)]
+    from streamflow.providers.scripted import MockModel
+
+    return [MockModel(model)]

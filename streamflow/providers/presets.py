@@ -1,0 +1,97 @@
+"""Builds the HTTP endpoints that a vendor's row and the user's options describe."""
+
+import os
+import re
+from importlib import import_module
+
+from msgspec.structs import replace
+
+from streamflow.errors import ConfigError, register_secret
+from streamflow.providers.access import Access
+from streamflow.providers.endpoint import Endpoint
+from streamflow.providers.options import ModelOptions
+from streamflow.providers.vendors import VENDORS, Api, Vendor
+from streamflow.wire.codec import Codec
+from streamflow.wire.routing import OpenRouterRouting, Routing, VercelRouting
+
+_GATEWAYS = ("openrouter", "vercel")
+_ONLY_FOR = {
+    "provider_order": _GATEWAYS,
+    "provider_only": _GATEWAYS,
+    "provider_sort": _GATEWAYS,
+    "pin_provider": ("vercel",),
+    "ephemeral_key": ("openrouter",),
+}
+
+
+def http_endpoints(name: str, prefix: str | None, model: str, options: ModelOptions) -> list[Endpoint]:
+    """One endpoint for each URL or key. `prefix` is None for a server of no known vendor."""
+    for option, prefixes in _ONLY_FOR.items():
+        if getattr(options, option) and prefix not in prefixes:
+            raise ConfigError(f"{option} works only with {' and '.join(f'{p}:' for p in prefixes)} models")
+    vendor = VENDORS[prefix] if prefix else Vendor()
+    api = options.api or vendor.api
+    dialect = replace(
+        vendor.dialect,
+        vendor=prefix,
+        routing=_routing(prefix, model, options),
+        cache=options.cache,
+        replay_reasoning=options.replay_reasoning,
+        max_tokens_field=options.max_tokens_field or vendor.dialect.max_tokens_field,
+    )
+    # Imported by name, so that a job loads only the format that it speaks.
+    codec: type[Codec] = getattr(import_module(f"streamflow.wire.{api}"), f"{api.title()}Codec")
+    return [Endpoint(name, codec(model, dialect), access, options) for access in _accesses(vendor, api, options)]
+
+
+def _accesses(vendor: Vendor, api: Api, options: ModelOptions) -> list[Access]:
+    home = vendor.url
+    if vendor.url_env:
+        host = os.environ.get(vendor.url_env, "").rstrip("/")
+        home = host and host.removesuffix(vendor.url) + vendor.url
+    urls, variables = _several(options.base_url) or [home], _several(options.api_key_env)
+    if not all(urls):
+        raise ConfigError(f"set {vendor.url_env} to your resource's URL" if vendor.url_env else "a base URL is empty")
+    if options.api_key is not None and variables:
+        raise ConfigError("give api_key or api_key_env, not both")
+    if len(urls) > 1 and len(variables) not in (0, 1, len(urls)):
+        raise ConfigError(f"{len(urls)} base URLs need one api_key_env or {len(urls)}, not {len(variables)}")
+    for variable in variables:
+        if not re.fullmatch(r"[A-Za-z_]\w*", variable):
+            register_secret(variable)
+            raise ConfigError("api_key_env takes the name of a variable, such as MY_KEY, and not the key itself")
+    count = max(len(urls), len(variables))
+    if options.ephemeral_key and count > 1:
+        raise ConfigError("ephemeral_key works with one base URL and one management key")
+
+    # Servers that imitate Anthropic differ in which header they read the key from.
+    key_headers = (vendor.key_header, "x-api-key") if api == "messages" else (vendor.key_header,)
+    usual = "OPENROUTER_MANAGEMENT_KEY" if options.ephemeral_key else vendor.key_env
+    accesses = []
+    for index in range(count):
+        url = urls[index % len(urls)]
+        access = Access(base_url=url, key=options.api_key, key_headers=key_headers, headers=options.headers)
+        if variables:
+            access = replace(access, key_env=variables[index % len(variables)])
+        elif options.api_key is None and url.rstrip("/") == home:  # the usual key goes to the vendor's own URL alone
+            access = replace(access, key_env=usual, key_optional=vendor.key_optional)
+        elif options.api_key is None and options.ephemeral_key:
+            raise ConfigError("with a base URL of your own, name the management key's variable with api_key_env")
+        accesses.append(access)
+    return accesses
+
+
+def _routing(prefix: str | None, model: str, options: ModelOptions) -> Routing | None:
+    given = {
+        "order": _several(options.provider_order),
+        "only": _several(options.provider_only),
+        "sort": options.provider_sort,
+    }
+    choice = {key: value for key, value in given.items() if value}
+    if prefix == "vercel":
+        return VercelRouting(choice, options.pin_provider, model.rpartition("/")[0] or None)
+    return OpenRouterRouting(choice) if choice else None
+
+
+def _several(value: str | tuple[str, ...]) -> list[str]:
+    return [value] if isinstance(value, str) else list(value)

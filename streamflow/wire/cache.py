@@ -1,0 +1,69 @@
+"""Prompt caching: when a write to the cache will be read again, and the markers that ask for one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from streamflow.llm.messages import SystemMessage
+from streamflow.llm.model import ProviderTool, Request
+
+_MARKER = {"cache_control": {"type": "ephemeral"}}
+_REMEMBERED = 4096
+_UNMARKABLE = ("thinking", "redacted_thinking")
+
+
+class Reuse:
+    """Remembers the tools and system prompts of recent requests. A write costs extra, so only repeats earn one."""
+
+    def __init__(self) -> None:
+        self._seen: set[int] = set()
+
+    def of(self, request: Request) -> tuple[bool, bool, bool]:
+        """Whether the tools, the system prompt and the whole conversation are each worth caching.
+
+        None is, where the user has placed markers.
+        """
+        specs = [tool.spec for tool in request.tools if isinstance(tool, ProviderTool)]
+        if _has_marker(request.parameters) or _has_marker(specs):
+            return False, False, False
+        if request.will_continue:
+            return True, True, True
+        tools = msgspec.json.encode(request.tools) if request.tools else None
+        first = request.messages[0] if request.messages else None
+        system = first.content if isinstance(first, SystemMessage) else None
+        return bool(tools and self._again(tools)), bool(system and self._again((tools, system))), False
+
+    def _again(self, prefix: object) -> bool:
+        key = hash(prefix)
+        if key in self._seen:
+            return True
+        if len(self._seen) >= _REMEMBERED:
+            self._seen.clear()
+        self._seen.add(key)
+        return False
+
+
+def mark_last(items: list[Any]) -> list[Any]:
+    """A copy of some tools or content blocks, with a marker on the last that can take one."""
+    for index in reversed(range(len(items))):
+        item = msgspec.to_builtins(items[index])
+        if item.get("type") not in _UNMARKABLE:
+            return [*items[:index], item | _MARKER, *items[index + 1 :]]
+    return items
+
+
+def mark_message(message: Any) -> Any:
+    """A copy of a wire message, with a marker at the end of its content."""
+    fields = msgspec.to_builtins(message)
+    content = fields.get("content")
+    if not content:
+        return message
+    blocks = [{"type": "text", "text": content}] if isinstance(content, str) else list(content)
+    return fields | {"content": mark_last(blocks)}
+
+
+def _has_marker(value: object) -> bool:
+    if isinstance(value, Mapping):
+        return "cache_control" in value or any(map(_has_marker, value.values()))
+    return isinstance(value, list | tuple) and any(map(_has_marker, value))

@@ -1,0 +1,216 @@
+"""What the codecs share: their interface, the ways in which vendors differ, and the reading of a stream."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar, Generic, Literal, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from streamflow.errors import ConfigError
+from streamflow.llm.errors import ProviderError
+from streamflow.llm.messages import AssistantMessage, ToolCall
+from streamflow.llm.model import Listener, Reply, Request, StopReason
+from streamflow.llm.usage import Usage
+from streamflow.wire.cache import Reuse
+from streamflow.wire.errors import MAX_REPLY_BYTES, UNREADABLE, too_large, unreadable
+from streamflow.wire.routing import Routing
+from streamflow.wire.sse import Framer
+from streamflow.wire.think import LiveThinking
+
+Json = dict[str, Any]
+Headers = Mapping[str, str] | None
+Event = TypeVar("Event")
+
+_encode = msgspec.json.Encoder().encode
+_decode_object = msgspec.json.Decoder(Json).decode
+_CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+
+
+class Dialect(Struct, frozen=True, kw_only=True):
+    """How one vendor's use of a format differs from the commonest."""
+
+    vendor: str | None = None
+    routing: Routing | None = None
+    cache: bool = True
+    replay_reasoning: bool = True
+
+    # The rest concern the chat format only.
+    max_tokens_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
+    nested_effort: bool = False  # takes reasoning.effort
+    stream_options: bool = True
+    json_schema: bool = True  # else it has only a JSON mode
+    short_call_ids: bool = False  # takes only ids of nine letters and digits
+    needs_reasoning: bool = False  # wants reasoning_content on every message with tool calls
+    needs_signature: bool = False  # wants a thought signature on every message with tool calls
+
+
+class Codec(ABC):
+    """Turns requests into bodies and bodies into replies. It needs no transport, and never changes a request."""
+
+    format: ClassVar[str]
+    path: ClassVar[str]
+    headers: ClassVar[Mapping[str, str]] = {}
+
+    def __init__(self, model: str, dialect: Dialect | None = None) -> None:
+        self.model = model
+        self.dialect = dialect or Dialect()
+        self.reuse = Reuse()
+
+    def encode(self, request: Request) -> bytes:
+        """The JSON body of `request`."""
+        body = self.body(request)
+        if (routing := self.dialect.routing) is not None:
+            routing.apply(body, request, self.reuse if self.dialect.cache else None)
+        try:
+            return _encode(body)
+        except UnicodeEncodeError:
+            why = "the request holds a lone surrogate, which is not text"
+            raise ProviderError(why, code="bad_request", status=400) from None
+        except TypeError as error:
+            raise ConfigError(f"parameters and tools must be JSON values: {error}") from None
+
+    @abstractmethod
+    def body(self, request: Request) -> Json:
+        """The body, before routing. Its values may be shared with `request`."""
+
+    @abstractmethod
+    def decode(self, body: bytes, request: Request, headers: Headers = None) -> Reply:
+        """Read a plain reply, raising a `ProviderError` unless it holds a whole answer."""
+
+    @abstractmethod
+    def stream(self, request: Request, listen: Listener | None = None, headers: Headers = None) -> "Stream[Any]":
+        """A reader for one streamed reply."""
+
+    def replayed(self, message: AssistantMessage) -> Any:
+        """The opaque fields that this format left on `message`, if they are to be sent back."""
+        opaque = message.opaque
+        return opaque.data if opaque and opaque.format == self.format and self.dialect.replay_reasoning else None
+
+
+class Stream(ABC, Generic[Event]):
+    """Reads one streamed reply from bytes split anywhere. It holds the answer so far and one unfinished event."""
+
+    decoder: msgspec.json.Decoder[Event]
+
+    def __init__(self, codec: Codec, request: Request, listen: Listener | None, headers: Headers) -> None:
+        self.codec = codec
+        self.request = request
+        self.listen = listen
+        self.headers = headers
+        self.done = False
+        """Whether the provider has said that nothing more follows."""
+        self._framer = Framer()
+        self._until_weighed = MAX_REPLY_BYTES
+        self._tags = LiveThinking()
+        self._told_thinking = False
+        self._told_at = 0.0
+
+    def feed(self, data: bytes, at: float = 0.0) -> bool:
+        """Take bytes that arrived at `at`, and say whether they were progress, which keep-alives are not."""
+        if self.done:
+            return False
+        lines = self._framer.feed(data)
+        for last in (b" [DONE]", b"[DONE]"):
+            if last in lines:
+                del lines[lines.index(last) :]
+                self.done = True
+        documents = b"\n".join(lines)
+        try:
+            progress = self.take(self.decoder.decode_lines(documents), at)
+        except UNREADABLE as error:
+            raise unreadable(error, documents, self.usage) from None
+        # The limit is on the answer and not on its framing, which can be a hundred times as large.
+        self._until_weighed -= len(data)
+        if self._until_weighed < 0:
+            room = MAX_REPLY_BYTES - len(_encode(self.held()))
+            if room < 0:
+                raise too_large()
+            self._until_weighed = max(room, MAX_REPLY_BYTES // 8)
+        return progress
+
+    def finish(self) -> Reply:
+        """The reply, once the bytes have ended. Raises a `ProviderError` if they ended early."""
+        self.feed(b"\n\n", self._told_at)
+        try:
+            reply = self.reply()
+        except UNREADABLE as error:
+            raise unreadable(error, b"", self.usage) from None
+        if self.listen is not None and any(held := self._tags.flush()):
+            self.listen.chunk(self._told_at, *held)
+        return reply
+
+    def tell(self, at: float, text: str, thinking: str) -> None:
+        """Pass output on to the listener, with any reasoning in tags taken out of the text."""
+        assert self.listen is not None
+        self._told_at = at
+        if thinking:
+            self._told_thinking = True
+        if text:
+            text, tagged = self._tags.feed(text)
+            if tagged and not self._told_thinking:  # llama.cpp can send the reasoning both ways
+                thinking = tagged
+            if not (text or thinking):
+                return
+        self.listen.chunk(at, text, thinking)
+
+    @property
+    @abstractmethod
+    def usage(self) -> Usage | None:
+        """What has been reported so far."""
+
+    @abstractmethod
+    def take(self, events: list[Event], at: float) -> bool: ...
+
+    @abstractmethod
+    def held(self) -> object:
+        """Everything that grows with the stream."""
+
+    @abstractmethod
+    def reply(self) -> Reply: ...
+
+
+def request_id(headers: Headers, reply_id: str | None) -> str | None:
+    """The id that the provider's support would ask for."""
+    return (headers and (headers.get("x-request-id") or headers.get("request-id"))) or reply_id or None
+
+
+def new_call_id() -> str:
+    """An id for a call that came without one. Nine letters and digits suit every vendor."""
+    return os.urandom(5).hex()[:9]
+
+
+def arguments_text(arguments: Any) -> str:
+    """A call's arguments as JSON text, whether they came as text, as an object or not at all."""
+    if not arguments:
+        return "{}"
+    return arguments if isinstance(arguments, str) else _encode(arguments).decode()
+
+
+def arguments_object(text: str) -> Json | None:
+    """The object that `text` spells, if it spells one."""
+    try:
+        return _decode_object(text)
+    except (*UNREADABLE, UnicodeEncodeError):
+        return None
+
+
+def replayable_arguments(call: ToolCall) -> str:
+    """Servers that parse earlier calls refuse the whole request over one that is not JSON."""
+    text = call.function.arguments
+    return "{}" if arguments_object(text) is None else text
+
+
+def reached_cap(request: Request, usage: Usage | None) -> bool:
+    """Whether a reply used every token that `request` allowed."""
+    used = usage.completion_tokens if usage else None
+    caps = (request.parameters.get(name) for name in _CAPS)
+    return used is not None and any(isinstance(cap, int) and 0 < cap <= used for cap in caps)
+
+
+def stop_with_calls(stop: StopReason, request: Request, usage: Usage | None) -> StopReason:
+    """Why a reply with tool calls ended. Some servers close a call that was cut at the cap, and report it whole."""
+    if stop != "stop":
+        return stop
+    return "length" if reached_cap(request, usage) else "tool_calls"

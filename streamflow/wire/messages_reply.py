@@ -1,0 +1,230 @@
+"""Reads a reply in Anthropic's Messages format, plain or streamed."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+
+from streamflow.llm.messages import AssistantMessage, FunctionCall, Opaque, ToolCall
+from streamflow.llm.model import Listener, Reply, Request, StopReason
+from streamflow.llm.usage import Usage
+from streamflow.wire.chat_reply import Billed
+from streamflow.wire.codec import (
+    Codec,
+    Headers,
+    Json,
+    Stream,
+    arguments_object,
+    arguments_text,
+    new_call_id,
+    request_id,
+    stop_with_calls,
+)
+from streamflow.wire.errors import UNREADABLE, incomplete, reported, truncated, unreadable
+from streamflow.wire.think import split_thinking
+
+FORMAT = "messages"
+
+_STOPS: dict[str | None, StopReason] = {
+    "max_tokens": "length",
+    "model_context_window_exceeded": "length",
+    "refusal": "refusal",
+    "pause_turn": "pause",
+}
+
+
+class _OutputDetails(Struct, gc=False):
+    thinking_tokens: int | None = None
+
+
+class _Counts(Billed, gc=False):
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cache_creation_input_tokens: int | None = None
+    cache_read_input_tokens: int | None = None
+    output_tokens_details: _OutputDetails | None = None
+
+    def usage(self) -> Usage:
+        read, written, output = self.cache_read_input_tokens, self.cache_creation_input_tokens, self.output_tokens
+        prompt = None if self.input_tokens is None else self.input_tokens + (read or 0) + (written or 0)
+        total = None if prompt is None or output is None else prompt + output
+        thinking = self.output_tokens_details.thinking_tokens if self.output_tokens_details else None
+        return Usage(prompt, output, total, read, written, thinking, self.usd())
+
+
+class _Block(Struct, gc=False):
+    """The fields that are read. A block is replayed from its own JSON, with any others."""
+
+    type: str
+    text: str | None = None
+    thinking: str | None = None
+    id: str | None = None
+    name: str | None = None
+    input: Any = None
+
+
+class _Message(Struct, gc=False):
+    id: str | None = None
+    model: str | None = None
+    content: list[Json] | None = None
+    stop_reason: str | None = None
+    usage: _Counts | None = None
+    error: Any = None
+
+
+class _Delta(Struct, gc=False):
+    text: str | None = None
+    thinking: str | None = None
+    partial_json: str | None = None
+    signature: str | None = None
+    citation: Any = None
+    stop_reason: str | None = None
+
+
+class _Event(Struct, gc=False):
+    type: str | None = None
+    index: int | None = None
+    delta: _Delta | None = None
+    content_block: Json | None = None
+    message: _Message | str | None = None
+    usage: _Counts | None = None
+    error: Any = None
+
+
+_decode = msgspec.json.Decoder(_Message, strict=False).decode
+_Blocks = list[_Block]
+
+
+def decode(body: bytes, request: Request, vendor: str | None, headers: Headers) -> Reply:
+    usage = None
+    try:
+        message = _decode(body)
+        usage = message.usage.usage() if message.usage else None
+        if message.error:
+            raise reported(message.error, request, usage)
+        if message.content is None and message.stop_reason is None:
+            raise incomplete("the reply has no content", usage)
+        return _assemble(message, usage, request, vendor, headers, body)
+    except UNREADABLE as error:
+        raise unreadable(error, body, usage) from None
+
+
+def _assemble(
+    message: _Message,
+    usage: Usage | None,
+    request: Request,
+    vendor: str | None,
+    headers: Headers,
+    body: bytes | None = None,
+) -> Reply:
+    content = message.content or []
+    text, thoughts, plain = "", [], True
+    calls: list[ToolCall] = []
+    vendor_calls: list[ToolCall] = []
+    for block in msgspec.convert(content, _Blocks):
+        if block.type == "text":
+            text += block.text or ""
+            continue
+        if block.thinking:
+            thoughts.append(block.thinking)
+        elif block.type.endswith("tool_use"):
+            call = ToolCall(block.id or new_call_id(), FunctionCall(block.name or "", arguments_text(block.input)))
+            (calls if block.type == "tool_use" else vendor_calls).append(call)
+        plain = plain and block.type == "tool_use"
+    text, thinking = split_thinking(text, "\n\n".join(thoughts))
+    stop = _STOPS.get(message.stop_reason, "stop")
+    if calls:
+        stop = stop_with_calls(stop, request, usage)
+    said = AssistantMessage(text or None, thinking or None, tuple(calls), None if plain else Opaque(FORMAT, content))
+    ident = request_id(headers, message.id)
+    return Reply(said, stop, usage, message.model, vendor, ident, tuple(vendor_calls), body, headers)
+
+
+class _OpenBlock(Struct):
+    start: Json
+    text: list[str] = []
+    thinking: list[str] = []
+    signature: list[str] = []
+    input: list[str] = []
+    citations: list[Any] = []
+
+    def whole(self) -> Json:
+        block = dict(self.start)
+        for field, pieces in (("text", self.text), ("thinking", self.thinking), ("signature", self.signature)):
+            if pieces:
+                block[field] = f"{block.get(field) or ''}{''.join(pieces)}"
+        if text := "".join(self.input):
+            # Text that is no object stays text, so that the model can be told what it wrote.
+            block["input"] = text if (parsed := arguments_object(text)) is None else parsed
+        if self.citations:
+            block["citations"] = self.citations
+        return block
+
+
+class MessagesStream(Stream[_Event]):
+    decoder = msgspec.json.Decoder(_Event, strict=False)
+
+    def __init__(self, codec: Codec, request: Request, listen: Listener | None, headers: Headers) -> None:
+        super().__init__(codec, request, listen, headers)
+        self._message = _Message()
+        self._blocks: dict[int | None, _OpenBlock] = {}
+
+    @property
+    def usage(self) -> Usage | None:
+        return self._message.usage.usage() if self._message.usage else None
+
+    def take(self, events: list[_Event], at: float) -> bool:
+        progress, blocks = False, self._blocks
+        for event in events:
+            delta = event.delta
+            if event.type != "content_block_delta" or delta is None:
+                progress |= self._take_other(event, at)
+                continue
+            if (block := blocks.get(event.index)) is None:
+                raise incomplete("the stream added to a block that it had not begun", self.usage)
+            if delta.text:
+                block.text.append(delta.text)
+            elif delta.thinking:
+                block.thinking.append(delta.thinking)
+            elif delta.partial_json:
+                block.input.append(delta.partial_json)
+            else:
+                if delta.signature:
+                    block.signature.append(delta.signature)
+                elif delta.citation:
+                    block.citations.append(delta.citation)
+                continue
+            progress = True
+            if self.listen is not None:
+                self.tell(at, delta.text or "", delta.thinking or "")
+        return progress
+
+    def held(self) -> object:
+        return [block.whole() for block in self._blocks.values()]
+
+    def reply(self) -> Reply:
+        if self._message.stop_reason is None:
+            raise truncated(self.usage)
+        self._message.content = [block.whole() for block in self._blocks.values()]
+        return _assemble(self._message, self.usage, self.request, self.codec.dialect.vendor, self.headers)
+
+    def _take_other(self, event: _Event, at: float) -> bool:
+        message = self._message
+        if event.error or event.type == "error":
+            raise reported(event.error or event.message, self.request, self.usage)
+        if isinstance(event.message, _Message):
+            self._message = event.message
+        elif (block := event.content_block) is not None:
+            self._blocks[event.index] = _OpenBlock(block)
+            if self.listen is not None and (block.get("text") or block.get("type") == "tool_use"):
+                self.tell(at, str(block.get("text") or ""), "")
+            return True
+        elif event.type == "message_delta":
+            message.stop_reason = (event.delta.stop_reason if event.delta else None) or message.stop_reason
+            if event.usage is not None:  # its counts are totals, and those that it leaves out still stand
+                counts = {name: count for name, count in asdict(event.usage).items() if count is not None}
+                message.usage = replace(message.usage or event.usage, **counts)
+        elif event.type == "message_stop":
+            self.done = True
+        return False

@@ -1,0 +1,181 @@
+"""Reads a reply in OpenAI's Responses format, plain or streamed."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from streamflow.llm.messages import AssistantMessage, FunctionCall, Opaque, ToolCall
+from streamflow.llm.model import Listener, Reply, Request, StopReason
+from streamflow.llm.usage import Usage
+from streamflow.wire.chat_reply import Billed, Details
+from streamflow.wire.codec import Codec, Headers, Json, Stream, arguments_text, new_call_id, reached_cap, request_id
+from streamflow.wire.errors import UNREADABLE, incomplete, reported, truncated, unreadable
+from streamflow.wire.think import split_thinking
+
+FORMAT = "responses"
+
+_TEXT_DELTAS = ("response.output_text.delta", "response.refusal.delta")
+_THINKING_DELTAS = ("response.reasoning_summary_text.delta", "response.reasoning_text.delta")
+_ENDS = ("response.completed", "response.incomplete", "response.failed")
+_NO_PROGRESS = ("keepalive", "ping", "response.in_progress", "response.queued", None)
+
+
+class _Counts(Billed, gc=False):
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    input_tokens_details: Details | None = None
+    output_tokens_details: Details | None = None
+
+    def usage(self) -> Usage:
+        prompt, output = self.input_tokens, self.output_tokens
+        total = None if prompt is None or output is None else prompt + output
+        cache, spent = self.input_tokens_details or Details(), self.output_tokens_details or Details()
+        return Usage(
+            prompt, output, total, cache.cached_tokens, cache.cache_write_tokens, spent.reasoning_tokens, self.usd()
+        )
+
+
+class _Part(Struct, gc=False):
+    text: str | None = None
+    refusal: str | None = None
+
+
+class _Item(Struct, gc=False):
+    """The fields that are read. An item is replayed from its own JSON, with any others."""
+
+    type: str
+    content: list[_Part] | None = None
+    summary: list[_Part] | None = None
+    id: str | None = None
+    call_id: str | None = None
+    name: str | None = None
+    arguments: Any = None
+    action: Any = None
+
+
+class _Incomplete(Struct, gc=False):
+    reason: str | None = None
+
+
+class _Response(Struct, gc=False):
+    id: str | None = None
+    model: str | None = None
+    status: str | None = None
+    output: list[Json] | None = None
+    incomplete_details: _Incomplete | None = None
+    usage: _Counts | None = None
+    error: Any = None
+
+
+class _Event(Struct, gc=False):
+    type: str | None = None
+    delta: Any = None
+    item: Json | None = None
+    response: _Response | None = None
+    error: Any = None
+    code: Any = None
+    message: Any = None
+
+
+_decode = msgspec.json.Decoder(_Response, strict=False).decode
+_Items = list[_Item]
+
+
+def decode(body: bytes, request: Request, vendor: str | None, headers: Headers) -> Reply:
+    try:
+        return _assemble(_decode(body), request, vendor, headers, body)
+    except UNREADABLE as error:
+        raise unreadable(error, body) from None
+
+
+def text_and_calls(output: list[Json]) -> tuple[str, list[tuple[str | None, str | None, str]]]:
+    """The text of some items, and the id, name and arguments of each call among them."""
+    items = msgspec.convert(output, _Items)
+    text = "".join(part.text or "" for item in items if item.type == "message" for part in item.content or ())
+    return text, [(i.call_id, i.name, arguments_text(i.arguments)) for i in items if i.type == "function_call"]
+
+
+def _assemble(
+    response: _Response, request: Request, vendor: str | None, headers: Headers, body: bytes | None = None
+) -> Reply:
+    usage = response.usage.usage() if response.usage else None
+    if response.error or response.status == "failed":
+        raise reported(response.error or "the response failed", request, usage)
+    if response.output is None or response.status not in ("completed", "incomplete", None):
+        raise incomplete(f"the reply is not finished (its status is {response.status})", usage)
+    text, refusal, thoughts, calls, vendor_calls, plain = "", "", [], [], [], True
+    for item in msgspec.convert(response.output, _Items):
+        if item.type == "message":
+            for part in item.content or ():
+                text += part.text or ""
+                refusal += part.refusal or ""
+        elif item.type == "function_call":
+            function = FunctionCall(item.name or "", arguments_text(item.arguments))
+            calls.append(ToolCall(item.call_id or new_call_id(), function))
+        else:
+            plain = False
+            if item.type == "reasoning":
+                thoughts += [part.text for part in item.content or item.summary or () if part.text]
+            elif item.type.endswith("_call"):
+                name = item.name or item.type.removesuffix("_call")
+                function = FunctionCall(name, arguments_text(item.arguments or item.action))
+                vendor_calls.append(ToolCall(item.id or new_call_id(), function))
+    text, thinking = split_thinking(text, "\n\n".join(thoughts))
+    stop: StopReason = "tool_calls" if calls else "stop"
+    if refusal:
+        stop = "refusal"
+    elif response.incomplete_details and response.incomplete_details.reason == "content_filter":
+        stop = "content_filter"
+    elif response.status == "incomplete" or reached_cap(request, usage):  # llama.cpp calls a cut answer completed
+        stop = "length"
+    opaque = None if plain else Opaque(FORMAT, response.output)
+    message = AssistantMessage(text or refusal or None, thinking or None, tuple(calls), opaque)
+    ident = request_id(headers, response.id)
+    return Reply(message, stop, usage, response.model, vendor, ident, tuple(vendor_calls), body, headers)
+
+
+class ResponsesStream(Stream[_Event]):
+    """The last event repeats the whole response, so deltas are only passed on to the listener."""
+
+    decoder = msgspec.json.Decoder(_Event, strict=False)
+
+    def __init__(self, codec: Codec, request: Request, listen: Listener | None, headers: Headers) -> None:
+        super().__init__(codec, request, listen, headers)
+        self._items: list[Json] = []
+        self._response: _Response | None = None
+
+    @property
+    def usage(self) -> Usage | None:
+        return self._response.usage.usage() if self._response and self._response.usage else None
+
+    def take(self, events: list[_Event], at: float) -> bool:
+        progress = False
+        for event in events:
+            kind, delta = event.type, event.delta
+            if delta is None:
+                self._take_other(event)
+                progress |= kind not in _NO_PROGRESS
+            elif delta:
+                progress = True
+                if self.listen is not None and isinstance(delta, str):
+                    self.tell(at, delta if kind in _TEXT_DELTAS else "", delta if kind in _THINKING_DELTAS else "")
+        return progress
+
+    def held(self) -> object:
+        return self._items
+
+    def reply(self) -> Reply:
+        if (response := self._response) is None:
+            raise truncated(self.usage)
+        response.output = response.output or self._items
+        return _assemble(response, self.request, self.codec.dialect.vendor, self.headers)
+
+    def _take_other(self, event: _Event) -> None:
+        if event.error or event.type == "error":
+            raise reported(event.error or {"code": event.code, "message": event.message}, self.request, self.usage)
+        if event.type == "response.output_item.done" and event.item is not None:
+            self._items.append(event.item)
+        elif event.type in _ENDS and event.response is not None:
+            self._response, self.done = event.response, True
+            event.response.status = event.response.status or event.type.removeprefix("response.")
