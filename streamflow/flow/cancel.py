@@ -155,9 +155,9 @@ class _Scope:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._inside = False
         self._unregister()
-        if self._interrupted and self._task.uncancel() <= self._others:
-            if error is None or isinstance(error, asyncio.CancelledError):
-                aborted = AbortedError(self._token.reason)
-                for note in getattr(error, "__notes__", ()):
-                    aborted.add_note(note)
-                raise aborted from None
+        ours_alone = self._interrupted and self._task.uncancel() <= self._others
+        if ours_alone and (error is None or isinstance(error, asyncio.CancelledError)):
+            aborted = AbortedError(self._token.reason)
+            for note in getattr(error, "__notes__", ()):
+                aborted.add_note(note)
+            raise aborted from None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
 from functools import partial
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypedDict, TypeGuard,
 from streamflow.errors import ConfigError
 from streamflow.flow import operators
 from streamflow.flow.backoff import Backoff
+from streamflow.flow.broadcast import Broadcast, Consumer
 from streamflow.flow.cancel import CancelToken
 from streamflow.flow.checks import check_count, check_error_types, check_function, check_iterable, check_number
 from streamflow.flow.failures import Blaming
@@ -52,8 +53,7 @@ class Flow(Chain, Generic[T_co]):
     __slots__ = ()
 
     def __init__(self, source: Source[T_co]) -> None:
-        if not isinstance(source, Flow):
-            check_iterable("a Flow's source", source)
+        check_iterable("a Flow's source", source)
         self._source = source
         self._stages = ()
 
@@ -88,6 +88,45 @@ class Flow(Chain, Generic[T_co]):
         """Call `function`, sync or async, on each item and pass the item on. Takes the keywords of `map`."""
         return self._then(Step(Kind.TAP, function, **options))
 
+    def retry(self, attempts: int = 3, *, on: ErrorTypes = Exception, backoff: Backoff = _BACKOFF) -> Flow[T_co]:
+        """Give each item up to `attempts` calls in the `map`, `filter` or `tap` just before, each with its timeout.
+
+        The item keeps its worker and its place while it backs off.
+        """
+        check_count("attempts", attempts)
+        if not isinstance(backoff, Backoff):
+            raise TypeError(f"backoff must be a Backoff, not {type(backoff).__name__}")
+        return self._wrap("retry", tuple(Kind), on, partial(retrying, attempts, on, backoff))
+
+    @overload
+    def recover(
+        self, handler: Callable[[Exception, Any], Awaitable[U]], /, *, on: ErrorTypes = Exception
+    ) -> Flow[T_co | U]: ...
+    @overload
+    def recover(self, handler: Callable[[Exception, Any], U], /, *, on: ErrorTypes = Exception) -> Flow[T_co | U]: ...
+    def recover(self, handler: Callable[[Exception, Any], Any], /, *, on: ErrorTypes = Exception) -> Flow[Any]:
+        """When the `map` just before fails on an item, use `handler(error, item)`, sync or async, as its result."""
+        check_function("recover", handler)
+        return self._wrap("recover", (Kind.MAP,), on, partial(handling, handler, on, False))
+
+    def catch(self, handler: Callable[[Exception, Any], object], /, *, on: ErrorTypes = Exception) -> Flow[T_co]:
+        """When the `map`, `filter` or `tap` just before fails on an item, call `handler(error, item)` and drop it."""
+        check_function("catch", handler)
+        return self._wrap("catch", tuple(Kind), on, partial(handling, handler, on, True))
+
+    @overload
+    def flat_map(self, function: Callable[[T_co], Awaitable[Source[U]]], /, *, name: str | None = None) -> Flow[U]: ...
+    @overload
+    def flat_map(self, function: Callable[[T_co], Source[U]], /, *, name: str | None = None) -> Flow[U]: ...
+    def flat_map(self, function: Call, /, *, name: str | None = None) -> Flow[Any]:
+        """Replace each item with the items of the iterable, async iterable or Flow that `function` gives for it.
+
+        Each is read to its end and closed before the next item is read.
+        """
+        check_function("flat_map", function)
+        label = name or describe("flat_map", function)
+        return self._inline(label, name, partial(operators.flat_map, function=function, label=label, open_link=_open))
+
     def batch(self, size: int, *, timeout: float | None = None, name: str | None = None) -> Flow[list[T_co]]:
         """Group items into lists of `size`; shorter at the end, or once the first is `timeout` seconds old."""
         check_count("size", size)
@@ -118,7 +157,46 @@ class Flow(Chain, Generic[T_co]):
 
         return self._stage(describe("pipe", stage), name, build)
 
-    # OPERATORS
+    def take(self, count: int, *, name: str | None = None) -> Flow[T_co]:
+        """Stop after `count` items and close all that is upstream, without reading another."""
+        check_count("count", count, 0)
+        return self._inline("take", name, partial(operators.take, count=count))
+
+    def skip(self, count: int, *, name: str | None = None) -> Flow[T_co]:
+        """Drop the first `count` items."""
+        check_count("count", count, 0)
+        return self._inline("skip", name, partial(operators.skip, count=count))
+
+    def buffer(self, size: int, *, name: str | None = None) -> Flow[T_co]:
+        """Run the stages so far in a task of their own, up to `size` items ahead of those that follow."""
+        check_count("size", size)
+        return self._stage("buffer", name, lambda label, upstream, _: Buffer(label, upstream, capacity=size).link())
+
+    def throttle(self, rate: float | RateLimiter, *, name: str | None = None) -> Flow[T_co]:
+        """Pass `rate` items a second, evenly spaced. A `RateLimiter` can allow bursts and be shared."""
+        if not isinstance(rate, RateLimiter):
+            check_number("rate", rate)
+        return self._inline("throttle", name, partial(operators.throttle, rate=rate))
+
+    def merge(self, *others: Source[U], name: str | None = None) -> Flow[T_co | U]:
+        """Interleave with `others` as items arrive, keeping each one's order. Holds up to 16 items of each."""
+        return self._combine(
+            "merge", name, others, lambda label, links: Buffer(label, *links, capacity=1, burst=MERGE_BURST).link()
+        )
+
+    def concat(self, *others: Source[U], name: str | None = None) -> Flow[T_co | U]:
+        """Go on with each of `others`, which starts once the one before has ended and been closed."""
+        return self._combine("concat", name, others, lambda label, links: Link(label, operators.concat(links), *links))
+
+    @overload
+    def zip(self, a: Source[U], /, *, name: str | None = None) -> Flow[tuple[T_co, U]]: ...
+    @overload
+    def zip(self, a: Source[U], b: Source[V], /, *, name: str | None = None) -> Flow[tuple[T_co, U, V]]: ...
+    @overload
+    def zip(self, *others: Source[Any], name: str | None = None) -> Flow[tuple[Any, ...]]: ...
+    def zip(self, *others: Source[Any], name: str | None = None) -> Flow[Any]:
+        """Make tuples of one item from each, read in turn, until the shortest ends."""
+        return self._combine("zip", name, others, lambda label, links: Link(label, operators.zip_rows(links), *links))
 
     def open(self, *, token: CancelToken | None = None) -> RunningFlow[T_co]:
         """Run the Flow: `async with flow.open() as items: async for item in items: ...`.
@@ -139,6 +217,39 @@ class Flow(Chain, Generic[T_co]):
             async for _ in items:
                 pass
 
+    @overload
+    async def broadcast(
+        self,
+        a: Callable[[AsyncIterable[T_co]], Awaitable[U]],
+        b: Callable[[AsyncIterable[T_co]], Awaitable[V]],
+        /,
+        *,
+        buffer: int = 64,
+        token: CancelToken | None = None,
+    ) -> tuple[U, V]: ...
+    @overload
+    async def broadcast(
+        self,
+        *consumers: Callable[[AsyncIterable[T_co]], Awaitable[U]],
+        buffer: int = 64,
+        token: CancelToken | None = None,
+    ) -> tuple[U, ...]: ...
+    async def broadcast(self, *consumers: Consumer, buffer: int = 64, token: CancelToken | None = None) -> Any:
+        """Run once, giving every item to each of `consumers`, and return what they return.
+
+        The slowest sets the pace, with up to `buffer` items queued for it. One that returns early is left out from
+        then on. A failure anywhere cancels them all.
+        """
+        count = len(consumers)
+        check_count("the number of consumers", count)
+        check_count("buffer", buffer)
+        for consumer in consumers:
+            check_function("broadcast", consumer)
+        broadcast = Broadcast(consumers, buffer)
+        finished = Flow(range(count)).map(broadcast.consume, concurrency=count, ordered=False)
+        await self.pipe(broadcast.deal).merge(finished).filter(bool).take(count).drain(token=token)
+        return tuple(broadcast.results)
+
     def _then(self, stage: Step | Stage, *, replacing: bool = False) -> Flow[Any]:
         if stage.name is not None and not (isinstance(stage.name, str) and stage.name):
             raise ConfigError(f"name must be a non-empty string, not {stage.name!r}")
@@ -152,3 +263,21 @@ class Flow(Chain, Generic[T_co]):
 
     def _inline(self, operator: str, name: str | None, generate: Callable[[Link], operators.Items]) -> Flow[Any]:
         return self._stage(operator, name, lambda label, upstream, _: Link(label, generate(upstream), upstream))
+
+    def _combine(
+        self, operator: str, name: str | None, others: Sequence[object], join: Callable[[str, list[Link]], Link]
+    ) -> Flow[Any]:
+        for other in others:
+            check_iterable(f"each argument of {operator}", other)
+        return self._stage(operator, name, lambda label, up, wiring: join(label, [up, *map(wiring.connect, others)]))
+
+    def _wrap(self, operator: str, kinds: Sequence[Kind], on: object, wrapper: Callable[[Call], Call]) -> Flow[Any]:
+        check_error_types(on)
+        step = self._stages[-1] if self._stages else None
+        if not isinstance(step, Step) or step.kind not in kinds:
+            raise ConfigError(f"{operator} must come straight after a {' or '.join(kind.value for kind in kinds)}")
+        return self._then(replace(step, wrappers=(*step.wrappers, wrapper)), replacing=True)
+
+
+def _open(source: object, label: str) -> Awaitable[Link]:
+    return Wiring().open(source, label)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
 from functools import partial
 from time import perf_counter
 from typing import Any
 
+from streamflow.errors import StreamflowError
 from streamflow.flow.checks import check_iterable
 from streamflow.flow.failures import Blaming, blame, raise_first
 
@@ -21,9 +22,10 @@ SLICE = 0.002
 class Link:
     """An async iterator that is closed explicitly. Nothing runs until it is first read."""
 
-    __slots__ = ("depth", "inputs", "items", "iterator", "label", "poll", "resources")
+    __slots__ = ("_interrupted", "depth", "inputs", "items", "iterator", "label", "poll", "resources")
 
     def __init__(self, label: str, items: AsyncIterator[Any], *inputs: Link, owns: Iterable[object] = ()) -> None:
+        self._interrupted = False
         self.label = label
         self.items = items
         self.inputs = inputs
@@ -37,8 +39,18 @@ class Link:
     def __aiter__(self) -> AsyncIterator[Any]:
         return self.items
 
-    def __anext__(self) -> Awaitable[Any]:
-        return self.items.__anext__()
+    async def __anext__(self) -> Any:
+        # A cancelled read ends the generators it passes through. The next must not look like the end of the data.
+        if self._interrupted:
+            raise StreamflowError(
+                "a cancelled read has ended this Flow; to wait with a deadline, keep one read pending in a task",
+                code="read_cancelled",
+            )
+        try:
+            return await self.items.__anext__()
+        except asyncio.CancelledError:
+            self._interrupted = True
+            raise
 
     async def release(self) -> list[BaseException]:
         """Close this stage, then its inputs, once each and whatever happens. Returns all that was raised."""

@@ -1,14 +1,19 @@
 """Stages that run in their reader's task, read nothing ahead and start no task."""
 
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from inspect import isawaitable
+from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
 from streamflow.flow.cancel import CancelToken
 from streamflow.flow.failures import Blaming
-from streamflow.flow.link import STRIDE, Link, give_way
+from streamflow.flow.limiters import RateLimiter
+from streamflow.flow.link import STRIDE, Link, adopt, give_way
 
 Items = AsyncGenerator[Any, None]
+
+# These need no closing once they have run to their end, which saves flat_map a link for each item.
+_COMMON = frozenset({list, tuple, range, str, set, dict, GeneratorType, AsyncGeneratorType})
 
 
 async def take(upstream: Link, count: int) -> Items:
@@ -44,26 +49,44 @@ async def batch(upstream: Link, size: int) -> Items:
         yield gathered
 
 
-async def flat_map(upstream: Link, function: Callable[[Any], Any], label: str, connect: Callable[[Any], Link]) -> Items:
+async def throttle(upstream: Link, rate: float | RateLimiter) -> Items:
+    limiter = rate if isinstance(rate, RateLimiter) else RateLimiter(rate)
+    async for item in upstream.items:
+        await limiter.acquire()
+        yield item
+
+
+async def flat_map(
+    upstream: Link, function: Callable[[Any], Any], label: str, open_link: Callable[[Any, str], Awaitable[Link]]
+) -> Items:
     countdown, deadline = STRIDE, 0.0
     with Blaming(label):
         async for item in upstream.items:
-            result = function(item)
-            if type(result) not in _CONTAINERS and isawaitable(result):
-                result = await result
-            if type(result) in _CONTAINERS:
-                for part in result:
-                    yield part
-                    if not (countdown := countdown - 1):
-                        countdown, deadline = STRIDE, await give_way(deadline)
-            else:
-                async with connect(result) as parts:
+            parts = function(item)
+            if type(parts) not in _COMMON and isawaitable(parts):
+                parts = await parts
+            if type(parts) not in _COMMON:
+                async with await open_link(parts, label) as parts:
                     async for part in parts:
                         yield part
-
-
-# Iterables with nothing to close.
-_CONTAINERS = frozenset({list, tuple, range, str, set, dict})
+            elif type(parts) is AsyncGeneratorType:
+                try:
+                    async for part in parts:
+                        yield part
+                        if not (countdown := countdown - 1):
+                            countdown, deadline = STRIDE, await give_way(deadline)
+                except BaseException as error:
+                    await Link(label, parts).aclose(error)
+                    raise
+            else:
+                try:
+                    for part in parts:
+                        yield part
+                        if not (countdown := countdown - 1):
+                            countdown, deadline = STRIDE, await give_way(deadline)
+                except BaseException as error:
+                    await adopt(parts, label).aclose(error)
+                    raise
 
 
 async def concat(links: Sequence[Link]) -> Items:
@@ -73,7 +96,7 @@ async def concat(links: Sequence[Link]) -> Items:
                 yield item
 
 
-async def zip_together(links: Sequence[Link]) -> Items:
+async def zip_rows(links: Sequence[Link]) -> Items:
     first, *others = links
     reads = [link.items.__anext__ for link in others]
     async for item in first.items:

@@ -12,7 +12,7 @@ from streamflow.flow.limiters import ConcurrencyLimiter
 from streamflow.flow.link import EMPTY, STRIDE, Link
 from streamflow.flow.pumps import Pump
 from streamflow.flow.report import StageReport
-from streamflow.flow.steps import DROPPED, Call, Kind, Step
+from streamflow.flow.steps import DROPPED, Kind, Offloaded, Step
 from streamflow.flow.tasks import Crew, interrupt
 
 # Default windows, per worker. In order, workers stay busy behind an item that takes this many times the mean.
@@ -28,10 +28,11 @@ class Pool(Pump):
     failure upstream they finish.
     """
 
-    def __init__(self, upstream: Link, step: Step, call: Call) -> None:
+    def __init__(self, upstream: Link, step: Step) -> None:
         super().__init__(step.label, upstream)
         self._step = step
-        self._call = call
+        self._offloaded: list[Offloaded] = []
+        self._call = step.prepare(self._offloaded)
         self._limiter: ConcurrencyLimiter | None = None
         self._poll: Callable[[], Any] | None = None
         if isinstance(step.concurrency, int):
@@ -191,9 +192,9 @@ class Pool(Pump):
                 waiter.set_result((0, EMPTY))
         try:
             if self._aborted:  # calls may be using something that the source owns
-                await self._workers.join()
+                await self._join_calls()
             await super()._clean_up(upstream)
-            await self._workers.join()
+            await self._join_calls()
         finally:
             self.report()
             self._clock = None
@@ -201,6 +202,11 @@ class Pool(Pump):
             if self._limiter is not None:
                 for _ in range(self._busy):
                     self._limiter.release()
+
+    async def _join_calls(self) -> None:
+        await self._workers.join()
+        for calls in self._offloaded:
+            await calls.aclose()
 
     def _account(self, now: float) -> None:
         """Share out the time since the last change among the workers' states."""

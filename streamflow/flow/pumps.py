@@ -29,8 +29,8 @@ class Pump(ABC):
         self._stopped = False
         self._errors: list[BaseException] = []
 
-    def link(self, *owns: object) -> Link:
-        link = Link(self._label, self._emit(), *self._inputs, owns=[self, *owns])
+    def link(self) -> Link:
+        link = Link(self._label, self._emit(), *self._inputs, owns=[self])
         link.poll = self._take
         link.depth = self._ready.__len__
         return link

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +11,7 @@ from itertools import groupby
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
+from streamflow.errors import AbortedError
 from streamflow.flow.cancel import CancelToken
 from streamflow.flow.failures import Blaming
 from streamflow.flow.link import Link, adopt
@@ -59,9 +60,13 @@ class Wiring:
                     link = self._keep(self._attach(stage, link))
         return link
 
-    def loose_ends(self) -> Link:
-        """A link that owns all that has been built, for when building fails halfway."""
-        return Link("source", adopt((), "source").items, *reversed(self._links))
+    async def open(self, source: object, label: str = "source") -> Link:
+        """Connect `source`. If that fails halfway, close whatever has been built."""
+        try:
+            return self.connect(source, label)
+        except BaseException as error:
+            await adopt((), label, *reversed(self._links)).aclose(error)
+            raise
 
     def _keep(self, link: Link) -> Link:
         self._links.append(link)
@@ -69,11 +74,10 @@ class Wiring:
 
     def _attach(self, stage: Step | Stage, upstream: Link) -> Link:
         if isinstance(stage, Step) and not stage.inline:
-            resources: list[object] = []
-            pool = Pool(upstream, stage, stage.prepare(resources))
+            pool = Pool(upstream, stage)
             if stage.name is not None:
                 self.reporters.append(pool.report)
-            return pool.link(*resources)
+            return pool.link()
         if stage.name is None:
             return self._build(stage, upstream)
         inlet = upstream if isinstance(upstream, Probe) else Probe(upstream)
@@ -110,36 +114,37 @@ class RunningFlow(Generic[T_co]):
             raise RuntimeError("this Flow has been entered before: call flow.open() again")
         self._clock = asyncio.get_running_loop().time
         self._opened = self._clock()
-        try:
-            self._link = link = self._wiring.connect(self._chain)
-            if self._token is not None:
-                self._link = Link(link.label, until_cancelled(link, self._token), link)
+        self._link = link = await self._wiring.open(self._chain)
+        if self._token is not None:
+            self._link = Link(link.label, until_cancelled(link, self._token), link)
+            try:
                 self._scope.enter_context(self._token.scope())
-        except BaseException as error:
-            await self._wiring.loose_ends().aclose(error)
-            raise
+            except AbortedError as error:
+                await self._link.aclose(error)
+                raise
         return self
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        assert self._link is not None
         try:
             try:
                 self._scope.__exit__(kind, error, traceback)  # first, so that the token cannot interrupt the cleanup
-            except Exception as aborted:
+            except AbortedError as aborted:
                 error = aborted
                 raise
             finally:
-                await self._link.aclose(error)
+                await self._entered().aclose(error)
         finally:
             self._closed = self._clock()
 
     def __aiter__(self) -> AsyncIterator[T_co]:
+        return self._entered().items
+
+    def __anext__(self) -> Coroutine[Any, Any, T_co]:
+        return self._entered().__anext__()
+
+    def _entered(self) -> Link:
         if self._link is None:
             raise TypeError("enter it first: `async with flow.open() as items: async for item in items: ...`")
-        items: AsyncIterator[Any] = self._link.items
-        return items
-
-    def __anext__(self) -> Awaitable[T_co]:
-        return self.__aiter__().__anext__()
+        return self._link

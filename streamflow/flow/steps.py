@@ -75,12 +75,12 @@ class Step:
         """Whether it runs in its reader's task, one item at a time."""
         return self.concurrency == 1 and self.window is None
 
-    def prepare(self, resources: list[object]) -> Call:
-        """Return the whole call for one run, adding to `resources` whatever that run must close."""
+    def prepare(self, offloaded: list[Offloaded]) -> Call:
+        """Return the whole call for one run, adding to `offloaded` what that run must close."""
         call = self.function
         if self.executor is not None:
-            call = _Offloaded(call, self.executor)
-            resources.append(call)
+            call = Offloaded(call, self.executor)
+            offloaded.append(call)
         if self.timeout is not None:
             call = partial(_call_within, self.timeout, call)
         for wrap in self.wrappers:
@@ -90,9 +90,9 @@ class Step:
 
 def run_inline(upstream: Link, steps: Sequence[Step]) -> Link:
     """Run consecutive inline steps in a single loop."""
-    resources: list[object] = []
-    plan = [(step.prepare(resources), step.kind is Kind.MAP, step.kind is Kind.FILTER, step.label) for step in steps]
-    return Link(steps[-1].label, _apply(upstream, plan), upstream, owns=resources)
+    offloaded: list[Offloaded] = []
+    plan = [(step.prepare(offloaded), step.kind is Kind.MAP, step.kind is Kind.FILTER, step.label) for step in steps]
+    return Link(steps[-1].label, _apply(upstream, plan), upstream, owns=offloaded)
 
 
 async def _apply(upstream: Link, plan: list[tuple[Call, bool, bool, str]]) -> AsyncGenerator[Any, None]:
@@ -161,7 +161,7 @@ def _is_stopping(error: Exception) -> bool:
     return isinstance(error, AbortedError) or (task is not None and task.cancelling() > 0)
 
 
-class _Offloaded:
+class Offloaded:
     """Calls a function in an executor. A call that has begun cannot be interrupted, so closing waits for it."""
 
     def __init__(self, function: Call, executor: Executor) -> None:
