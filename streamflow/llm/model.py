@@ -94,13 +94,15 @@ class Load(Struct, frozen=True):
     """How busy a model is.
 
     `capacity` is how many requests it would best have in flight now, or None if it has no view. `waiting` requests are
-    held back, for the reason in `waiting_for` (such as "the rate limit"). The other counts are totals since it opened.
+    held back, for the reason in `waiting_for` (such as "the rate limit"). Of those, `backing_off` are asleep before a
+    retry, and others may take their place. The other counts are totals since it opened.
     """
 
     capacity: int | None = None
     in_flight: int = 0
     waiting: int = 0
     waiting_for: str | None = None
+    backing_off: int = 0
     retries: int = 0
     throttled: int = 0
     reconnects: int = 0

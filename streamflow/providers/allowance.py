@@ -1,0 +1,58 @@
+"""What a provider's rate-limit headers say may still be sent."""
+
+import math
+import re
+import time
+from collections.abc import Mapping
+from datetime import datetime
+
+_SPELLINGS = ("x-ratelimit-{part}-{unit}", "anthropic-ratelimit-{unit}-{part}")
+_UNITS = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0}
+_DURATION = re.compile(r"(\d+(?:\.\d+)?)(ms|s|m|h)")
+# Kept in hand, since requests do not reach the provider in just the order and at just the times that they left.
+_SPARE = 0.02
+
+
+class Allowance:
+    """The provider's bucket of "requests" or "tokens", as of the latest request whose reply described it.
+
+    The bucket refills evenly, and is full at the time of the reset. `spent` counts all that was ever sent, in `unit`.
+    """
+
+    def __init__(self, unit: str) -> None:
+        self.spent = 0.0
+        self.known = False
+        self._names = [
+            [spelling.format(part=part, unit=unit) for part in ("remaining", "limit", "reset")]
+            for spelling in _SPELLINGS
+        ]
+        self._as_of = -math.inf
+        self._allowed = 0.0
+        self._rate = math.inf
+
+    def read(self, headers: Mapping[str, str], sent_at: float, spent_then: float) -> None:
+        """Take in the reply to a request that was sent at `sent_at`, and brought `spent` to `spent_then`."""
+        for remaining_name, limit_name, reset_name in self._names:
+            if sent_at >= self._as_of and remaining_name in headers:
+                try:
+                    remaining, limit = float(headers[remaining_name]), float(headers[limit_name])
+                    reset = _seconds(headers[reset_name])
+                except (KeyError, ValueError):
+                    return
+                if 0 <= remaining < limit < math.inf and 0 < reset < math.inf:
+                    self.known, self._as_of = True, sent_at
+                    self._allowed = spent_then + remaining - limit * _SPARE
+                    self._rate = (limit - remaining) / reset
+
+    def ready_at(self, cost: float) -> float:
+        """When `cost` more can be sent."""
+        return self._as_of + (self.spent + cost - self._allowed) / self._rate
+
+
+def _seconds(reset: str) -> float:
+    """Reads a duration such as "6m0s", a bare number of seconds, or an RFC 3339 time."""
+    if "T" in reset:
+        return datetime.fromisoformat(reset).timestamp() - time.time()
+    if parts := _DURATION.findall(reset):
+        return sum(float(number) * _UNITS[unit] for number, unit in parts)
+    return float(reset)

@@ -1,0 +1,126 @@
+"""Prices each attempt, reports it to the row's meter, and keeps it inside the job's budget."""
+
+import asyncio
+from collections.abc import Awaitable
+
+from msgspec.structs import replace
+
+from streamflow.errors import ConfigError
+from streamflow.llm.errors import ProviderError
+from streamflow.llm.model import Listener, ManagedModel, Reply, Request
+from streamflow.llm.usage import Account, Meter, Usage, current_meter
+from streamflow.providers.prices import Listing, Price, listing, may_be_listed
+
+# A gateway that gives up waiting cannot say what the model behind it went on to do.
+_GATEWAY_TIMEOUTS = (504, 524)
+
+
+class Metered:
+    """One endpoint's attempts. With no `price`, the list price is looked up in a thread while the first is in flight."""
+
+    def __init__(self, endpoint: ManagedModel, price: Price | None) -> None:
+        self._endpoint = endpoint
+        self._price = price
+        self._unresolved = price is None and may_be_listed(endpoint)
+        self._reports_cost = getattr(endpoint, "vendor", None) == "openrouter"
+        self._wraps_user_code = hasattr(endpoint, "inner")
+        self._lookup: asyncio.Future[Listing] | None = None
+
+    def complete(self, request: Request, listen: Listener | None, meter: Meter | None) -> Awaitable[Reply]:
+        if meter is not None and meter.account is not None and meter.account.remaining is not None:
+            return self._reserved(request, listen, meter, meter.account)
+        return self._recorded(request, listen, meter)
+
+    async def _recorded(self, request: Request, listen: Listener | None, meter: Meter | None) -> Reply:
+        if self._unresolved and not self._reports_cost:
+            self._look_up()
+        try:
+            if self._wraps_user_code and meter is not None:
+                # The user's model may call models that meter themselves, and their usage must count only once.
+                inner = _Nested(meter)
+                binding = current_meter.set(inner)
+                try:
+                    reply = await self._endpoint.complete(request, listen)
+                finally:
+                    current_meter.reset(binding)
+                    meter = None if inner.heard else meter
+            else:
+                reply = await self._endpoint.complete(request, listen)
+        except ProviderError as error:
+            if error.usage is not None:
+                if self._unresolved:
+                    await self._resolve()
+                error.usage = self._priced(error.usage)
+                if meter is not None:
+                    meter.record(error.usage)
+            raise
+        if (usage := reply.usage) is not None:
+            if usage.cost_usd is None:
+                if self._unresolved:
+                    await self._resolve()
+                if self._price is not None:
+                    usage = self._priced(usage)
+                    reply = replace(reply, usage=usage)
+            if meter is not None:
+                meter.record(usage)
+        return reply
+
+    async def _reserved(self, request: Request, listen: Listener | None, meter: Meter, account: Account) -> Reply:
+        if self._unresolved:
+            await self._resolve()
+        if self._price is None:
+            raise ConfigError(
+                f"a budget needs the price of {self._endpoint.name}, which is not known: "
+                "give --price IN,OUT in USD a million tokens"
+            )
+        spent = worst = self._price.worst(request)
+        await account.reserve(worst)
+        try:
+            reply = await self._recorded(request, listen, meter)
+            if reply.usage is not None and reply.usage.cost_usd is not None:
+                spent = reply.usage.cost_usd
+            return reply
+        except ProviderError as error:
+            if _was_refused(error):
+                spent = 0.0
+            # What a reply reported before it broke off is a floor, since the model may have gone on.
+            spent = max(spent, (error.usage and error.usage.cost_usd) or 0.0)
+            raise
+        finally:
+            account.settle(worst, spent)
+
+    def _priced(self, usage: Usage) -> Usage:
+        if usage.cost_usd is not None or self._price is None:
+            return usage
+        return replace(usage, cost_usd=self._price.cost(usage))
+
+    def _look_up(self) -> asyncio.Future[Listing]:
+        if self._lookup is None:
+            self._lookup = asyncio.get_running_loop().run_in_executor(None, listing, self._endpoint)
+        return self._lookup
+
+    async def _resolve(self) -> None:
+        self._price = (await asyncio.shield(self._look_up())).price
+        self._unresolved = False
+
+
+class _Nested(Meter):
+    """Passes usage on to the row's meter, and remembers that it did."""
+
+    __slots__ = ("_outer", "heard")
+
+    def __init__(self, outer: Meter) -> None:
+        super().__init__(outer.account)
+        self.usage = outer.usage
+        self.heard = False
+        self._outer = outer
+
+    def record(self, usage: Usage) -> None:
+        self._outer.record(usage)
+        self.usage, self.heard = self._outer.usage, True
+
+
+def _was_refused(error: ProviderError) -> bool:
+    if error.status is None:
+        return error.code == "connect"
+    return error.status >= 300 and error.status not in _GATEWAY_TIMEOUTS

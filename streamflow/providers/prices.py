@@ -1,0 +1,128 @@
+"""What tokens cost: the user's price, or a vendor's list price from genai-prices."""
+
+import math
+from datetime import UTC, datetime
+from functools import cache
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from streamflow.errors import ConfigError
+from streamflow.llm.model import ManagedModel, ProviderTool, Request
+from streamflow.llm.tokens import estimate_request
+from streamflow.llm.usage import Usage
+
+if TYPE_CHECKING:
+    from genai_prices.types import ModelPrice
+
+_OUTPUT_CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+# Providers add instructions of their own to a request that has tools or a schema, and bill for them.
+_HIDDEN_TOKENS = 1000
+
+
+class Price(Struct, frozen=True):
+    """USD a million tokens, and a `fee` in USD a request.
+
+    Each of `tiers` is a prompt length and the price of a whole request that is longer, longest first.
+    """
+
+    input: float
+    output: float
+    cached: float
+    cache_write: float
+    fee: float = 0.0
+    tiers: tuple[tuple[int, "Price"], ...] = ()
+
+    @classmethod
+    def parse(cls, given: str | tuple[float, float]) -> "Price":
+        try:
+            prompt, output = map(float, given.split(",") if isinstance(given, str) else given)
+        except ValueError:
+            prompt = output = math.nan
+        if not (0 <= prompt < math.inf and 0 <= output < math.inf):
+            raise ConfigError(f"price takes USD a million tokens as IN,OUT, such as 0.15,0.6, not {given!r}")
+        return cls(prompt, output, prompt, prompt)
+
+    def cost(self, usage: Usage) -> float | None:
+        """What `usage` costs in USD, or None if it lacks the counts."""
+        prompt, completion = usage.prompt_tokens, usage.completion_tokens
+        if prompt is None or completion is None:
+            return None
+        price = self._for(prompt) if self.tiers else self
+        cached, written = usage.cached_tokens or 0, usage.cache_write_tokens or 0
+        millionths = (prompt - cached - written) * price.input + completion * price.output
+        return (millionths + cached * price.cached + written * price.cache_write) / 1e6 + price.fee
+
+    def worst(self, request: Request) -> float:
+        """The most that `request` can cost. Raises `ConfigError` if nothing bounds it."""
+        parameters = request.parameters
+        caps = [cap for name in _OUTPUT_CAPS if isinstance(cap := parameters.get(name), int) and cap > 0]
+        if self.output and not caps:
+            raise ConfigError("a budget needs a cap on each answer: give --max-tokens, or the parameter max_tokens")
+        prompt = estimate_request(request, bytes_per_token=1)
+        if request.tools or request.output_schema:
+            if any(isinstance(tool, ProviderTool) for tool in request.tools):
+                raise ConfigError("nothing bounds what a vendor's own tool costs: drop either the tool or the budget")
+            prompt += _HIDDEN_TOKENS
+        answers = n if isinstance(n := parameters.get("n"), int) and n > 1 else 1
+        price = self._for(prompt)
+        millionths = prompt * max(price.input, price.cache_write) + max(caps, default=0) * answers * price.output
+        return millionths / 1e6 + price.fee
+
+    def _for(self, prompt_tokens: int) -> "Price":
+        for start, price in self.tiers:
+            if prompt_tokens > start:
+                return price
+        return self
+
+
+class Listing(Struct, frozen=True):
+    """What is published about a model."""
+
+    price: Price | None = None
+    context_window: int | None = None
+
+
+def may_be_listed(endpoint: ManagedModel) -> bool:
+    """False if `listing` is sure to be empty, and so returns at once."""
+    return getattr(endpoint, "label", "").startswith("https://") and hasattr(endpoint, "model")
+
+
+def listing(endpoint: ManagedModel) -> Listing:
+    """Look `endpoint` up by its URL, so that a model on the user's own server never gets a vendor's price.
+
+    It reads no network, but the first look-up blocks while the price list is imported.
+    """
+    return _look_up(*(getattr(endpoint, name) for name in ("label", "model"))) if may_be_listed(endpoint) else Listing()
+
+
+@cache
+def _look_up(url: str, model: str) -> Listing:
+    from genai_prices.data_snapshot import get_snapshot
+
+    try:
+        if url.startswith("https://ai-gateway.vercel.sh/"):  # it passes on the creator's own price
+            creator, _, model = model.partition("/")
+            _, found = get_snapshot().find_provider_model(model, None, creator, None)
+        else:
+            _, found = get_snapshot().find_provider_model(model, None, None, url)
+    except LookupError:
+        return Listing()
+    listed = found.get_prices(datetime.now(UTC))
+    if listed.input_mtok is None or listed.output_mtok is None:
+        return Listing(None, found.context_window)
+    starts = {tier.start for rate in vars(listed).values() for tier in getattr(rate, "tiers", ())}
+    tiers = tuple((start, _price_at(listed, start + 1)) for start in sorted(starts, reverse=True))
+    return Listing(_price_at(listed, 0, tiers), found.context_window)
+
+
+def _price_at(listed: "ModelPrice", prompt_tokens: int, tiers: tuple[tuple[int, Price], ...] = ()) -> Price:
+    from genai_prices.types import calc_unit_price
+
+    def rate(name: str, default: float = 0.0) -> float:
+        value = getattr(listed, name)
+        return default if value is None else float(calc_unit_price(value, 1, prompt_tokens, 1))
+
+    prompt = rate("input_mtok")
+    cached, written = rate("cache_read_mtok", prompt), rate("cache_write_mtok", prompt)
+    return Price(prompt, rate("output_mtok"), cached, written, rate("requests_kcount") / 1000, tiers)

@@ -1,0 +1,69 @@
+"""Endpoints that make one attempt each, as one model that retries, keeps pace and counts the cost."""
+
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+
+from streamflow.errors import ConfigError
+from streamflow.llm.errors import ProviderError
+from streamflow.llm.model import Listener, Load, ManagedModel, Reply, Request
+from streamflow.llm.usage import current_meter
+from streamflow.providers.options import ModelOptions
+from streamflow.providers.pool import Pool
+from streamflow.providers.prices import Price, listing
+from streamflow.providers.retry import Call
+
+
+class Stack(ManagedModel):
+    """Retry, then the pool, then each endpoint's gate and meter. What it learns of the endpoints lasts while it is open.
+
+    Reading `price` or `context_window` may block once, to import the price list.
+    """
+
+    _pool: Pool | None = None
+    _final_load = Load()
+
+    def __init__(self, name: str, endpoints: Sequence[ManagedModel], options: ModelOptions) -> None:
+        self.name = name
+        self.endpoints = tuple(endpoints)
+        self.options = options
+        self._given_price = None if options.price is None else Price.parse(options.price)
+
+    @property
+    def price(self) -> Price | None:
+        """The user's price, or else the list price, if it is known."""
+        return self._given_price or next(filter(None, (listing(each).price for each in self.endpoints)), None)
+
+    @property
+    def context_window(self) -> int | None:  # type: ignore[override]
+        windows = (each.context_window or listing(each).context_window for each in self.endpoints)
+        return self.options.context_window or min(filter(None, windows), default=None)
+
+    async def open(self, stack: AsyncExitStack) -> None:
+        for endpoint in self.endpoints:
+            await stack.enter_async_context(endpoint)
+        self._pool = Pool(self.endpoints, self.options, self._given_price)
+        stack.callback(self._close)
+
+    async def complete(self, request: Request, listen: Listener | None = None) -> Reply:
+        """Answer `request`, with as many attempts as it takes and is allowed. Cancelling it ends any wait at once."""
+        if (pool := self._pool) is None:
+            raise ConfigError(f"{self.name} is not open: call it inside `async with model:`")
+        meter = current_meter.get()
+        if (gate := pool.free()) is None:
+            return await Call(pool, self.options.max_retries, request, listen, meter).finish()
+        try:
+            return await gate.complete(request, listen, meter, 0.0)
+        except ProviderError as error:
+            call = Call(pool, self.options.max_retries, request, listen, meter)
+            await call.recover(gate, error)
+        return await call.finish()
+
+    def load(self) -> Load:
+        return self._final_load if self._pool is None else self._pool.load()
+
+    def _close(self) -> None:
+        self._final_load, self._pool = self.load(), None
+
+
+def stack(name: str, endpoints: Sequence[ManagedModel], options: ModelOptions) -> Stack:
+    return Stack(name, endpoints, options)
