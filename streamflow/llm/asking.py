@@ -1,0 +1,132 @@
+"""One step's model call: the request is compacted, amended by hooks and redacted, and mended if it is refused."""
+
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from streamflow.llm import compaction
+from streamflow.llm.emitter import describe
+from streamflow.llm.errors import ContextOverflowError, UnsupportedToolError
+from streamflow.llm.events import StepRetried
+from streamflow.llm.messages import SystemMessage, ToolCall, text_of
+from streamflow.llm.model import ProviderTool, Reply, Request, ToolSpec
+from streamflow.llm.redaction import redact_request
+from streamflow.llm.run import Run
+from streamflow.llm.state import Amendments, Deferred
+
+_CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+
+
+async def ask(run: Run) -> Reply | None:
+    """The step's reply, or None if the model deferred it."""
+    context, config, state = run.context, run.config, run.state
+    while True:
+        request = _draft(run)
+        if config.options.compact and state.amendments is None and (state.compact_to or compaction.plan(run, request)):
+            try:
+                await compaction.compact(run)
+            except Deferred:
+                return None
+            request = _draft(run)
+        if config.hooks.prepare_step:
+            request = await _amended(run, request)
+        if state.memory.unsupported:
+            request = _without_unsupported(request, state.memory.unsupported)
+        if config.redact:
+            request = redact_request(request, config.redact)
+        try:
+            reply = await (run.events.complete(request) if run.events else context.model.complete(request, run.listen))
+        except Deferred:
+            state.amendments = state.amendments or Amendments()
+            return None
+        except (ContextOverflowError, UnsupportedToolError) as error:
+            if not _recover(run, request, error):
+                raise
+            if run.events:
+                await run.events.emit(StepRetried, *describe(error), 0.0)
+            continue
+        state.amendments = None
+        if config.options.compact:
+            compaction.calibrate(run, request, reply)
+        return _vetted(reply, request) if reply.message.tool_calls else reply
+
+
+def _draft(run: Run) -> Request:
+    state = run.state
+    messages = run.context.messages if state.memory.summary is None else compaction.compacted(run)
+    return run.config.request(messages, bool(state.turns), state.parameters)
+
+
+async def _amended(run: Run, draft: Request) -> Request:
+    """The request as `prepare_step` wants it. The hook is asked once for a draft, whatever pauses or retries follow."""
+    state, prepare_step = run.state, run.config.hooks.prepare_step
+    if state.amendments is None and prepare_step:
+        request: Request = await prepare_step(run.context, replace(draft, parameters=dict(draft.parameters)))
+        state.amendments = _difference(draft, request)
+    else:
+        request = _patched(draft, state.amendments or Amendments())
+    offered = frozenset(spec.name for spec in request.tools if isinstance(spec, ToolSpec))
+    state.offered = None if offered == run.config.tool_names else offered
+    return request
+
+
+def _difference(draft: Request, request: Request) -> Amendments:
+    fields = ("tools", "output_schema", "stream", "will_continue")
+    before = draft.parameters
+    return Amendments(
+        None if request.messages is draft.messages else tuple(request.messages),
+        {name: getattr(request, name) for name in fields if getattr(request, name) != getattr(draft, name)},
+        {name: value for name, value in request.parameters.items() if name not in before or before[name] != value},
+        tuple(name for name in before if name not in request.parameters),
+    )
+
+
+def _patched(draft: Request, changes: Amendments) -> Request:
+    fields: dict[str, Any] = msgspec.to_builtins(changes.fields)
+    if "tools" in fields:
+        fields["tools"] = tuple(ProviderTool(**t) if "spec" in t else ToolSpec(**t) for t in fields["tools"])
+    kept = {name: value for name, value in draft.parameters.items() if name not in changes.removed_parameters}
+    messages = draft.messages if changes.messages is None else changes.messages
+    return replace(draft, messages=messages, parameters=kept | changes.parameters, **fields)
+
+
+def _recover(run: Run, request: Request, error: ContextOverflowError | UnsupportedToolError) -> bool:
+    state = run.state
+    if isinstance(error, ContextOverflowError):
+        state.amendments = None
+        return run.config.options.compact and compaction.plan(run, _draft(run), overflowed=True)
+    sent = [spec for spec in request.tools if isinstance(spec, ProviderTool)]
+    named = [spec for spec in sent if any(label in str(error) for label in _labels(spec))]
+    state.memory.unsupported += tuple(_labels(spec)[0] for spec in named or sent)
+    return bool(sent)
+
+
+def _labels(tool: ProviderTool) -> list[str]:
+    """What a vendor may call its tool. Some have neither a name nor a type, but one key."""
+    return [str(tool.spec[key]) for key in ("name", "type") if key in tool.spec] or [", ".join(tool.spec)]
+
+
+def _without_unsupported(request: Request, unsupported: tuple[str, ...]) -> Request:
+    tools = tuple(t for t in request.tools if isinstance(t, ToolSpec) or _labels(t)[0] not in unsupported)
+    note = f"These tools are not available: {', '.join(unsupported)}. Answer without them, and say so if it matters."
+    messages = list(request.messages)
+    if messages and isinstance(messages[0], SystemMessage):
+        note = f"{text_of(messages.pop(0).content)}\n\n{note}"
+    return replace(request, messages=(SystemMessage(note), *messages), tools=tools)
+
+
+def _vetted(reply: Reply, request: Request) -> Reply:
+    """Mend what some servers get wrong in a reply with calls."""
+    used = reply.usage and reply.usage.completion_tokens
+    if used and request.parameters:
+        # A reply cut at the cap may claim to end in calls, and its cut arguments may even parse.
+        for name in _CAPS:
+            if isinstance(cap := request.parameters.get(name), int) and 0 < cap <= used:
+                return replace(reply, stop_reason="length")
+    calls = reply.message.tool_calls
+    if len(calls) > 1 and len({call.id for call in calls}) < len(calls):
+        # Results and decisions find their call by its id.
+        calls = tuple(ToolCall(f"{call.id}_{i}", call.function) for i, call in enumerate(calls))
+        return replace(reply, message=replace(reply.message, tool_calls=calls))
+    return reply

@@ -1,0 +1,132 @@
+"""All that a run needs besides its context and its turns."""
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal
+
+from streamflow.errors import ConfigError
+from streamflow.llm.answers import OutputSchema
+from streamflow.llm.context import RunContext
+from streamflow.llm.hooks import Hooks
+from streamflow.llm.messages import Content, Message, SystemMessage, UserMessage
+from streamflow.llm.model import ProviderTool, Request, ToolSpec
+from streamflow.llm.options import LoopOptions
+from streamflow.llm.redaction import Redact, redact_request
+from streamflow.llm.tools import Call, Tool, ToolResult, tool
+
+Decision = bool | ToolResult
+"""True runs the call, and False denies it. A `ToolResult` is given to the model in place of running it."""
+
+Approver = Callable[[RunContext, Call], Decision | Awaitable[Decision]]
+Problems = str | Sequence[str] | None
+Check = Callable[[RunContext, Any], Problems | Awaitable[Problems]]
+
+_PRESETS = {"job": LoopOptions(), "chat": LoopOptions(max_steps=10, compact=True)}
+
+
+class LoopConfig:
+    """Shared by any number of runs at once. A bad setting fails here. It can be pickled if its functions can.
+
+    `preset` says what a tool's exception, a limit or a cut-off reply does: "job" fails the run, and "chat" carries on
+    or returns what it has. `client_tools` are offered to the model, and their calls handed back unrun.
+    `check(context, answer)` gets the last turn's answer, parsed if there is a schema, and returns what is wrong.
+    """
+
+    def __init__(
+        self,
+        options: LoopOptions | None = None,
+        *,
+        tools: Iterable[Tool | ToolSpec | ProviderTool | Callable[..., Any]] = (),
+        hooks: object = (),
+        output_schema: Any = None,
+        approver: Approver | None = None,
+        redact: Redact | None = None,
+        check: Check | None = None,
+        client_tools: Iterable[ToolSpec] = (),
+        preset: Literal["job", "chat"] = "job",
+    ) -> None:
+        if preset not in _PRESETS:
+            raise ConfigError(f"preset must be 'job' or 'chat', not {preset!r}")
+        for name, function in (("approver", approver), ("redact", redact), ("check", check)):
+            if not (function is None or callable(function)):
+                raise ConfigError(f"{name} must be a function")
+        if not isinstance(tools, Iterable):
+            raise ConfigError("tools takes a list: write tools=[...]")
+        self.options = options = options or _PRESETS[preset]
+        self.preset, self.lenient = preset, preset == "chat"
+        self.approver, self.redact, self.check = approver, redact, check
+        self.hook_objects = tuple(hooks) if isinstance(hooks, list | tuple) else () if hooks is None else (hooks,)
+        self.hooks = Hooks(self.hook_objects)
+        self.tools = tuple(map(_as_tool, tools))
+        self.client_tools = tuple(client_tools)
+        self.specs = (*(t.spec if isinstance(t, Tool) else t for t in self.tools), *self.client_tools)
+        names = [spec.name for spec in self.specs if isinstance(spec, ToolSpec)]
+        self.tool_names = frozenset(names)
+        if len(self.tool_names) < len(names):
+            raise ConfigError(f"two tools are named {max(names, key=names.count)!r}; rename one")
+        self.tools_by_name = {t.name: t for t in self.tools if isinstance(t, Tool)}
+        self._has_approvals = any(t.approval != "never" for t in self.tools_by_name.values())
+        self.output = output_schema if isinstance(output_schema, OutputSchema | None) else OutputSchema(output_schema)
+        self.output_schema = self.output.json if self.output else None
+        own = {"max_tokens": options.max_tokens, "reasoning_effort": options.reasoning_effort}
+        self.parameters = options.parameters | {name: value for name, value in own.items() if value is not None}
+        self.system = SystemMessage(options.system) if options.system else None
+        self.may_pause = bool(self.client_tools) or self._has_approvals
+        self.tools_running = 0
+        """How many runs are inside their tools now."""
+
+    @property
+    def needs_approver(self) -> bool:
+        """Whether a run could pause for an approval, having no approver to ask."""
+        return self.approver is None and self._has_approvals
+
+    @property
+    def reads_context(self) -> bool:
+        """Whether any user code is shown the run's context."""
+        tools = self.tools_by_name.values()
+        return bool(self.hook_objects or self.approver or self.check) or any(t.context_parameter for t in tools)
+
+    def compile(self) -> None:
+        """Compile now the schemas that pickling left uncompiled, so that no run has to."""
+        for owner in filter(None, (*self.tools_by_name.values(), self.output)):
+            owner.schema.compile()
+
+    def replace(self, **changes: Any) -> "LoopConfig":
+        """A copy with some of the constructor's arguments changed. Nothing is compiled again."""
+        kept = ("options", "tools", "approver", "redact", "check", "client_tools", "preset")
+        arguments = {name: getattr(self, name) for name in kept}
+        arguments.update(hooks=self.hook_objects, output_schema=self.output)
+        return LoopConfig(**arguments | changes)
+
+    def with_hooks(self, *hooks: object) -> "LoopConfig":
+        return self.replace(hooks=(*self.hook_objects, *hooks))
+
+    def request(self, messages: Sequence[Message], more_turns: bool, overrides: Mapping[str, Any] | None) -> Request:
+        """A step's request, before hooks and redaction. The schema binds only the last turn."""
+        return Request(
+            tuple(messages),
+            self.specs,
+            None if more_turns else self.output_schema,
+            {**self.parameters, **overrides} if overrides else self.parameters,
+            self.options.stream,
+            more_turns or self.lenient or bool(self.specs),
+        )
+
+    def first_request(self, messages: Sequence[Message], turns: Sequence[Content]) -> Request:
+        """What a run would send first, if no hook changed it."""
+        system = [self.system] if self.system and not has_system(messages) else []
+        request = self.request([*system, *messages, *map(UserMessage, turns[:1])], len(turns) > 1, None)
+        return redact_request(request, self.redact) if self.redact else request
+
+
+def has_system(messages: Sequence[Message]) -> bool:
+    return SystemMessage in map(type, messages)
+
+
+def _as_tool(given: Any) -> Tool | ProviderTool:
+    if isinstance(given, Tool | ProviderTool):
+        return given
+    if isinstance(given, ToolSpec):
+        return Tool(given.name, given.description, given.parameters)
+    if callable(given):
+        return tool(given)
+    raise ConfigError(f"a {type(given).__name__} is no tool: use @tool, Tool(...) or ProviderTool(...)")

@@ -1,0 +1,133 @@
+"""Rewrites a JSON Schema of any draft as the plain draft 7 that fastjsonschema enforces faithfully.
+
+The rewrite holds constraints only, and its references are resolved here, so the library has nothing to ignore or fetch.
+"""
+
+import re
+from typing import Annotated, Any
+from urllib.parse import unquote
+
+import msgspec
+
+from streamflow.options import Natural, Positive
+
+_Type = Annotated[str, msgspec.Meta(pattern="^(null|boolean|object|array|number|string|integer)$")]
+_Schemas = Annotated[list[Any], msgspec.Meta(min_length=1)]
+
+_VALUES: dict[str, Any] = {
+    "type": _Type | Annotated[list[_Type], msgspec.Meta(min_length=1)],
+    "enum": list[Any],
+    "const": Any,
+    "format": str,
+    "required": list[str],
+    "uniqueItems": bool,
+    "multipleOf": Annotated[int, msgspec.Meta(gt=0)] | Positive,
+    **dict.fromkeys(("minimum", "maximum"), int | float),
+    **dict.fromkeys(("exclusiveMinimum", "exclusiveMaximum"), int | float | bool),
+    **{bound + size: Natural for bound in ("min", "max") for size in ("Length", "Items", "Properties")},
+}
+_ONE_SCHEMA = {"not", "if", "then", "else", "contains", "propertyNames", "additionalProperties", "additionalItems"}
+_DEPENDENCIES = {"dependencies", "dependentRequired", "dependentSchemas"}
+# Each constraint that is not enforced, with the value at which it constrains nothing.
+_UNSUPPORTED = {
+    "unevaluatedProperties": True,
+    "unevaluatedItems": True,
+    "minContains": 1,
+    "maxContains": None,
+    "$dynamicRef": None,
+    "$recursiveRef": None,
+}
+_CHARACTER_SET = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]")
+
+
+class Rewrite:
+    """`root` is the rewritten schema, and `definitions` what it refers to.
+
+    Each anyOf and oneOf has a `$comment`: the place of its branches in `choices`. Raises ValueError for a bad schema.
+    """
+
+    def __init__(self, source: dict[str, Any]) -> None:
+        self._source = source
+        self._names: dict[str, str] = {}
+        self.definitions: dict[str, Any] = {}
+        self.choices: list[list[Any]] = []
+        self.root = self._schema(source, "#")
+
+    def _schema(self, node: Any, at: str) -> Any:
+        if isinstance(node, bool):
+            return node
+        if not isinstance(node, dict):
+            raise ValueError(f"{at} must be a schema, which is an object or a boolean")
+        if node is not self._source and "$id" in node and b'"$ref"' in msgspec.json.encode(node):
+            raise ValueError(f"$ref under the nested $id at {at} is not supported; remove that $id")
+        out: dict[str, Any] = {}
+        for key, value in node.items():
+            try:
+                self._keyword(out, key, value, f"{at}/{key}")
+            except (msgspec.ValidationError, re.error) as error:
+                raise ValueError(f"{at}/{key} is not valid: {error}") from None
+        if "prefixItems" in out:
+            if isinstance(out.get("items"), list):
+                raise ValueError(f"{at}/items must be one schema beside prefixItems")
+            out["additionalItems"], out["items"] = out.get("items", True), out.pop("prefixItems")
+        for exclusive, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+            # In draft 4 these are flags on the plain bound.
+            if isinstance(out.get(exclusive), bool) and out.pop(exclusive) and bound in out:
+                out[exclusive] = out.pop(bound)
+        return out or True
+
+    def _keyword(self, out: dict[str, Any], key: str, value: Any, at: str) -> None:
+        def also(*schemas: Any) -> None:
+            out.setdefault("allOf", []).extend(schemas)
+
+        if key in _VALUES:
+            out[key] = msgspec.convert(value, _VALUES[key])
+        elif key in _ONE_SCHEMA or (key == "items" and not isinstance(value, list)):
+            out[key] = self._schema(value, at)
+        elif key in ("items", "prefixItems"):
+            out[key] = self._each(value, at)
+        elif key == "allOf":
+            also(*self._each(value, at))
+        elif key in ("anyOf", "oneOf"):
+            branches = self._each(value, at)
+            also({key: branches, "$comment": len(self.choices)})
+            self.choices.append(branches)
+        elif key == "pattern":
+            out[key] = _pattern(msgspec.convert(value, str))
+        elif key in ("properties", "patternProperties"):
+            members = msgspec.convert(value, dict[str, Any]).items()
+            named = _pattern if key == "patternProperties" else str
+            out[key] = {named(name): self._schema(item, f"{at}/{name}") for name, item in members}
+        elif key in _DEPENDENCIES:
+            for name, needs in msgspec.convert(value, dict[str, list[str] | dict[str, Any] | bool]).items():
+                also({"dependencies": {name: needs if isinstance(needs, list) else self._schema(needs, at)}})
+        elif key == "$ref":
+            also(self._reference(msgspec.convert(value, str), at))
+        elif key in _UNSUPPORTED and value != _UNSUPPORTED[key]:
+            raise ValueError(f"{key} (at {at}) is not supported; say it with other keywords")
+
+    def _each(self, schemas: Any, at: str) -> list[Any]:
+        return [self._schema(item, f"{at}/{i}") for i, item in enumerate(msgspec.convert(schemas, _Schemas))]
+
+    def _reference(self, ref: str, at: str) -> dict[str, str]:
+        document, _, pointer = ref.partition("#")
+        if document not in ("", self._source.get("$id")) or pointer[:1] not in ("", "/"):
+            raise ValueError(f"$ref {ref!r} (at {at}) is not followed; put its target in $defs, as '#/$defs/NAME'")
+        if pointer not in self._names:
+            target: Any = self._source
+            try:
+                for part in unquote(pointer).split("/")[1:]:
+                    target = target[
+                        int(part) if isinstance(target, list) else part.replace("~1", "/").replace("~0", "~")
+                    ]
+            except (LookupError, TypeError, ValueError):
+                raise ValueError(f"$ref {ref!r} (at {at}) points to nothing") from None
+            name = self._names[pointer] = f"d{len(self._names)}"
+            self.definitions[name] = self._schema(target, f"#{pointer}")
+        return {"$ref": f"#/definitions/{self._names[pointer]}"}
+
+
+def _pattern(pattern: str) -> str:
+    re.compile(pattern)
+    # The library takes every bare $ for an anchor, even in a character set.
+    return _CHARACTER_SET.sub(lambda found: re.sub(r"(?<!\\)\$", r"\\$", found[0]), pattern)

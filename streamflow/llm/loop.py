@@ -1,0 +1,227 @@
+"""The loop: turns are made of steps, and a step is one model call with its tool calls."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+from msgspec.structs import replace
+
+from streamflow.errors import ConfigError
+from streamflow.llm.asking import ask
+from streamflow.llm.calls import run_calls
+from streamflow.llm.config import Decision, LoopConfig, has_system
+from streamflow.llm.context import RunContext
+from streamflow.llm.emitter import Emitter, describe
+from streamflow.llm.events import StepCompleted, StepFailed, StepStarted, TurnEnded, TurnStarted
+from streamflow.llm.failures import (
+    LoopError,
+    StepLimitError,
+)
+from streamflow.llm.messages import AssistantMessage, Content, Message, SystemMessage, ToolMessage, UserMessage
+from streamflow.llm.model import Listener
+from streamflow.llm.replies import receive
+from streamflow.llm.run import Run
+from streamflow.llm.state import LoopResult, LoopState, Memory
+from streamflow.llm.tools import ToolResult
+
+_DEFAULT = LoopConfig()
+_WATCHED = nullcontext()
+_NO_DECISIONS: Mapping[str, Decision] = {}
+_PAUSES = frozenset(("approval", "tool_calls", "deferred"))
+_LIMITS = frozenset(("max_steps", "max_tool_calls"))
+
+
+async def run_loop(
+    context: RunContext,
+    config: LoopConfig | None = None,
+    turns: Sequence[Content] | None = None,
+    *,
+    parameters: Mapping[str, Any] | None = None,
+    state: LoopState | None = None,
+    decisions: Mapping[str, Decision] | None = None,
+    memory: Memory | None = None,
+    listen: Listener | None = None,
+) -> LoopResult:
+    """Send each of `turns` and see it answered, appending to `context.messages`. The model must be open.
+
+    `config` and `turns` default to the context's. With no turns there either, a new conversation sends
+    `context.prompt`, and any other is answered as it stands. `parameters` override the config's. `listen` hears each
+    step's model call. To resume, give a paused result's `state` and one of `decisions` for each pending call's id; the
+    state's transcript replaces `context.messages`.
+
+    Cancelling `context.token` raises `AbortedError` at once. After any exception the transcript is as far as it got,
+    so its last calls may lack results.
+    """
+    config = config or context.config or _DEFAULT
+    resuming = state is not None
+    if state is None:
+        if context.sample and type(seed := (parameters or {}).get("seed", config.parameters.get("seed"))) is int:
+            parameters = {**(parameters or {}), "seed": seed + context.sample}
+        state = LoopState(1, memory or Memory(), (), dict(parameters) if parameters else None)
+    else:
+        state = _restore(context, config, state, turns, decisions or _NO_DECISIONS)
+    on_event = config.hooks.on_event
+    run = Run(context, config, state, listen, Emitter(on_event, context, state, listen) if on_event else None)
+    try:
+        # A pipeline's runner watches the token once for all its rows, which is far cheaper.
+        with context.token.scope() if context.config is None else _WATCHED:
+            if not resuming:
+                await _begin(run, turns)
+            stop_reason = await _drive(run, decisions if resuming and decisions else _NO_DECISIONS)
+    except Exception as error:
+        await _report(run, error)
+        raise
+    messages = tuple(context.messages)
+    paused = stop_reason in _PAUSES
+    if paused:
+        state.messages = messages
+    return LoopResult(
+        messages,
+        state.answer,
+        stop_reason,
+        state.steps,
+        state.tool_calls,
+        state.invalid_calls,
+        state.repairs,
+        state.compactions,
+        state.usage,
+        state.provider_calls,
+        run.reply,
+        state.memory,
+        run.output,
+        replace(state, memory=replace(state.memory)) if paused else None,
+    )
+
+
+def _restore(
+    context: RunContext,
+    config: LoopConfig,
+    state: LoopState,
+    turns: Sequence[Content] | None,
+    decisions: Mapping[str, Decision],
+) -> LoopState:
+    if turns:
+        raise ConfigError("a paused run has its own turns; resume it first, and then send more")
+    waiting = {call.id: call.function.name for call in state.pending}
+    if waiting.keys() != decisions.keys():
+        raise ConfigError(f"decisions must answer exactly the calls {list(waiting)}, not {list(decisions)}")
+    for call_id, decision in decisions.items():
+        approvable = waiting[call_id] in config.tools_by_name
+        if not (isinstance(decision, ToolResult) or (approvable and isinstance(decision, bool))):
+            raise ConfigError(f"the decision for {call_id!r} must be {'True, False or ' * approvable}a ToolResult")
+    context.messages[:] = state.messages
+    return replace(state, memory=replace(state.memory), messages=(), pending=())
+
+
+async def _begin(run: Run, turns: Sequence[Content] | None) -> None:
+    context, config = run.context, run.config
+    messages = context.messages
+    is_new = not messages or all(type(message) is SystemMessage for message in messages)
+    if config.hooks.before_run:
+        await config.hooks.before_run(context)
+        messages = context.messages
+    if turns is None:
+        turns, context.turns = context.turns or ((context.prompt,) if is_new else ()), ()
+    run.state.turns = (turns,) if type(turns) is str else tuple(turns)
+    if messages or not run.state.turns:
+        _check_continuable(messages, bool(run.state.turns))
+    if config.system and not (messages and has_system(messages)):
+        messages.insert(0, config.system)
+        if config.hooks.on_message:
+            await config.hooks.on_message(context, config.system)
+    if not run.state.turns:
+        await _start_turn(run)
+
+
+def _check_continuable(messages: Sequence[Message], has_turns: bool) -> None:
+    answered = set()
+    for message in reversed(messages):
+        if isinstance(message, ToolMessage):
+            answered.add(message.tool_call_id)
+            continue
+        if isinstance(message, AssistantMessage) and any(call.id not in answered for call in message.tool_calls):
+            raise LoopError("the conversation ends in a tool call with no result; add one", code="bad_conversation")
+        break
+    if not (has_turns or (messages and isinstance(messages[-1], UserMessage | ToolMessage))):
+        raise LoopError("there is nothing to answer: end the conversation with a user message", code="bad_conversation")
+
+
+async def _start_turn(run: Run) -> None:
+    state = run.state
+    state.memory.turn += 1
+    state.phase, state.answer, state.strikes = "between_steps", "", ()
+    if run.events:
+        await run.events.emit(TurnStarted)
+
+
+async def _drive(run: Run, decisions: Mapping[str, Decision]) -> str:
+    """Move from phase to phase until the run ends or pauses, and say why it did."""
+    state, events = run.state, run.events
+    while True:
+        ending = None
+        if state.phase == "between_turns":
+            if state.steps and _out_of_steps(run):
+                return "max_steps"
+            await _start_turn(run)
+            turn, state.turns = state.turns[0], state.turns[1:]
+            await run.append(UserMessage(turn))
+        if state.phase == "between_steps":
+            if state.steps and _out_of_steps(run):
+                ending = "max_steps"
+            else:
+                run.context.token.raise_if_cancelled()
+                state.steps += 1
+                state.phase = "request"
+                if events:
+                    await events.emit(StepStarted)
+        if state.phase == "request":
+            reply = await ask(run)
+            if reply is None:
+                return "deferred"
+            ending = await receive(run, reply)
+            if state.calls:
+                state.phase = "calls"
+            else:
+                state.phase = "between_steps"
+                if events:
+                    await events.emit(StepCompleted, reply.stop_reason, reply.text, reply.usage)
+        if state.phase == "calls":
+            if pause := await run_calls(run, decisions):
+                return pause
+            decisions, state.phase = _NO_DECISIONS, "between_steps"
+            if events:
+                await events.emit(StepCompleted, "tool_calls", _last_text(run), state.step_usage)
+        if ending:
+            state.phase = "between_turns"
+            if events:
+                await events.emit(TurnEnded, ending)
+            if ending != "stop":
+                state.stop_reason = ending  # a later turn does not hide that this one was cut short
+            if not state.turns or ending in _LIMITS:
+                return state.stop_reason
+
+
+def _out_of_steps(run: Run) -> bool:
+    limit = run.config.options.max_steps
+    if run.state.steps < limit:
+        return False
+    if run.config.lenient:
+        return True
+    raise StepLimitError(f"no final answer after {limit} steps; raise max_steps", details={"limit": limit})
+
+
+def _last_text(run: Run) -> str:
+    return next(m.content or "" for m in reversed(run.context.messages) if isinstance(m, AssistantMessage))
+
+
+async def _report(run: Run, error: Exception) -> None:
+    if isinstance(error, LoopError):
+        error.usage = run.state.usage
+    try:
+        if run.events and run.state.phase in ("request", "calls"):
+            await run.events.emit(StepFailed, *describe(error))
+        if run.events and run.state.phase != "between_turns":
+            await run.events.emit(TurnEnded, "error")
+    finally:
+        if run.config.hooks.on_error:
+            await run.config.hooks.on_error(run.context, error)

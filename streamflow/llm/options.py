@@ -1,0 +1,24 @@
+"""The loop's settings that are plain data."""
+
+from typing import Annotated, Any, Literal
+
+from streamflow.options import Count, Natural, Options, about
+
+
+class LoopOptions(Options, frozen=True, kw_only=True):
+    system: Annotated[str | None, about("The system prompt, for conversations that have none of their own.")] = None
+    parameters: Annotated[
+        dict[str, Any], about("A request parameter, as KEY=JSON, such as temperature=0.2.", flag="--param")
+    ] = {}  # noqa: RUF012 (msgspec copies it)
+    max_tokens: Annotated[Count | None, about("The most tokens in one reply.")] = None
+    reasoning_effort: Annotated[str | None, about("How hard a reasoning model thinks, such as low or high.")] = None
+    stream: Annotated[bool, about("Ask for streamed replies.")] = False
+    max_steps: Annotated[Count, about("The most model calls in one row, over all its follow-ups.")] = 16
+    max_tool_calls: Annotated[Natural, about("The most tool calls in one row, over all its follow-ups.")] = 64
+    max_repairs: Annotated[Natural, about("How often the model may try an invalid call or answer again.")] = 2
+    parallel_tools: Annotated[bool, about("Run the tool calls of one reply together.")] = False
+    on_invalid_call: Annotated[
+        Literal["repair", "raise"], about("Tell the model what is wrong with a tool call, or fail at once.")
+    ] = "repair"
+    allow_truncated: Annotated[bool, about("Keep an answer that was cut off at the token limit.")] = False
+    compact: Annotated[bool, about("Summarise older messages when the context window fills.")] = False

@@ -1,0 +1,67 @@
+"""A run's events as an async iterator."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any, Self
+
+from streamflow.llm.config import LoopConfig
+from streamflow.llm.context import RunContext
+from streamflow.llm.events import Event
+from streamflow.llm.loop import run_loop
+from streamflow.llm.messages import Content
+from streamflow.llm.state import LoopResult
+
+
+class EventStream:
+    """`async with EventStream(context, config) as events`, and then `async for event in events`.
+
+    The arguments are those of `run_loop`. The run waits for its reader, so a tool does not start before its
+    `actions.requested` has been read. The run's error is raised after its last event. Leaving the block cancels a run
+    that has not ended, and awaits it.
+    """
+
+    _task: asyncio.Task[LoopResult] | None = None
+
+    def __init__(
+        self, context: RunContext, config: LoopConfig, turns: Sequence[Content] | None = None, **arguments: Any
+    ) -> None:
+        self._run = (context, config.with_hooks(self), turns)
+        self._arguments = arguments
+        self._events: asyncio.Queue[Event | None] = asyncio.Queue()
+
+    async def __aenter__(self) -> Self:
+        self._task = asyncio.create_task(run_loop(*self._run, **self._arguments))
+        self._task.add_done_callback(lambda _: self._events.put_nowait(None))
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        self._started().cancel()
+        await asyncio.gather(self._started(), return_exceptions=True)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        task = self._started()
+        if not (task.done() and self._events.empty()):
+            event = await self._events.get()
+            self._events.task_done()
+            if event is not None:
+                return event
+        task.result()
+        raise StopAsyncIteration
+
+    async def result(self) -> LoopResult:
+        """The run's result or error. Events that are still unread are dropped."""
+        async for _ in self:
+            pass
+        return self._started().result()
+
+    async def on_event(self, context: RunContext, event: Event) -> None:
+        self._events.put_nowait(event)
+        await self._events.join()
+
+    def _started(self) -> asyncio.Task[LoopResult]:
+        if self._task is None:
+            raise TypeError("open the stream first: async with EventStream(...) as events")
+        return self._task

@@ -1,0 +1,250 @@
+"""Tools: what a model is told about them, and how their arguments reach a function."""
+
+import inspect
+import re
+import sys
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from functools import partial, reduce
+from typing import Annotated, Any, Literal, TypedDict, Unpack, get_args, get_origin, get_type_hints, overload
+
+import msgspec
+from msgspec import Struct
+
+from streamflow.errors import ConfigError, StreamflowError
+from streamflow.llm.context import RunContext
+from streamflow.llm.messages import Message
+from streamflow.llm.model import ToolSpec
+from streamflow.llm.schema import MismatchError, PythonType, Schema
+from streamflow.llm.threads import in_thread
+from streamflow.options import refuse_unknown
+
+Approval = Literal["never", "once", "always"] | Callable[[dict[str, Any]], bool | Awaitable[bool]]
+
+_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_SAME_IN_JSON = (str, bool, Any)
+
+
+class ToolError(StreamflowError):
+    """Raise it in a tool to tell the model what went wrong. The run goes on."""
+
+    code = "tool_error"
+
+
+class ToolResult(Struct, frozen=True):
+    """The result of a call. `content` reaches the model as it is if it is a string, and otherwise as JSON."""
+
+    content: Any
+    is_error: bool = False
+
+
+class Call(Struct, frozen=True):
+    """A tool call with its arguments parsed."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+class ToolContext(Struct, frozen=True):
+    """Given to a tool that has a parameter of this type. `messages` is the transcript when the call began."""
+
+    run: RunContext
+    call_id: str
+    tool_name: str
+    messages: tuple[Message, ...]
+
+
+class Tool:
+    """A tool made from a JSON Schema. `execute(arguments)` is sync or async, and may take a `ToolContext` second.
+
+    With no `execute`, an `on_tool_call` hook must answer its calls. `approval` says when a call needs a yes first.
+    The calls of a `hidden` tool stay out of the action events.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        description: str,
+        input_schema: Mapping[str, Any],
+        execute: Callable[..., Any] | None = None,
+        *,
+        approval: Approval = "never",
+        hidden: bool = False,
+    ) -> None:
+        if not (isinstance(name, str) and _NAME.fullmatch(name)):
+            raise ConfigError(f"a tool's name must be 1 to 64 letters, digits, '_' or '-', not {name!r}")
+        if not isinstance(description, str):
+            raise ConfigError(f"the description of tool {name!r} must be a string")
+        if not isinstance(input_schema, Mapping) or input_schema.get("type", "object") != "object":
+            raise ConfigError(f'the schema of tool {name!r} must be a JSON Schema with "type": "object"')
+        if not (callable(approval) or approval in ("never", "once", "always")):
+            raise ConfigError(f"approval of tool {name!r} must be 'never', 'once', 'always' or a function")
+        if not (execute is None or callable(execute)):
+            raise ConfigError(f"execute of tool {name!r} must be a function")
+        if inspect.isgeneratorfunction(execute) or inspect.isasyncgenfunction(execute):
+            raise ConfigError(f"tool {name!r} must return its result, not yield it")
+        self.schema = Schema({"type": "object", **input_schema}, f"the schema of tool {name!r}", "arguments")
+        self.spec = ToolSpec(name, description, self.schema.json)
+        self.name, self.execute, self.approval, self.hidden = name, execute, approval, hidden
+        self._is_async = is_async(execute)
+        self.context_parameter = None if execute is None else self._find_context(execute)
+
+    def __repr__(self) -> str:
+        return f"<tool {self.name}>"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the function itself, with no checks."""
+        if self.execute is None:
+            raise StreamflowError(f"tool {self.name!r} has no function, and no on_tool_call hook answered its call")
+        return self.execute(*args, **kwargs)
+
+    def bind(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Check `arguments`, and give them in the form that `start` takes. Raises `MismatchError`."""
+        self.schema.check(arguments)
+        return arguments
+
+    def start(self, bound: dict[str, Any], context: RunContext, call_id: str) -> Awaitable[Any]:
+        function = self._apply(bound)
+        if self.context_parameter:
+            function.keywords[self.context_parameter] = ToolContext(
+                context, call_id, self.name, tuple(context.messages)
+            )
+        return function() if self._is_async else call_in_thread(function)
+
+    def _apply(self, bound: dict[str, Any]) -> partial[Awaitable[Any]]:
+        return partial(self.execute or self, bound)
+
+    def _find_context(self, execute: Callable[..., Any]) -> str | None:
+        try:
+            signature = inspect.signature(execute)
+        except ValueError:  # some built-ins have none
+            return None
+        others = list(signature.parameters.values())[1:]
+        name = next((p.name for p in others if "ToolContext" in str(p.annotation) or _is_required(p)), None)
+        try:
+            signature.bind(None, **({name: None} if name else {}))
+        except TypeError:
+            raise ConfigError(f"execute of tool {self.name!r} must take (arguments) or (arguments, context)") from None
+        return name
+
+
+class _Settings(TypedDict, total=False):
+    name: str
+    description: str
+    approval: Approval
+    hidden: bool
+
+
+class _FunctionTool(Tool):
+    def __init__(self, function: Callable[..., Any], settings: _Settings) -> None:
+        if not callable(function):
+            raise ConfigError("@tool takes a function; give a name as @tool(name=...)")
+        inner = function.func if isinstance(function, partial) else function
+        self.__doc__ = inner.__doc__
+        name = settings.get("name", getattr(inner, "__name__", ""))
+        self._types: dict[str, PythonType] = {}
+        self.context_parameter = None
+        super().__init__(
+            name,
+            settings.get("description", inspect.getdoc(inner) or ""),
+            self._read_signature(function, inner, name),
+            function,
+            approval=settings.get("approval", "never"),
+            hidden=settings.get("hidden", False),
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Pickle finds a function by its name, which the decorator has given to the tool.
+        function: Any = self.execute
+        with suppress(AttributeError, KeyError):
+            module: object = sys.modules[function.__module__]
+            if reduce(getattr, function.__qualname__.split("."), module) is self:
+                function.__qualname__ += ".execute"
+        return self.__dict__
+
+    def bind(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        self.schema.check(arguments)
+        if not self._types:
+            return arguments
+        bound, problems = dict(arguments), []
+        for name, kind in self._types.items():
+            if name in bound:
+                try:
+                    bound[name] = kind.convert(bound[name])
+                except MismatchError as mismatch:
+                    problems += mismatch.problems
+        if problems:
+            raise MismatchError(*problems)
+        return bound
+
+    def _apply(self, bound: dict[str, Any]) -> partial[Awaitable[Any]]:
+        return partial(self.execute or self, **bound)
+
+    def _find_context(self, execute: Callable[..., Any]) -> str | None:
+        return self.context_parameter
+
+    def _read_signature(self, function: Callable[..., Any], inner: Any, tool_name: str) -> dict[str, Any]:
+        try:
+            hints = get_type_hints(inner if inspect.isroutine(inner) else inner.__call__, include_extras=True)
+        except NameError as error:
+            raise ConfigError(f"the annotations of tool {tool_name!r} cannot be read: {error}") from None
+        properties, required = {}, []
+        definitions: dict[str, Any] = {}
+        for name, parameter in inspect.signature(function).parameters.items():
+            owner, hint = f"parameter {name!r} of tool {tool_name!r}", hints.get(name, Any)
+            if name == "self":
+                raise ConfigError(f"tool {tool_name!r} is a method: use tool(instance.{tool_name})")
+            if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+                raise ConfigError(f"{owner} must be one that can be passed by name")
+            if type(parameter.default).__module__.startswith("pydantic.fields"):
+                raise ConfigError(f"{owner} must have its Field in the annotation, as Annotated[type, Field(...)]")
+            if name in getattr(function, "keywords", ()):
+                continue  # what a partial has fixed is not the model's to see or choose
+            if hint in (ToolContext, ToolContext | None):
+                self.context_parameter = name
+                continue
+            kind = PythonType(hint, f"arguments.{name}")
+            schema = properties[name] = kind.json_schema(owner)
+            for title, definition in schema.pop("$defs", {}).items():
+                if definitions.setdefault(title, definition) != definition:
+                    raise ConfigError(f"tool {tool_name!r} uses two types named {title}; rename one")
+            if get_origin(hint) is Annotated:
+                schema.update(("description", note) for note in get_args(hint)[1:] if isinstance(note, str))
+            if hint not in _SAME_IN_JSON:
+                self._types[name] = kind
+            if _is_required(parameter):
+                required.append(name)
+            else:
+                with suppress(TypeError):  # a default that JSON cannot hold goes unmentioned
+                    schema["default"] = msgspec.to_builtins(parameter.default)
+        whole = {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
+        return whole | {"$defs": definitions} if definitions else whole
+
+
+@overload
+def tool(function: Callable[..., Any], /, **settings: Unpack[_Settings]) -> Tool: ...
+@overload
+def tool(**settings: Unpack[_Settings]) -> Callable[[Callable[..., Any]], Tool]: ...
+def tool(function: Callable[..., Any] | None = None, /, **settings: Unpack[_Settings]) -> Any:
+    """Make a tool from a function's name, docstring and annotations. It can still be called as the function.
+
+    The settings are `name`, `description`, `approval` and `hidden`. A sync function runs in a thread.
+    """
+    refuse_unknown(settings, _Settings.__annotations__)
+    return partial(_FunctionTool, settings=settings) if function is None else _FunctionTool(function, settings)
+
+
+def is_async(function: Any) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+async def call_in_thread(function: Callable[[], Any]) -> Any:
+    """Run a function that is not declared async. A wrapper around one that is returns something to await."""
+    value = await in_thread(function)
+    return await value if inspect.isawaitable(value) else value
+
+
+def _is_required(parameter: inspect.Parameter) -> bool:
+    variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    return parameter.default is parameter.empty and not variadic
