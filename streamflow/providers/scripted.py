@@ -1,0 +1,156 @@
+"""Models that need no provider: one that makes up its answers, and one that follows a script.
+
+To both, a token of output is a word: whatever lies between single spaces.
+"""
+
+import asyncio
+import inspect
+import itertools
+import zlib
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from time import perf_counter
+from typing import Any
+
+import msgspec
+
+from streamflow.errors import ConfigError
+from streamflow.llm.messages import AssistantMessage, FunctionCall, ToolCall, ToolMessage, UserMessage, text_of
+from streamflow.llm.model import Listener, ManagedModel, Reply, Request, StopReason, ToolSpec
+from streamflow.llm.tokens import estimate_request
+from streamflow.llm.usage import Usage
+from streamflow.providers.schema_example import example_of
+
+Answer = str | ToolCall | Sequence[ToolCall] | AssistantMessage | Reply | BaseException
+Responder = Callable[[Request], Answer | Awaitable[Answer]]
+
+_LONGEST_ECHO = 200
+_call_numbers = itertools.count(1)
+
+
+def call(name: str, /, **arguments: Any) -> ToolCall:
+    """A call of the tool `name`, with an id of its own."""
+    return ToolCall(f"call_{next(_call_numbers)}", FunctionCall(name, _json(arguments)))
+
+
+def last_prompt(request: Request) -> str:
+    """The text of the request's last user message."""
+    for message in reversed(request.messages):
+        if type(message) is UserMessage:
+            return text_of(message.content)
+    return ""
+
+
+def make_up(request: Request, tokens: int | None = None) -> str | ToolCall:
+    """Call the first tool if this turn has called none; else fit the output schema; else echo the turn.
+
+    An echo is "You said: PROMPT", then " | TOOL said: RESULT" for each result, padded or cut to `tokens` if given.
+    """
+    said = ""
+    for message in reversed(request.messages):
+        if type(message) is UserMessage:
+            break
+        if type(message) is ToolMessage:
+            said = f" | {message.name} said: {_echo(message.content)}{said}"
+    if request.tools and not said and request.parameters.get("tool_choice") not in ("none", {"type": "none"}):
+        for tool in request.tools:
+            if isinstance(tool, ToolSpec):
+                arguments = _json(example_of({"type": "object", **tool.parameters}))
+                return ToolCall(f"call_at_{len(request.messages)}", FunctionCall(tool.name, arguments))
+    if request.output_schema is not None:
+        return _json(example_of(request.output_schema))
+    text = f"You said: {_echo(last_prompt(request))}{said}"
+    if tokens is None:
+        return text
+    missing = tokens - _count(text)
+    return text + " mock" * missing if missing >= 0 else _cut(text, tokens)
+
+
+def as_reply(answer: Answer, request: Request, model: str) -> Reply:
+    """Give `answer` its usage and stop reason, cutting its text at `max_tokens`. An exception is raised."""
+    if isinstance(answer, str):
+        message = AssistantMessage(answer)
+    elif isinstance(answer, Reply):
+        return answer
+    elif isinstance(answer, BaseException):
+        raise answer
+    elif isinstance(answer, AssistantMessage):
+        message = answer
+    else:
+        message = AssistantMessage(None, tool_calls=(answer,) if isinstance(answer, ToolCall) else tuple(answer))
+    stop: StopReason = "tool_calls" if message.tool_calls else "stop"
+    written = _count(message.content) + _count(message.thinking) + len(message.tool_calls)
+    if (limit := request.parameters.get("max_tokens")) is not None and written > limit:
+        message, stop, written = AssistantMessage(_cut(message.content or "", limit)), "length", limit
+    read = estimate_request(request)
+    return Reply(message, stop, Usage(read, written, read + written), model, "mock")
+
+
+def words_of(text: str | None) -> list[str]:
+    """`text` token by token, each with the space before it."""
+    if not text:
+        return []
+    first, *rest = text.split(" ")
+    return [first, *[" " + word for word in rest]]
+
+
+class MockModel(ManagedModel):
+    """Answers at once, and always alike: see `make_up`."""
+
+    def __init__(self, name: str = "mock:echo") -> None:
+        self.name = name
+
+    async def complete(self, request: Request, listen: Listener | None = None) -> Reply:
+        if listen is not None:
+            listen.sent(perf_counter())
+        await asyncio.sleep(0)  # a real call suspends, and callers rely on that to let timers and cancellation in
+        reply = as_reply(await self._answer(request), request, self.name.removeprefix("mock:"))
+        if listen is not None and request.stream:
+            for word in words_of(reply.message.thinking):
+                listen.chunk(perf_counter(), "", word)
+            for word in words_of(reply.text) + [""] * len(reply.message.tool_calls):
+                listen.chunk(perf_counter(), word, "")
+        return reply
+
+    async def _answer(self, request: Request) -> Answer:
+        return make_up(request)
+
+
+class ScriptedModel(MockModel):
+    """Gives `replies` in order, or whatever a sync or async function of the `Request` returns.
+
+    A reply is a string, a tool call or several, an `AssistantMessage`, a whole `Reply`, or an exception to raise.
+    `requests` holds each request as it was when it came.
+    """
+
+    def __init__(self, replies: Iterable[Answer] | Responder, *, name: str = "scripted") -> None:
+        super().__init__(name)
+        self.requests: list[Request] = []
+        self._script = replies if callable(replies) else iter([replies] if isinstance(replies, str) else replies)
+
+    async def _answer(self, request: Request) -> Answer:
+        request = msgspec.structs.replace(request, messages=list(request.messages))
+        self.requests.append(request)
+        if callable(self._script):
+            answer = self._script(request)
+            return await answer if inspect.isawaitable(answer) else answer
+        for reply in self._script:
+            return reply
+        raise ConfigError(f"the script has no reply for request {len(self.requests)}; add one")
+
+
+def _json(value: Any) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def _echo(text: str) -> str:
+    if len(text) <= _LONGEST_ECHO:
+        return text
+    return f"{text[:_LONGEST_ECHO]}...{zlib.crc32(text.encode(errors='replace')):08x}"
+
+
+def _count(text: str | None) -> int:
+    return text.count(" ") + 1 if text else 0
+
+
+def _cut(text: str, tokens: int) -> str:
+    return " ".join(text.split(" ", tokens)[:tokens])
