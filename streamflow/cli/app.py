@@ -6,10 +6,9 @@ from typing import NoReturn
 
 from cyclopts import App, CycloptsError
 
+from streamflow.cli.exits import DONE, INTERRUPTED, STOPPED, USAGE
 from streamflow.cli.terminal import say
 from streamflow.errors import ConfigError, StreamflowError
-
-DONE, STOPPED, USAGE, INCOMPLETE, INTERRUPTED = 0, 1, 2, 3, 130
 
 # A command's module is imported only when it runs.
 COMMANDS = {

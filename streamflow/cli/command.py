@@ -89,7 +89,7 @@ class Flag:
 def flags_of(options: type[Options]) -> list[Flag]:
     info = types.type_info(options)
     assert isinstance(info, types.StructType)
-    return [Flag(field) for field in info.fields]
+    return sorted((Flag(field) for field in info.fields), key=lambda flag: not flag.required)
 
 
 def command(function: Callable[..., Any]) -> Callable[..., Any]:

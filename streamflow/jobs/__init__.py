@@ -1,0 +1,1 @@
+"""Jobs: from prompts to an ordered dataset, through a journal."""

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from streamflow.errors import StreamflowError
-from streamflow.llm.messages import Content, Message
+from streamflow.llm.messages import Content, Message, SystemMessage
 
 
 class InputError(StreamflowError):
@@ -27,3 +27,12 @@ class Prompt(Struct, frozen=True):
     source: str = "<prompt>"
     line: int = 1
     error: InputError | None = None
+
+    @property
+    def place(self) -> str:
+        return f"{self.source}:{self.line}"
+
+    @property
+    def opening(self) -> list[Message]:
+        """The transcript before the first turn."""
+        return [*self.messages] if self.system is None else [SystemMessage(self.system), *self.messages]

@@ -1,0 +1,115 @@
+"""A job on stderr: a live display on a terminal, and an occasional plain line anywhere else."""
+
+import sys
+from collections import deque
+from typing import TYPE_CHECKING, Self
+
+from streamflow.cli.terminal import printable, say
+from streamflow.jobs.progress import Progress
+from streamflow.llm.usage import Usage
+
+if TYPE_CHECKING:
+    from rich.live import Live
+
+_REDRAW_SECONDS = 0.25
+_PLAIN_SECONDS = 10.0
+_RATE_SAMPLES = 120  # half a minute on a terminal
+
+
+class Display:
+    """Call it with each `Progress`. `last` is the latest."""
+
+    def __init__(self, shown: bool) -> None:
+        self.last: Progress | None = None
+        self._on_terminal = sys.stderr.isatty()
+        self._interval = float("inf") if not shown else _REDRAW_SECONDS if self._on_terminal else _PLAIN_SECONDS
+        self._history = deque([(0.0, 0)], maxlen=_RATE_SAMPLES if self._on_terminal else 4)
+        self._live: Live | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        if self._live is not None:
+            self._live.stop()
+
+    def __call__(self, progress: Progress) -> None:
+        self.last = progress
+        if progress.seconds - self._history[-1][0] < self._interval:
+            return
+        self._history.append((progress.seconds, progress.completed))
+        since, completed = self._history[0]
+        lines = _lines(progress, (progress.completed - completed) / (progress.seconds - since))
+        if self._on_terminal:
+            self._draw(progress, lines)
+        else:
+            say("; ".join(lines))
+
+    def _draw(self, progress: Progress, lines: list[str]) -> None:
+        from rich.console import Console, Group
+        from rich.live import Live
+        from rich.progress_bar import ProgressBar
+        from rich.text import Text
+
+        if self._live is None:
+            self._live = Live(console=Console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False)
+            self._live.start()
+        texts = [Text(printable(line), style) for line, style in zip(lines, ("bold", "", "dim"), strict=True)]
+        bar = ProgressBar(progress.total, progress.finished, width=60, complete_style="cyan")
+        self._live.update(Group(texts[0], bar, Text(), *texts[1:]), refresh=True)
+
+
+def summary(progress: Progress) -> list[str]:
+    """What a job did, once it has ended."""
+    done = [f"{progress.completed:,} rows in {duration(progress.seconds)}"]
+    if progress.completed:
+        done.append(_rate(progress.completed / progress.seconds))
+    if earlier := progress.finished - progress.completed:
+        done.append(f"{earlier:,} finished earlier")
+    if progress.pace:
+        done.append(f"paced by {progress.pace}")
+    return [", ".join(done), ", ".join(_counts(progress) + _troubles(progress))]
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f} s"
+    hours, minutes = divmod(int(seconds) // 60, 60)
+    return f"{hours} h {minutes:02} min" if hours else f"{minutes} min {int(seconds) % 60:02} s"
+
+
+def money(usd: float) -> str:
+    return f"${usd:,.2f}" if usd >= 1 else f"${usd:.4f}"
+
+
+def _lines(progress: Progress, rate: float) -> list[str]:
+    total = "" if progress.total is None else f" of {progress.total:,}"
+    heading = [f"{progress.finished:,}{total} rows", _rate(rate)]
+    if progress.total is not None and rate:
+        heading.append(f"{duration((progress.total - progress.finished) / rate)} left")
+    state = [f"{progress.running:,} running", *_troubles(progress)]
+    if progress.pace:
+        state.append(f"waiting for {progress.pace}")
+    return [", ".join(parts) for parts in (heading, _counts(progress), state)]
+
+
+def _counts(progress: Progress) -> list[str]:
+    others = {"rejected": progress.rejected, "failed": progress.failed}
+    return [
+        f"{progress.written:,} written",
+        *(f"{n:,} {name}" for name, n in others.items() if n),
+        *_used(progress.usage),
+    ]
+
+
+def _troubles(progress: Progress) -> list[str]:
+    return [f"{n:,} {name}" for name, n in {"retried": progress.retries, "throttled": progress.throttled}.items() if n]
+
+
+def _used(usage: Usage) -> list[str]:
+    tokens = [f"{usage.total_tokens:,} tokens"] if usage.total_tokens else []
+    return tokens if usage.cost_usd is None else [*tokens, money(usage.cost_usd)]
+
+
+def _rate(per_second: float) -> str:
+    return f"{per_second:,.0f} rows/s" if per_second >= 10 else f"{per_second:.2g} rows/s"

@@ -1,0 +1,53 @@
+"""`streamflow generate`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from msgspec.structs import asdict
+
+from streamflow.cli.command import command
+from streamflow.cli.config import read_document
+from streamflow.cli.models import ModelChoice, chosen_model
+from streamflow.cli.runner import OutputOptions, run_command
+from streamflow.jobs.inputs.options import InputOptions
+from streamflow.jobs.options import JobOptions
+from streamflow.jobs.pipeline import ChatPipeline
+from streamflow.jobs.usercode import load_tools
+from streamflow.llm.options import LoopOptions
+from streamflow.options import about
+
+
+class ConversationOptions(LoopOptions, frozen=True, kw_only=True):
+    tools: Annotated[str | None, about("A Python file whose tools the model may call.", path=True)] = None
+    schema: Annotated[str | None, about("A JSON Schema file that answers must meet.", path=True)] = None
+
+
+@command
+async def generate(
+    prompts: str,
+    /,
+    *,
+    output: OutputOptions,
+    model: ModelChoice,
+    conversation: ConversationOptions,
+    input_: InputOptions,
+    job: JobOptions,
+) -> int:
+    """Turn prompts into a dataset of conversations. The same command again continues a job that was stopped.
+
+    Example: streamflow generate prompts.jsonl -o dataset.jsonl --model openai:gpt-4o-mini
+
+    Parameters
+    ----------
+    prompts
+        A file of prompts, or - for stdin.
+    """
+    loop = asdict(conversation)
+    tools, schema = loop.pop("tools"), loop.pop("schema")
+    pipeline = ChatPipeline(
+        chosen_model(model),
+        tools=load_tools(tools) if tools else (),
+        output_schema=read_document(Path(schema)) if schema else None,
+        **loop,
+    )
+    return await run_command(prompts, pipeline, output, input_, job)

@@ -1,0 +1,19 @@
+"""The flags that choose a model, for every command that takes one."""
+
+from typing import Annotated
+
+from msgspec.structs import asdict
+
+from streamflow.llm.model import ManagedModel
+from streamflow.options import about
+from streamflow.providers.factory import get_model
+from streamflow.providers.options import ModelOptions
+
+
+class ModelChoice(ModelOptions, frozen=True, kw_only=True):
+    model: Annotated[str, about("PROVIDER:NAME, or a bare name with --base-url.")]
+
+
+def chosen_model(choice: ModelChoice) -> ManagedModel:
+    options = asdict(choice)
+    return get_model(options.pop("model"), **options)

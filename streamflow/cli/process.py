@@ -1,0 +1,44 @@
+"""What the CLI, but never the library, may do to its process."""
+
+import asyncio
+import gc
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+_ENOUGH_FILES = (2**20, 10_240)  # macOS refuses the first
+
+
+def prepare_for_load() -> None:
+    """Allow a socket for every request in flight, and keep the garbage collector off what start-up made."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        for wanted in _ENOUGH_FILES:
+            with suppress(ValueError, OSError):
+                limit = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+                resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, limit), hard))
+                break
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 50)
+
+
+@contextmanager
+def on_interrupt(*steps: Callable[[], object]) -> Iterator[None]:
+    """Call the next of `steps`, on the loop, at each Ctrl-C or SIGTERM. The signal after the last ends the process."""
+    loop, remaining = asyncio.get_running_loop(), list(steps)
+
+    def handle(number: int, frame: object) -> None:
+        if len(remaining) == 1:
+            for each in previous:
+                signal.signal(each, signal.SIG_DFL)
+        loop.call_soon_threadsafe(remaining.pop(0))
+
+    previous = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

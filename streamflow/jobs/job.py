@@ -1,0 +1,169 @@
+"""An open job: the state that its stages share, and how it winds down."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import NoReturn
+
+from streamflow.errors import AbortedError, Disposition, StreamflowError
+from streamflow.flow import CancelToken
+from streamflow.jobs.errors import JobStoppedError
+from streamflow.jobs.files import JobFiles
+from streamflow.jobs.journal.matching import Matcher
+from streamflow.jobs.journal.resume import Plan
+from streamflow.jobs.journal.writer import Journal
+from streamflow.jobs.ledger import Ledger
+from streamflow.jobs.options import JobOptions
+from streamflow.jobs.output import Output
+from streamflow.jobs.pipeline import Pipeline
+from streamflow.jobs.progress import JobResult, Tally
+from streamflow.jobs.rows import Outcome
+from streamflow.jobs.runner import Runner
+from streamflow.llm.errors import BudgetError
+
+_GRACE_SECONDS = 2.0  # for answers already on their way when a key or a quota gives out
+_QUIET_SECONDS = 0.02  # long enough for finished rows to pass the remaining stages
+
+
+class Job:
+    """Made by `open_job`. Hand it to each stage."""
+
+    def __init__(
+        self,
+        files: JobFiles,
+        options: JobOptions,
+        journal: Journal,
+        start: Plan,
+        pipeline: Pipeline,
+        logger: logging.Logger,
+        token: CancelToken,
+        drain: CancelToken,
+    ) -> None:
+        self.files, self.options, self.journal, self.logger = files, options, journal, logger
+        self.id = start.note.job_id
+        self.token, self.draining = token.child(), drain.child()
+        self.tally = Tally()
+        self.matcher = Matcher(journal.store.db, pipeline.reads_metadata)
+        self.ledger = Ledger(journal, options, self.draining)
+        self.output = Output(files, journal, self.tally)
+        self.pipeline, self.config = pipeline, pipeline.config  # the job may add hooks of its own
+        self.keeps_answers = True  # before their verdicts; needless if no stage can delay or change them
+        self.busy = 0  # rows inside a pipeline or a validator
+        self._start: Plan | None = start
+        self._result: JobResult | None = None
+        self._tasks: list[asyncio.Task[None]] = []
+        self.failure: BaseException | None = None
+
+    @property
+    def result(self) -> JobResult:
+        if self._result is None:
+            raise JobStoppedError("the job has no result until `write_ordered` has reached the end of its rows")
+        return self._result
+
+    async def begin(self, source: str) -> None:
+        """Make the journal's first change. Until an input has yielded a row, not even `overwrite` removes anything."""
+        start, journal = self._start, self.journal
+        if start is None:
+            return
+        journal.note.source = source
+        notes = journal.notes()
+        await journal.work(lambda: journal.store.begin(notes, afresh=start.afresh, revalidate=start.revalidate))
+        self._start = None
+        self.spawn(journal.keep_committing)
+        self.spawn(self.output.keep_copying)
+        if start.code_changed:
+            self.logger.warning("the tools, hooks, pipeline or validators have changed; finished rows stay as they are")
+
+    def spawn(self, work: Callable[[], Awaitable[None]]) -> None:
+        """Run `work` until the job closes. If it raises, the job stops at once with that error."""
+
+        async def watched() -> None:
+            try:
+                await work()
+            except Exception as error:
+                self.failure = self.failure or error
+                self.token.cancel(error)
+
+        self._tasks.append(asyncio.create_task(watched(), name=f"streamflow {work.__name__}"))
+
+    def runner(self) -> Runner:
+        return Runner(self.pipeline, self.config, self.token, self.id, self.ledger, self.logger)
+
+    async def hold(self, error: BaseException | None = None) -> NoReturn:
+        """Leave the calling row pending while the job winds down, for `error` if it is not doing so already."""
+        self.draining.cancel(error)
+        await asyncio.Future()
+        raise AssertionError("unreachable")
+
+    async def commit(self) -> None:
+        """End the job with the rows that have been scheduled."""
+        journal, tally = self.journal, self.tally
+        if isinstance(self.draining.reason, BaseException):
+            raise self.draining.reason
+        self.busy += 1  # a drain that finds every row finished lets the commit happen
+        if journal.pending:
+            raise JobStoppedError(
+                f"{len(journal.pending)} rows never reached write_ordered; a stage must pass on every outcome, and can "
+                "keep one out of the dataset with outcome.rejected(reason)"
+            )
+        await journal.work(self.matcher.shelve, journal.horizon)
+        await self.output.commit()
+        errors = self.files.errors if tally.rejected or tally.failed else None
+        counts = (tally.written, tally.rejected, tally.failed)
+        self._result = JobResult(self.id, self.files.output, errors, *counts, journal.spend.usage)
+
+    async def wind_down(self) -> None:
+        """Once the job is draining, wait for the rows that are being paid for, then stop it."""
+        await self.draining.wait()
+        reason = self.draining.reason
+        patient = isinstance(reason, BudgetError) or not isinstance(reason, BaseException)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(None if patient else _GRACE_SECONDS):
+                quiet = 0
+                while quiet < 2:
+                    await asyncio.sleep(_QUIET_SECONDS)
+                    quiet = 0 if self.busy else quiet + 1
+        raise reason if isinstance(reason, BaseException) else AbortedError(reason)
+
+    async def close(self) -> None:
+        """Save what has finished. A failure here is logged, so that it hides no earlier error."""
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        if self._result is not None or self._start is not None:
+            return
+        try:
+            # On a full disk the partial file, which is only a copy, makes room for the last answers.
+            out_of_room = getattr(self.failure, "code", None) == "storage"
+            await self.journal.work(lambda: self.output.close(discard=out_of_room))
+            await self.journal.commit()
+            if self.tally.completed:
+                await self.journal.work(self.output.write_errors)
+        except StreamflowError as error:
+            self.logger.error("could not save the last rows: %s", error)
+
+
+async def guarded(job: Job | None, work: Awaitable[Outcome]) -> Outcome:
+    """Await work on a row. If its error is about no one row, the row stays pending and the job stops."""
+    if job is None:
+        outcome = await work
+        if outcome.error is not None and _stops(outcome.error):
+            raise outcome.error
+        return outcome
+    job.busy += 1
+    try:
+        outcome = await work
+    finally:
+        job.busy -= 1
+    if (error := outcome.error) is None:
+        return outcome
+    if _stops(error) or (isinstance(error, AbortedError) and (job.draining.cancelled or job.token.cancelled)):
+        await job.hold(error)
+    return outcome
+
+
+def _stops(error: BaseException) -> bool:
+    # A token or deadline of the row's own fails only that row.
+    about_job = isinstance(error, StreamflowError) and error.disposition is Disposition.STOP_JOB
+    return about_job and not isinstance(error, AbortedError)

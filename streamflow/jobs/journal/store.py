@@ -1,0 +1,105 @@
+"""Writing a journal. Everything here blocks, and each method is one transaction."""
+
+from collections.abc import Sequence
+from hashlib import blake2b
+from itertools import chain
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from streamflow.jobs.journal.format import Problem, Status, decode_record, output_line
+from streamflow.jobs.journal.reader import JournalReader
+from streamflow.jobs.rows import Reason
+from streamflow.llm.messages import UserMessage
+
+# Rows to a statement. SQLite gives up the GIL for each statement, and getting it back from a busy loop is slow.
+_CHUNKS = (256, 32, 4, 1)
+
+
+class Group(Struct):
+    """What is committed together. `places` are by position, so that a later status replaces an earlier one."""
+
+    answers: list[tuple[Any, ...]] = []
+    places: dict[int, tuple[Any, ...]] = {}
+    notes: dict[str, bytes] = {}
+
+    def followed_by(self, later: "Group") -> "Group":
+        return Group(self.answers + later.answers, self.places | later.places, self.notes | later.notes)
+
+
+class Store(JournalReader):
+    def last_answer(self) -> int:
+        last: int = self.db.execute("SELECT coalesce(max(id), 0) FROM answers").fetchone()[0]
+        return last
+
+    def has_failures(self) -> bool:
+        query = "SELECT 1 FROM places WHERE status = ?1 UNION ALL SELECT 1 FROM shelf WHERE status = ?1 LIMIT 1"
+        return self.db.execute(query, (Status.FAILED,)).fetchone() is not None
+
+    def begin(self, notes: dict[str, bytes], *, afresh: bool, revalidate: bool) -> None:
+        with self.db:
+            if afresh:
+                for table in ("answers", "places", "shelf", "notes"):
+                    self.db.execute(f"DELETE FROM {table}")
+            if revalidate:
+                for table in ("places", "shelf"):
+                    query = f"UPDATE {table} SET status = ?, result = NULL, problem = NULL WHERE answer IS NOT NULL"
+                    self.db.execute(query, (Status.ANSWERED,))
+            self._insert("notes", list(notes.items()))
+
+    def commit(self, group: Group) -> None:
+        with self.db:
+            self._insert("answers", group.answers)
+            self._insert("places", sorted(group.places.values()))
+            self._insert("notes", list(group.notes.items()))
+
+    def next_lines(self, start: int, stop: int, size: int, seen: set[bytes] | None) -> tuple[bytes, int, int]:
+        """About `size` bytes of the dataset from row `start`, the row to go on from, and the duplicates left out.
+
+        `seen` holds a digest of each answer so far, or is None if duplicates may stay.
+        """
+        query = """SELECT position, sample, input, body, status FROM places JOIN answers ON id = result
+                   WHERE position >= ? AND position < ? AND status IN (?, ?) ORDER BY position"""
+        lines, changes, duplicates = [], [], 0
+        with self.db:
+            for position, sample, given, body, status in self.db.execute(
+                query, (start, stop, Status.ACCEPTED, Status.DUPLICATE)
+            ):
+                if seen is not None and (problem := _duplicate(body, seen)):
+                    changes.append((Status.DUPLICATE, problem, position))
+                    duplicates += 1
+                else:
+                    lines.append(output_line(position, sample, given, body))
+                    if status == Status.DUPLICATE:
+                        changes.append((Status.ACCEPTED, b"", position))
+                size -= len(body)
+                if size <= 0:
+                    stop = position + 1
+                    break
+            if changes:
+                self.db.executemany(
+                    "UPDATE places SET status = ?, problem = nullif(?, x'') WHERE position = ?", changes
+                )
+        return b"".join(lines), stop, duplicates
+
+    def _insert(self, table: str, rows: Sequence[tuple[Any, ...]]) -> None:
+        done = 0
+        for chunk in _CHUNKS:
+            while len(rows) - done >= chunk:
+                values = ",".join(["(" + ",".join("?" * len(rows[0])) + ")"] * chunk)
+                cells = list(chain.from_iterable(rows[done : done + chunk]))
+                self.db.execute(f"INSERT OR REPLACE INTO {table} VALUES {values}", cells)
+                done += chunk
+
+
+def _duplicate(body: bytes, seen: set[bytes]) -> bytes | None:
+    record = decode_record(body)
+    digest = blake2b(record.answer.encode(), digest_size=16).digest()
+    if digest not in seen:
+        seen.add(digest)
+        return None
+    asked = next((message.content for message in record.messages if isinstance(message, UserMessage)), None)
+    messages, metadata = (msgspec.Raw(msgspec.json.encode(part)) for part in (record.messages, record.metadata))
+    reason = Reason("duplicate", "an earlier row has the same answer")
+    return msgspec.json.encode(Problem(reason, asked, messages, metadata))

@@ -1,0 +1,111 @@
+"""Opens a job: its locks, its journal, and the checks that come before any request."""
+
+import logging
+import tempfile
+from collections.abc import AsyncIterator, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, asynccontextmanager, closing
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from streamflow.errors import AbortedError
+from streamflow.flow import CancelToken
+from streamflow.jobs.errors import ConflictError
+from streamflow.jobs.files import JobFiles, StrPath, beside, check_replaceable, create, locked
+from streamflow.jobs.job import Job
+from streamflow.jobs.journal.format import Spend, connect
+from streamflow.jobs.journal.resume import plan
+from streamflow.jobs.journal.store import Store
+from streamflow.jobs.journal.writer import Journal, Worker
+from streamflow.jobs.options import JobOptions
+from streamflow.jobs.output import claim
+from streamflow.jobs.pipeline import Pipeline
+from streamflow.jobs.usercode import fingerprint
+from streamflow.llm.resource import logger as default_logger
+
+
+@asynccontextmanager
+async def open_job(
+    output: StrPath,
+    pipeline: Pipeline,
+    *,
+    validators: Iterable[object] = (),
+    inputs: Iterable[Path] = (),
+    token: CancelToken | None = None,
+    drain: CancelToken | None = None,
+    logger: logging.Logger | None = None,
+    **options: Any,
+) -> AsyncIterator[Job]:
+    """Lock and check a job's files and journal, for stages that are composed by hand. `options` are `JobOptions`.
+
+    `token` stops the block at once; `drain` stops it when the rows under way have finished. Both raise `AbortedError`.
+    However the block is left, every finished row is saved. `inputs` are files that the job must not overwrite.
+    """
+    chosen = JobOptions.parse(options)
+    settings = msgspec.json.decode(msgspec.json.encode({**pipeline.settings, "shard": chosen.shard}))
+    held, executor = ExitStack(), ThreadPoolExecutor(1, "streamflow-journal")
+    work = Worker(executor)
+
+    def acquire() -> Job:
+        files = _files(output, chosen, held)
+        files.check_apart_from([*inputs, *([Path(chosen.events)] if chosen.events else [])])
+        for lock in files.locks:
+            held.enter_context(locked(lock))
+        store = _open_store(files, held)
+        old, last_answer = store.job, store.last_answer()
+        code = fingerprint([*pipeline.user_code, *validators])
+        start = plan(old, settings, code, chosen, answers=last_answer > 0, failures=store.has_failures())
+        start.note.outputs = claim(files, old, chosen.overwrite)
+        spend = store.spend if old and old.job_id == start.note.job_id else Spend()
+        journal = Journal(store, work, start.note, spend, last_answer)
+        tokens = (token or CancelToken(), drain or CancelToken())
+        return Job(files, chosen, journal, start, pipeline, logger or default_logger, *tokens)
+
+    try:
+        job = await work(acquire)
+        try:
+            job.spawn(job.wind_down)
+            with job.token.scope():
+                yield job
+        except AbortedError as error:
+            raise (job.failure or error) from None
+        finally:
+            await job.close()
+    finally:
+        try:
+            await work(held.close)
+        finally:
+            executor.shutdown(wait=False)
+
+
+def _files(output: StrPath, options: JobOptions, held: ExitStack) -> JobFiles:
+    if output != "-":
+        files = JobFiles.of(output, options.journal)
+    else:
+        path = Path(options.journal or Path(held.enter_context(tempfile.TemporaryDirectory()), "journal")).absolute()
+        files = JobFiles(None, path, beside(path, ".errors"))
+    for made in (files.output, files.journal):
+        if made is not None:
+            try:
+                made.resolve().parent.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise ConflictError(f"the folder of {made} cannot be made: {error.strerror}") from None
+    return files
+
+
+def _open_store(files: JobFiles, held: ExitStack) -> Store:
+    check_replaceable(files.journal)
+    if not files.journal.exists():
+        create(files.journal.resolve(), like=files.output).close()
+    store = Store(connect(files.journal, writable=True))
+
+    @held.callback
+    def close() -> None:
+        with closing(store.db):
+            unused = store.job is None
+        if unused:
+            files.journal.resolve().unlink()
+
+    return store

@@ -1,0 +1,171 @@
+"""Pipelines: what is done with one prompt."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import AsyncExitStack
+from inspect import iscoroutinefunction
+from typing import Any
+
+import msgspec
+
+from streamflow.errors import ConfigError, hide_credentials
+from streamflow.flow import CancelToken
+from streamflow.jobs.inputs import to_prompt
+from streamflow.jobs.records import Transcript, from_custom, from_loop
+from streamflow.jobs.rows import Row
+from streamflow.jobs.runner import Runner
+from streamflow.llm.config import LoopConfig
+from streamflow.llm.context import RunContext
+from streamflow.llm.hooks import resolved
+from streamflow.llm.loop import run_loop
+from streamflow.llm.messages import Record
+from streamflow.llm.model import ManagedModel, Model, ProviderTool
+from streamflow.llm.options import LoopOptions
+from streamflow.llm.resource import Resource
+from streamflow.providers.factory import get_model
+
+_USUAL_CAPACITY = 64
+
+
+class Pipeline(Resource, ABC):
+    """Makes a record of a prompt. Entering it enters its model, and it can be pickled while it is not open."""
+
+    def __init__(self, name: str, model: str | Model | None, config: LoopConfig) -> None:
+        if not isinstance(name, str) or not name:
+            raise ConfigError(f"a pipeline's name must be text, not {name!r}")
+        self.name = name
+        self.model: ManagedModel | None = None if model is None else get_model(model)
+        self.config = config
+
+    @abstractmethod
+    async def respond(self, context: RunContext) -> Transcript:
+        """The row's messages, and the metadata that only the pipeline knows."""
+
+    @property
+    def description(self) -> dict[str, Any]:
+        """The metadata that all of its records share."""
+        tools = [
+            each.spec
+            if isinstance(each, ProviderTool)
+            else {"type": "function", "function": msgspec.to_builtins(each.spec)}
+            for each in self.config.tools
+        ]
+        optional = {"parameters": dict(self.config.parameters), "tools": tools}
+        shared = {
+            name: hide_credentials(value) if name == "parameters" else value
+            for name, value in optional.items()
+            if value
+        }
+        return {"pipeline": self.name, "model": self.model and self.model.name, **shared}
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What shapes its answers. A job is not continued with other settings unless it is told to."""
+        endpoints = getattr(self.model, "endpoints", ())
+        return {
+            **self.description,
+            "system": self.config.options.system,
+            "schema": self.config.output_schema,
+            "routing": (getattr(endpoints[0], "settings", None) or None) if endpoints else None,
+        }
+
+    @property
+    def reads_metadata(self) -> bool:
+        """Whether user code can see a prompt's metadata, which then is part of what was asked."""
+        return True
+
+    @property
+    def user_code(self) -> list[object]:
+        tools = [each.execute for each in self.config.tools if not isinstance(each, ProviderTool)]
+        return [*tools, *self.config.hook_objects]
+
+    def capacity(self) -> int:
+        """How many rows it would best have under way now."""
+        return (self.model and self.model.load().capacity) or _USUAL_CAPACITY
+
+    async def open(self, stack: AsyncExitStack) -> None:
+        self.config.compile()
+        if self.config.needs_approver:
+            raise ConfigError("a tool needs approval, and nobody can be asked in a job: give the pipeline an approver")
+        if self.model is not None:
+            await stack.enter_async_context(self.model)
+
+    async def run(self, prompt: Any, *, token: CancelToken | None = None) -> Record:
+        """Run one prompt, with no job and no files. It is a string, a dict like a prompt line, or a `Prompt`."""
+        token = token or CancelToken()
+        async with self:
+            with token.scope():
+                outcome = await Runner(self, self.config, token).run(Row(b"", 0, to_prompt(prompt)))
+        if outcome.record is None:
+            assert outcome.error is not None
+            raise outcome.error
+        return outcome.record
+
+
+class ChatPipeline(Pipeline):
+    """Sends each prompt and its follow-ups through the loop. `options` are the fields of `LoopOptions`."""
+
+    def __init__(
+        self,
+        model: str | Model,
+        name: str = "chat",
+        *,
+        tools: Iterable[Any] = (),
+        hooks: Any = (),
+        output_schema: Any = None,
+        approver: Callable[..., Any] | None = None,
+        redact: Callable[[str], str] | None = None,
+        **options: Any,
+    ) -> None:
+        parts = {"hooks": hooks, "output_schema": output_schema, "approver": approver, "redact": redact}
+        super().__init__(name, get_model(model), LoopConfig(LoopOptions.parse(options), tools=tools, **parts))
+
+    @property
+    def reads_metadata(self) -> bool:
+        return self.config.reads_context
+
+    async def respond(self, context: RunContext) -> Transcript:
+        return from_loop(await run_loop(context))
+
+
+class FunctionPipeline(Pipeline):
+    """What `as_pipeline` makes."""
+
+    def __init__(
+        self,
+        function: Callable[[RunContext], Awaitable[Any]],
+        name: str,
+        model: str | Model | None,
+        config: LoopConfig,
+        close: Callable[[], Any] | None,
+    ) -> None:
+        if not iscoroutinefunction(function):
+            raise ConfigError(f"the pipeline {name!r} must be an `async def` of one argument, the context")
+        super().__init__(name, model, config)
+        self.function, self._close = function, close
+
+    @property
+    def user_code(self) -> list[object]:
+        return [self.function, *super().user_code]
+
+    async def open(self, stack: AsyncExitStack) -> None:
+        await super().open(stack)
+        if (close := self._close) is not None:
+            stack.push_async_callback(lambda: resolved(close()))
+
+    async def respond(self, context: RunContext) -> Transcript:
+        return from_custom(await self.function(context), context)
+
+
+def as_pipeline(
+    name: str,
+    model: str | Model | None = None,
+    tools: Iterable[Any] = (),
+    close: Callable[[], Any] | None = None,
+    *,
+    hooks: Any = (),
+    **options: Any,
+) -> Callable[[Callable[[RunContext], Awaitable[Any]]], Pipeline]:
+    """Make a pipeline of an `async def (context)`, in which `run_loop(context)` uses these tools, hooks and options."""
+    config = LoopConfig(LoopOptions.parse(options), tools=tools, hooks=hooks)
+    return lambda function: FunctionPipeline(function, name, model, config, close)

@@ -1,0 +1,82 @@
+"""A dry run: everything that can be checked or estimated with nothing sent."""
+
+from contextlib import aclosing
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from streamflow.errors import mask_all
+from streamflow.jobs.files import StrPath
+from streamflow.jobs.inputs import read_prompts
+from streamflow.jobs.inputs.options import InputOptions
+from streamflow.jobs.opening import open_job
+from streamflow.jobs.pipeline import Pipeline
+from streamflow.jobs.prompt import InputError, Prompt
+from streamflow.llm.messages import UserMessage
+from streamflow.llm.model import Request
+from streamflow.llm.tokens import estimate_message, estimate_request
+from streamflow.llm.usage import Usage
+
+_BAD_LINES_SHOWN = 10
+
+
+class Preview(Struct):
+    """Estimates count one request a turn, for the whole job, whatever a journal may hold already.
+
+    Completion tokens, and the part of the cost that they make, are the most that the output cap allows; with no cap
+    they are None, and the cost is that of the prompts alone.
+    """
+
+    rows: int = 0
+    bad_rows: int = 0
+    problems: list[str] = []
+    requests: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int | None = None
+    cost_usd: float | None = None
+    first_request: Any = None
+
+
+async def preview_job(prompts: Any, output: StrPath, pipeline: Pipeline, **options: Any) -> Preview:
+    """Read the whole input and raise what `run_job` would raise before its first request. No file is changed."""
+    reader = read_prompts(prompts, InputOptions.take(options))
+    pipeline.config.compile()
+    async with open_job(output, pipeline, inputs=[reader.path] if reader.path else [], **options) as job:
+        samples, (first, step) = job.options.samples, job.options.stride
+    parameters = pipeline.config.parameters
+    cap: Any = parameters.get("max_tokens") or parameters.get("max_completion_tokens")
+    preview, price, start = Preview(), getattr(pipeline.model, "price", None), 0
+    async with aclosing(aiter(reader)) as read:
+        async for prompt in read:
+            rows = len(range(start + (first - start) % step, start + samples, step))
+            start += samples
+            preview.rows += rows
+            if prompt.error is not None:
+                preview.bad_rows += rows
+                if len(preview.problems) < _BAD_LINES_SHOWN:
+                    preview.problems.append(str(prompt.error))
+            elif rows:
+                request = pipeline.config.first_request(prompt.opening, prompt.turns)
+                preview.first_request = preview.first_request or _shown(pipeline, request)
+                for usage in _estimate(prompt, request, cap):
+                    preview.requests += rows
+                    preview.prompt_tokens += rows * (usage.prompt_tokens or 0)
+                    if price is not None:
+                        preview.cost_usd = (preview.cost_usd or 0.0) + rows * price.cost(usage)
+    if not start:
+        raise InputError("the input has no prompts")
+    preview.completion_tokens = cap and cap * preview.requests
+    return preview
+
+
+def _estimate(prompt: Prompt, request: Request, cap: int | None) -> list[Usage]:
+    sizes = [estimate_request(request)]
+    for turn in prompt.turns[1:]:
+        sizes.append(sizes[-1] + (cap or 0) + estimate_message(UserMessage(turn)))
+    return [Usage(size, cap or 0) for size in sizes]
+
+
+def _shown(pipeline: Pipeline, request: Request) -> Any:
+    endpoint = next(iter(getattr(pipeline.model, "endpoints", ())), None)
+    return mask_all(getattr(endpoint, "preview", msgspec.to_builtins)(request))

@@ -1,0 +1,57 @@
+"""How far a job has come, and how it ended."""
+
+import asyncio
+from pathlib import Path
+
+from msgspec import Struct
+
+from streamflow.llm.usage import Usage
+
+
+class Tally:
+    """A job's live counts. Rows that were read and have no verdict yet are pending."""
+
+    def __init__(self) -> None:
+        self.read = self.scheduled = self.completed = self.written = self.rejected = self.failed = 0
+        self.changed = asyncio.Event()
+
+
+class Progress(Struct, frozen=True):
+    """A snapshot of a running job.
+
+    `read`, `written`, `rejected` and `failed` count all rows so far, those that earlier runs finished too. `scheduled`
+    and `completed` count this run's own. `total` may be an estimate. `pace` says what the job is waiting for.
+    """
+
+    read: int
+    scheduled: int
+    completed: int
+    written: int
+    rejected: int
+    failed: int
+    running: int
+    total: int | None
+    usage: Usage
+    seconds: float
+    pace: str | None
+    retries: int
+    throttled: int
+
+    @property
+    def finished(self) -> int:
+        return self.written + self.rejected + self.failed
+
+
+class JobResult(Struct, frozen=True):
+    """A committed job. `records`, `rejected` and `failed` count rows, and `usage` covers all of the job's runs.
+
+    `output_path` is None for stdout, and `errors_path` is None if every row was accepted.
+    """
+
+    job_id: str
+    output_path: Path | None
+    errors_path: Path | None
+    records: int
+    rejected: int
+    failed: int
+    usage: Usage

@@ -1,0 +1,79 @@
+"""What passes from stage to stage."""
+
+import traceback
+from typing import Any, Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from streamflow.errors import StreamflowError, mask
+from streamflow.jobs.prompt import Prompt
+from streamflow.llm.messages import Message, Record
+from streamflow.llm.usage import Usage
+
+SCHEMA_VERSION = 1
+
+
+class Row(Struct, frozen=True):
+    """A prompt with its place in the dataset.
+
+    `key` is a digest of what is asked. `state` is the journalled answer, if there is one that only awaits a verdict.
+    `serial` numbers the job's own rows without gaps, and is None for one that has failed before.
+    """
+
+    key: bytes
+    index: int
+    prompt: Prompt
+    sample: int | None = None
+    state: Record | None = None
+    serial: int | None = None
+
+    @property
+    def place(self) -> dict[str, Any]:
+        """The metadata that comes from the present input, whenever the row was answered."""
+        if self.sample is None:
+            return {"index": self.index, "input": self.prompt.metadata}
+        return {"index": self.index, "sample": self.sample, "input": self.prompt.metadata}
+
+
+class Outcome(Struct, frozen=True):
+    """How a row ended. A failure is a value: `error` says why, and `transcript` how far the row came."""
+
+    row: Row
+    status: Literal["accepted", "rejected", "failed"]
+    record: Record | None = None
+    error: BaseException | None = None
+    usage: Usage | None = None
+    transcript: tuple[Message, ...] = ()
+
+    def rejected(self, reason: str) -> "Outcome":
+        """This outcome, kept out of the dataset. It is no failure, and is not bought again."""
+        return replace(self, status="rejected", error=StreamflowError(reason, code="rejected"))
+
+    def failed(self, error: BaseException) -> "Outcome":
+        return replace(self, status="failed", error=error)
+
+    def with_metadata(self, **metadata: Any) -> "Outcome":
+        """This outcome with more metadata on its record, if it has one."""
+        if self.record is None:
+            return self
+        return replace(self, record=Record(self.record.messages, self.record.metadata | metadata))
+
+
+class Reason(Struct, frozen=True, omit_defaults=True):
+    """An error as it is stored and shown. An exception from user code keeps its traceback."""
+
+    code: str
+    message: str
+    traceback: str | None = None
+
+    @classmethod
+    def of(cls, error: BaseException | None) -> "Reason":
+        if isinstance(error, StreamflowError):
+            return cls(error.code, _encodable(str(error)))
+        message, trace = f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error))
+        return cls("exception", _encodable(mask(message)), _encodable(mask(trace)))
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,72 @@
+"""Runs each row through the pipeline, as many at once as its model can take."""
+
+import asyncio
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+from streamflow.errors import ConfigError
+from streamflow.flow import CancelToken, ConcurrencyLimiter, Flow
+from streamflow.jobs.job import Job, guarded
+from streamflow.jobs.options import JobOptions
+from streamflow.jobs.pipeline import Pipeline
+from streamflow.jobs.rows import Outcome, Row
+from streamflow.jobs.runner import Runner
+
+_RESIZE_SECONDS = 0.02
+_MOST_ASLEEP = 4  # rows in back-off that are made up for, per row of concurrency
+
+
+def generate(
+    pipeline: Pipeline, job: Job | None = None, *, concurrency: int | Literal["auto"] | None = None
+) -> Callable[[AsyncIterable[Row]], AsyncIterator[Outcome]]:
+    """Yield each row's outcome as it finishes, in any order. The pipeline is open while the stage runs.
+
+    A row's failure is an outcome; an error that is about no one row is raised. With a job, its concurrency and budget
+    apply, and each answer is journalled before any later stage sees it.
+    """
+    if job is not None and job.pipeline is not pipeline:
+        raise ConfigError("generate needs the pipeline that the job was opened with, whose settings it has checked")
+    options = job.options if job and concurrency is None else JobOptions.parse({"concurrency": concurrency or "auto"})
+
+    async def stage(rows: AsyncIterable[Row]) -> AsyncIterator[Outcome]:
+        async with pipeline:
+            runner = Runner(pipeline, pipeline.config, CancelToken()) if job is None else job.runner()
+            with _admission(pipeline, runner, options.concurrency) as limiter:
+                answered = Flow(rows).map(_answer(runner, job), concurrency=limiter, ordered=False)
+                async with answered.open() as outcomes:
+                    async for outcome in outcomes:
+                        yield outcome
+
+    return stage
+
+
+def _answer(runner: Runner, job: Job | None) -> Callable[[Row], Awaitable[Outcome]]:
+    async def answer(row: Row) -> Outcome:
+        if job is not None and job.draining.cancelled:
+            await job.hold()
+        outcome = await guarded(job, runner.run(row))
+        return job.journal.keep(outcome) if job is not None and job.keeps_answers else outcome
+
+    return answer
+
+
+@contextmanager
+def _admission(pipeline: Pipeline, runner: Runner, concurrency: int | str) -> Iterator[ConcurrencyLimiter]:
+    """A limiter that follows the model, with room besides for rows that are not using it just now."""
+    limiter = ConcurrencyLimiter(1)
+    timer: asyncio.TimerHandle
+
+    def resize() -> None:
+        nonlocal timer
+        wanted = concurrency if isinstance(concurrency, int) else pipeline.capacity()
+        asleep = min(pipeline.model.load().backing_off, wanted * _MOST_ASLEEP) if pipeline.model else 0
+        in_tools = 0 if isinstance(concurrency, int) else min(runner.config.tools_running, wanted)
+        limiter.resize(wanted + asleep + in_tools)
+        timer = asyncio.get_running_loop().call_later(_RESIZE_SECONDS, resize)
+
+    resize()
+    try:
+        yield limiter
+    finally:
+        timer.cancel()

@@ -1,0 +1,123 @@
+"""Numbers the prompts, and lets through those that the journal has not finished."""
+
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
+from functools import partial
+from hashlib import blake2b
+from itertools import count, islice
+
+import msgspec
+from msgspec.structs import replace
+
+from streamflow.flow import Flow
+from streamflow.jobs.errors import ConflictError
+from streamflow.jobs.job import Job
+from streamflow.jobs.journal.format import Status, decode_record
+from streamflow.jobs.journal.matching import Saved
+from streamflow.jobs.options import JobOptions
+from streamflow.jobs.prompt import InputError, Prompt
+from streamflow.jobs.rows import Row
+
+# Prompts are looked up in the journal together, and a slow source's wait no longer than this for company.
+_BATCH, _BATCH_SECONDS = 256, 0.005
+
+_encode = msgspec.json.Encoder().encode
+
+
+def schedule(job: Job | None = None) -> Callable[[AsyncIterable[Prompt]], Flow[Row]]:
+    """Make rows of prompts, in order. It reads a few hundred prompts ahead.
+
+    With a job it applies `samples`, `shard` and `target`, skips finished rows, and pauses while the journal lags.
+    """
+    stage = _every_row if job is None else partial(_unfinished_rows, job)
+    return lambda prompts: Flow(prompts).batch(_BATCH, timeout=_BATCH_SECONDS, name="read").pipe(stage)
+
+
+class Numbering:
+    """Gives each prompt its rows. `length` is how many there have been, in all shards."""
+
+    def __init__(self, options: JobOptions) -> None:
+        self.length = 0
+        self._samples = [None] if options.samples == 1 else range(options.samples)
+        self._first, self._step = options.stride
+        self._serials = count()
+
+    def rows(self, prompts: list[Prompt]) -> Iterator[Row]:
+        for prompt in prompts:
+            asked = _encode(str(prompt.error) if prompt.error else (prompt.turns, prompt.messages, prompt.system))
+            for sample in self._samples:
+                index, self.length = self.length, self.length + 1
+                if index % self._step == self._first:
+                    key = blake2b(b"%b%d" % (asked, sample) if sample else asked, digest_size=16).digest()
+                    yield Row(key, index, prompt, sample, None, next(self._serials))
+
+
+async def _every_row(batches: AsyncIterable[list[Prompt]]) -> AsyncIterator[Row]:
+    numbering = Numbering(JobOptions())
+    async for prompts in batches:
+        for row in numbering.rows(prompts):
+            yield row
+
+
+async def _unfinished_rows(job: Job, batches: AsyncIterable[list[Prompt]]) -> AsyncIterator[Row]:
+    journal, tally, options = job.journal, job.tally, job.options
+    numbering, known_length = Numbering(options), journal.note.rows
+    async for prompts in batches:
+        await job.begin(prompts[0].source)
+        remaining = numbering.rows(prompts)
+        while rows := list(islice(remaining, _BATCH)):
+            found = [None] * len(rows) if job.matcher.exhausted else await journal.work(job.matcher.match, rows)
+            for row, saved in zip(rows, found, strict=True):
+                if options.target is not None and await _target_reached(job, options.target):
+                    return
+                tally.read += 1
+                if saved is not None and _count_if_finished(job, saved):
+                    journal.pass_over(row.index)
+                    continue
+                if journal.lagging:
+                    await journal.commit()
+                journal.pending[row.index] = saved if saved and saved.body else None
+                journal.pass_over(row.index)
+                tally.scheduled += 1
+                yield row if saved is None else _again(row, saved)
+    if not numbering.length:
+        raise InputError("the input has no prompts")
+    if numbering.length < known_length and not (options.allow_changes or options.overwrite):
+        raise ConflictError(
+            f"the input makes {numbering.length:,} rows, but it made {known_length:,} before, so the output was left "
+            "as it is. If that is intended, pass --allow-changes"
+        )
+    journal.note.rows = journal.horizon = numbering.length
+
+
+def _count_if_finished(job: Job, saved: Saved) -> bool:
+    if saved.status in (Status.ACCEPTED, Status.DUPLICATE):
+        job.tally.written += 1
+    elif saved.status == Status.REJECTED:
+        job.tally.rejected += 1
+    # A job that stops at a failure could never get past one that it kept.
+    elif saved.status == Status.FAILED and not (job.options.retry_failed or job.options.on_failure == "stop"):
+        job.tally.failed += 1
+    else:
+        return False
+    return True
+
+
+def _again(row: Row, saved: Saved) -> Row:
+    state = None if saved.body is None else decode_record(saved.body)
+    if state is not None:
+        state.metadata.update(row.place)
+    return replace(row, state=state, serial=None if saved.status == Status.FAILED else row.serial)
+
+
+async def _target_reached(job: Job, target: int) -> bool:
+    """Wait until another row is needed, or cannot be. No row is bought while those under way might suffice."""
+    journal, tally = job.journal, job.tally
+    while tally.written + len(journal.pending) >= target:
+        if journal.pending:
+            tally.changed.clear()
+            await tally.changed.wait()
+            continue
+        await journal.commit()
+        await job.output.catch_up()  # which may find duplicates
+        return tally.written >= target
+    return False

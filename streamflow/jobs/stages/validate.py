@@ -1,0 +1,97 @@
+"""Has each answer judged."""
+
+import asyncio
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from functools import partial
+from inspect import isawaitable
+
+import msgspec
+from msgspec.structs import replace
+
+from streamflow.errors import ConfigError
+from streamflow.flow import Flow
+from streamflow.jobs.job import Job, guarded
+from streamflow.jobs.rows import Outcome
+from streamflow.jobs.runner import is_cancellation
+from streamflow.jobs.validators import Judgement, Validator, Verdict, unique_answers
+from streamflow.llm.usage import Meter, Usage, current_meter
+
+_USUAL_CONCURRENCY = 256
+
+
+def validate(
+    validators: Iterable[Validator] = (), job: Job | None = None, *, concurrency: int | None = None
+) -> Callable[[AsyncIterable[Outcome]], AsyncIterable[Outcome]]:
+    """Apply the validators, in order, to each accepted outcome; the first rejection stands, and an error fails the row.
+
+    Rows are judged concurrently, as many at once as the job generates, and leave in any order. A validator that is an
+    async context manager is open while the stage runs. With a job, an answer is on disk before an async one starts.
+    """
+    checks = list(validators)
+    for check in checks:
+        if not callable(check):
+            raise ConfigError(f"a validator is a function of a record, not {check!r}")
+    if unique_answers in checks:
+        if job is None:
+            raise ConfigError("unique_answers needs a job, which knows the order of the rows")
+        checks.remove(unique_answers)
+        job.output.seen = set()
+    if not checks:
+        return lambda outcomes: outcomes
+    width = concurrency or (job and job.ledger.concurrency) or _USUAL_CONCURRENCY
+
+    async def stage(outcomes: AsyncIterable[Outcome]) -> AsyncIterator[Outcome]:
+        judge = partial(_judge, checks, job)
+        async with AsyncExitStack() as stack:
+            for check in checks:
+                if isinstance(check, AbstractAsyncContextManager):
+                    await stack.enter_async_context(check)
+            judged = Flow(outcomes).map(lambda outcome: guarded(job, judge(outcome)), concurrency=width, ordered=False)
+            async for outcome in await stack.enter_async_context(judged.open()):
+                yield outcome
+
+    return stage
+
+
+async def _judge(checks: list[Validator], job: Job | None, outcome: Outcome) -> Outcome:
+    meter = Meter(job.ledger if job else None)
+    bound = current_meter.set(meter)
+    try:
+        for check in checks:
+            if outcome.record is None or outcome.status != "accepted":
+                break
+            judgement = check(outcome.record)
+            if isawaitable(judgement):
+                try:
+                    if job is not None:
+                        await job.journal.commit()
+                except BaseException:
+                    getattr(judgement, "close", int)()
+                    raise
+                judgement = await judgement
+            outcome = _apply(outcome, judgement, check)
+    except (Exception, asyncio.CancelledError) as error:
+        if is_cancellation(error):
+            raise
+        outcome = outcome.failed(error)
+    finally:
+        current_meter.reset(bound)
+    if meter.usage is None or outcome.record is None:
+        return outcome
+    usage = meter.usage + msgspec.convert(outcome.record.metadata.get("usage"), Usage | None)
+    return replace(outcome.with_metadata(usage=msgspec.to_builtins(usage)), usage=usage)
+
+
+def _apply(outcome: Outcome, judgement: Judgement, check: Validator) -> Outcome:
+    if judgement is None or judgement is True:
+        return outcome
+    name = getattr(check, "__name__", type(check).__name__)
+    if isinstance(judgement, Verdict):
+        outcome = outcome.with_metadata(**judgement.metadata)
+        return outcome if judgement.reason is None else outcome.rejected(judgement.reason)
+    if judgement is False or isinstance(judgement, str):
+        return outcome.rejected(judgement or f"rejected by {name}")
+    raise ConfigError(
+        f"the validator {name} returned {type(judgement).__name__}; return None, a bool, a reason, accept() or reject()"
+    )

@@ -1,0 +1,99 @@
+"""Journals each outcome as it arrives, and commits the output, in input order, after the last."""
+
+import copy
+from collections import Counter
+from collections.abc import AsyncIterable, AsyncIterator, Callable
+
+from streamflow.errors import StreamflowError
+from streamflow.jobs.errors import JobStoppedError
+from streamflow.jobs.job import Job
+from streamflow.jobs.prompt import InputError
+from streamflow.jobs.rows import Outcome, Reason
+from streamflow.llm.errors import ContextOverflowError
+
+_LONGEST_STREAK = 50
+_REMEMBERED = 20_000
+
+
+def write_ordered(job: Job) -> Callable[[AsyncIterable[Outcome]], AsyncIterator[Outcome]]:
+    """Save outcomes, which may come in any order, and pass them on. Every scheduled row must arrive.
+
+    The output appears when they have run out, and `job.result` with it. A flow that is left early commits nothing.
+    """
+
+    async def write(outcomes: AsyncIterable[Outcome]) -> AsyncIterator[Outcome]:
+        journal, tally, streaks = job.journal, job.tally, Streaks()
+        served = {journal.note.served_model}
+        async for outcome in outcomes:
+            outcome = journal.settle(outcome)
+            tally.completed += 1
+            tally.changed.set()
+            if outcome.status == "accepted":
+                tally.written += 1
+            elif outcome.status == "rejected":
+                tally.rejected += 1
+            else:
+                tally.failed += 1
+                if job.options.on_failure == "stop":
+                    raise _located(outcome)
+                if (error := streaks.add(outcome)) is not None:
+                    job.draining.cancel(error)
+            if outcome.record and (model := outcome.record.metadata.get("served_model")) and model not in served:
+                served.add(model)
+                _note_served_model(job, model)
+            yield outcome
+        await job.commit()
+
+    return write
+
+
+class Streaks:
+    """Finds runs of failed rows in input order. The order of finishing would mislead: failures come back first."""
+
+    def __init__(self) -> None:
+        # Each run stands under its first and its last serial, as (first, last, reasons).
+        self._runs: dict[int, tuple[int, int, Counter[tuple[str, str]]]] = {}
+
+    def add(self, outcome: Outcome) -> JobStoppedError | None:
+        """Count a failed row, and return the error that stops the job if its run is too long."""
+        first = last = outcome.row.serial
+        if first is None or last is None:
+            return None
+        reasons: Counter[tuple[str, str]] = Counter()
+        if not isinstance(outcome.error, InputError | ContextOverflowError):
+            reason = Reason.of(outcome.error)
+            reasons[reason.code, reason.message] = 1
+        for neighbour in (first - 1, last + 1):
+            if (run := self._runs.pop(neighbour, None)) is not None:
+                first, last = min(first, run[0]), max(last, run[1])
+                reasons += run[2]
+        self._runs[first] = self._runs[last] = (first, last, reasons)
+        if len(self._runs) > _REMEMBERED:
+            self._runs = dict(list(self._runs.items())[_REMEMBERED // 2 :])
+        if reasons.total() < _LONGEST_STREAK:
+            return None
+        code = Counter(code for code, _ in reasons.elements()).most_common(1)[0][0]
+        message = next(message for (each, message), _ in reasons.most_common() if each == code)
+        return JobStoppedError(
+            f"{_LONGEST_STREAK} rows in a row failed, most often with: {message}. Mend that, then run the same command "
+            "with --retry-failed",
+            code="too_many_failures",
+        )
+
+
+def _located(outcome: Outcome) -> BaseException:
+    """The row's error, saying which row it is about."""
+    error, place = outcome.error or StreamflowError("the row failed"), outcome.row.prompt.place
+    if not isinstance(error, StreamflowError):
+        error.add_note(f"in the row at {place}")
+    elif not str(error).startswith(place):
+        error = copy.copy(error).with_traceback(error.__traceback__)
+        error.args = (f"{place}: {error}",)
+    return error
+
+
+def _note_served_model(job: Job, model: str) -> None:
+    note = job.journal.note
+    if note.served_model is not None:
+        job.logger.warning("the provider now serves %s, where earlier rows came from %s", model, note.served_model)
+    note.served_model = model

@@ -1,0 +1,94 @@
+"""Users' Python files: loading one, and noticing that its code has changed."""
+
+import hashlib
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Iterable
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from streamflow.errors import ConfigError
+from streamflow.jobs.files import StrPath, same_file
+from streamflow.llm.model import ProviderTool
+from streamflow.llm.resource import Resource
+from streamflow.llm.tools import Tool
+
+
+class ModuleError(ConfigError):
+    """A user's Python file cannot be loaded, or lacks what it should define."""
+
+    code = "invalid_module"
+
+
+def load_module(file: StrPath) -> ModuleType:
+    """Run a Python file once, as a module that can import its siblings and be imported by them."""
+    path = Path(file).resolve()
+    if not path.is_file():
+        raise ModuleError(f"{file}: no such file")
+    name = path.stem.replace(".", "_")
+    # The file may share its name with a library, which has to stay what that name imports.
+    while (taken := _origin(name)) is not None and not same_file(taken, path):
+        name += "_"
+    if name in sys.modules:
+        return sys.modules[name]
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    spec = importlib.util.spec_from_file_location(name, path, loader=(loader := SourceFileLoader(name, str(path))))
+    assert spec is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        del sys.modules[name]
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        line = lines[-1] if lines else getattr(error, "lineno", 1)
+        raise ModuleError(f"{file}:{line}: {type(error).__name__}: {error}") from error
+    return module
+
+
+def load_tools(file: StrPath) -> list[Any]:
+    """A file's `tools` list if it has one, or else every tool that it defines or imports."""
+    names = vars(load_module(file))
+    listed = names.get("tools")
+    found = {id(value): value for value in names.values() if isinstance(value, Tool | ProviderTool)}
+    if not (tools := list(listed if isinstance(listed, list | tuple) else found.values())):
+        raise ModuleError(f"{file} defines no tools; mark its functions with @streamflow.tool")
+    return tools
+
+
+def load_validators(file: StrPath) -> tuple[list[Any], list[Resource]]:
+    """A file's `validators` list, or else its own public functions; and its models, which judges want kept open."""
+    module = load_module(file)
+    names = vars(module)
+    own = [
+        value
+        for name, value in names.items()
+        if inspect.isfunction(value) and value.__module__ == module.__name__ and not name.startswith("_")
+    ]
+    listed = names.get("validators")
+    if not (validators := list(listed if isinstance(listed, list | tuple) else own)):
+        raise ModuleError(f"{file} defines no validators: no public functions, and no `validators` list")
+    return validators, [value for value in names.values() if isinstance(value, Resource)]
+
+
+def fingerprint(objects: Iterable[object]) -> str:
+    """A digest of the source of functions, or of other objects' classes. It blocks."""
+    digest = hashlib.sha256()
+    for each in objects:
+        defined: Any = each if inspect.isroutine(each) else type(each)
+        try:
+            digest.update(inspect.getsource(defined).encode())
+        except (OSError, TypeError):  # typed at a prompt, or built in
+            digest.update(defined.__qualname__.encode())
+    return digest.hexdigest()
+
+
+def _origin(name: str) -> Path | None:
+    if name in sys.modules:
+        return Path(getattr(sys.modules[name], "__file__", None) or "built-in")
+    spec = importlib.util.find_spec(name)
+    return None if spec is None else Path(spec.origin or "namespace")
