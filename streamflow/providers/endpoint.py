@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from streamflow.errors import ConfigError, Disposition, mask_all
+from streamflow.errors import ConfigError, Disposition, hide_credentials
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.model import Listener, ManagedModel, Reply, Request
 from streamflow.providers.access import Access
@@ -59,7 +59,10 @@ class Endpoint(ManagedModel):
     def preview(self, request: Request) -> dict[str, Any]:
         """The URL and the body that `request` would be sent with. It needs no key, and sends nothing."""
         codec = type(self.codec)(self.model, self.codec.dialect)  # a fresh one, since a codec remembers what it sent
-        return {"url": self.access.shown(codec.path), "body": mask_all(msgspec.json.decode(codec.encode(request)))}
+        return {
+            "url": self.access.shown(codec.path),
+            "body": hide_credentials(msgspec.json.decode(codec.encode(request))),
+        }
 
     async def open(self, stack: AsyncExitStack) -> None:
         from streamflow.providers.transport import Transport

@@ -8,11 +8,10 @@ from streamflow.errors import ConfigError
 from streamflow.llm.model import Listener, ManagedModel, Model, Reply, Request
 from streamflow.providers.options import ModelOptions
 from streamflow.providers.presets import http_endpoints
-from streamflow.providers.stack import stack
+from streamflow.providers.stack import Stack, stack
 from streamflow.providers.vendors import VENDORS
 
 _PREFIXES = (*VENDORS, "local", "mock")
-_STACKED = "_from_get_model"
 
 
 class _Adapted(ManagedModel):
@@ -41,7 +40,7 @@ def get_model(model: str | Model, **options: Any) -> ManagedModel:
 
     Nothing is read or sent until the result is entered, and until then it can be pickled.
     """
-    if getattr(model, _STACKED, False) is True and isinstance(model, ManagedModel):
+    if isinstance(model, Stack):
         if options:
             raise ConfigError(
                 f"{model.name} is already set up: give {', '.join(options)} to the get_model that made it"
@@ -49,14 +48,11 @@ def get_model(model: str | Model, **options: Any) -> ManagedModel:
         return model
     parsed = ModelOptions.parse(options)
     if isinstance(model, str):
-        stacked = stack(model, endpoints(model, parsed), parsed)
-    elif callable(getattr(model, "complete", None)) and not isinstance(model, type):
-        adapted = _Adapted(model)
-        stacked = stack(adapted.name, [adapted], parsed)
-    else:
+        return stack(model, endpoints(model, parsed), parsed)
+    if isinstance(model, type) or not callable(getattr(model, "complete", None)):
         raise ConfigError(f"a model is a name such as 'openai:gpt-4o-mini' or an object with `complete`, not {model!r}")
-    setattr(stacked, _STACKED, True)
-    return stacked
+    adapted = _Adapted(model)
+    return stack(adapted.name, [adapted], parsed)
 
 
 def endpoints(model: str, options: ModelOptions) -> list[ManagedModel]:

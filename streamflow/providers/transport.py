@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Mapping
 from io import BytesIO
+from time import perf_counter
 from urllib.request import getproxies, proxy_bypass
 from weakref import WeakSet
 
@@ -15,6 +16,7 @@ from streamflow.llm.errors import ProviderError
 from streamflow.wire.errors import MAX_REPLY_BYTES, too_large
 
 _CONNECT_SECONDS = 30
+_STALE_SECONDS = 5  # a server that hangs up later than this had taken the request
 _LARGE_BODY = 1 << 20  # aiohttp wants anything larger as a file, to write it in pieces
 _LONGEST_HEADER = 1 << 16
 _NOT_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError)
@@ -30,14 +32,15 @@ class _Response(aiohttp.ClientResponse):
 
     async def start(self, connection: Connection) -> aiohttp.ClientResponse:
         socket = connection.protocol
-        reused = socket in _used
+        reused, began = socket in _used, perf_counter()
         if not reused:
             _used.add(socket)
         try:
             return await super().start(connection)
         except aiohttp.ClientConnectionError as error:
             # A disconnect carries the part of the head that had arrived, if any had.
-            if reused and isinstance(getattr(error, "message", ""), str):
+            silent = isinstance(getattr(error, "message", ""), str)
+            if reused and silent and perf_counter() - began < _STALE_SECONDS:
                 raise _StaleConnectionError from error
             raise
 

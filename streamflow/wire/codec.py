@@ -112,10 +112,9 @@ class Stream(ABC, Generic[Event]):
         if self.done:
             return False
         lines = self._framer.feed(data)
-        for last in (b" [DONE]", b"[DONE]"):
-            if last in lines:
-                del lines[lines.index(last) :]
-                self.done = True
+        if b"[DONE]" in lines:
+            del lines[lines.index(b"[DONE]") :]
+            self.done = True
         documents = b"\n".join(lines)
         try:
             progress = self.take(self.decoder.decode_lines(documents), at)

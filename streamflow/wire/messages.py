@@ -52,7 +52,8 @@ class MessagesCodec(Codec):
                 config["format"] = {"type": "json_schema", "schema": schema}
             else:
                 system += _text(schemas.instruction(request.output_schema))
-        if self.dialect.cache and (system or tools or request.will_continue):
+        # Vercel's gateway places its own markers.
+        if self.dialect.cache and (system or tools or request.will_continue) and self.dialect.vendor != "vercel":
             cache_tools, cache_system, cache_end = self.reuse.of(request)
             tools = mark_last(tools) if cache_tools else tools
             system = mark_last(system) if cache_system else system

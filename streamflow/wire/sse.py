@@ -1,6 +1,10 @@
 """Server-sent events, framed on bytes, so that neither a long line nor a split character matters."""
 
+import re
+
 from streamflow.wire.errors import MAX_REPLY_BYTES, too_large
+
+_data_lines = re.compile(rb"\ndata: ?(.*)").findall
 
 
 class Framer:
@@ -29,4 +33,4 @@ class Framer:
                 return []
             data = bytes(unfinished[:end])
             del unfinished[: end + 2]
-        return [line[5:] for line in data.split(b"\n") if line[:5] == b"data:"]
+        return _data_lines(b"\n" + data)

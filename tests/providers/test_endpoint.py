@@ -1,0 +1,195 @@
+import asyncio
+import socket
+from time import perf_counter
+
+import pytest
+
+from streamflow.errors import ConfigError, Disposition
+from streamflow.llm.errors import ProviderError
+from streamflow.llm.messages import ToolMessage, UserMessage
+from streamflow.llm.model import Request, ToolSpec
+from streamflow.testing import MockProvider
+from tests.providers.raw_server import OK, STREAM_HEAD, chunked, endpoint, http, raw_server
+from tests.wire.frames import ASK, DONE, Heard, delta, sse
+
+STREAM = Request(ASK.messages, stream=True)
+ANSWER = chunked(sse(delta("stop", content="ok")) + DONE)
+
+
+async def failure(model, request=ASK):
+    with pytest.raises(ProviderError) as caught:
+        await model.complete(request)
+    return caught.value
+
+
+async def hang(request):
+    await asyncio.Event().wait()
+
+
+@pytest.mark.parametrize("api", ["chat", "messages", "responses"])
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_tool_round_in_each_format(api, stream):
+    tools = (ToolSpec("f", "Does.", {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}),)
+    heard, began = Heard(), perf_counter()
+    async with MockProvider() as mock, endpoint(base_url=mock.url, api=api) as model:
+        first = await model.complete(Request(ASK.messages, tools, stream=stream))
+        [call] = first.message.tool_calls
+        messages = [*ASK.messages, first.message, ToolMessage(call.id, "f", "forty-two")]
+        second = await model.complete(Request(messages, tools, stream=stream), heard)
+    assert (first.stop_reason, call.function.name, second.stop_reason) == ("tool_calls", "f", "stop")
+    assert "forty-two" in second.text
+    assert (first.usage + second.usage).completion_tokens == mock.stats.completion_tokens
+    assert (second.request_id, heard.text) == ("req_2", second.text if stream else "")
+    times = [began, *heard.sent_at, *(chunk[0] for chunk in heard.chunks)]
+    assert (len(heard.sent_at), times) == (1, sorted(times))
+
+
+async def test_a_refusal_is_one_attempt_and_carries_what_pacing_needs():
+    headers = b"Retry-After: 3\r\nX-RateLimit-Remaining-Requests: 0\r\n"
+    async with raw_server(http({}, 429, headers)) as server, endpoint(base_url=server.url) as model:
+        error = await failure(model)
+    assert (error.disposition, error.status, error.retry_after) == (Disposition.THROTTLE, 429, 3)
+    assert (error.limits, len(server.requests)) == ({"x-ratelimit-remaining-requests": "0"}, 1)
+
+
+async def test_a_redirect_is_not_followed():
+    async with raw_server() as elsewhere:
+        moved = http(b"", 307, b"Location: %s\r\n" % elsewhere.url.encode())
+        async with raw_server(moved) as server, endpoint(base_url=server.url, api_key="sk-redirected") as model:
+            error = await failure(model)
+    assert (error.code, error.disposition, elsewhere.connections) == ("redirect", Disposition.STOP_JOB, 0)
+
+
+async def test_a_closed_port_is_a_failure_to_connect():
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        async with endpoint(base_url=f"http://127.0.0.1:{held.getsockname()[1]}/v1") as model:
+            error = await failure(model)
+    assert (error.code, error.disposition, error.status) == ("connect", Disposition.RETRY, None)
+
+
+async def test_only_a_reused_socket_is_stale():
+    replies = iter([None, OK, None, OK, b"HTTP/1.1 200 OK\r\nA: b\r\n", OK[:-5], b"nonsense\r\n\r\n"])
+
+    async def answer(request):
+        request.writer.write((reply := next(replies)) or b"")
+        if reply != OK:
+            request.writer.close()
+
+    async with raw_server(answer) as server, endpoint(base_url=server.url) as model:
+        results = [(await asyncio.gather(model.complete(ASK), return_exceptions=True))[0] for _ in range(7)]
+    codes = [getattr(result, "code", "ok") for result in results]
+    assert codes == ["connection_lost", "ok", "stale_connection", "ok", *["connection_lost"] * 3]
+
+
+async def test_streams_share_one_connection():
+    async with raw_server(STREAM_HEAD + ANSWER + chunked(b"")) as server, endpoint(base_url=server.url) as model:
+        assert [(await model.complete(STREAM)).text for _ in range(3)] == ["ok"] * 3
+    assert server.connections == 1
+
+
+async def test_the_pool_has_no_limit_of_its_own():
+    everyone = asyncio.Barrier(150)
+
+    async def answer(request):
+        await everyone.wait()
+        return OK
+
+    async with raw_server(answer) as server, endpoint(base_url=server.url) as model:
+        assert len(await asyncio.gather(*(model.complete(ASK) for _ in range(150)))) == 150
+
+
+async def test_the_deadline_of_the_whole_request():
+    async with raw_server(hang) as server, endpoint(base_url=server.url, timeout=0.05) as model:
+        error = await failure(model)
+    assert (error.code, error.disposition) == ("timeout", Disposition.RETRY)
+    assert asyncio.current_task().cancelling() == 0
+
+
+@pytest.mark.parametrize(
+    ("drip", "options", "code"),
+    [
+        (b": PROCESSING\n\n", {"idle_timeout": 0.1}, "idle_timeout"),
+        (sse(delta(reasoning="hm")), {"idle_timeout": 1.5, "timeout": 1.7}, "timeout"),
+    ],
+    ids=["keep-alives", "output"],
+)
+async def test_only_output_keeps_a_stream_alive(drip, options, code):
+    async def answer(request):
+        request.writer.write(STREAM_HEAD)
+        while not request.reader.at_eof() and not request.writer.is_closing():
+            request.writer.write(chunked(drip))
+            await asyncio.sleep(0.01)
+
+    async with raw_server(answer) as server, endpoint(base_url=server.url, **options) as model:
+        assert (await failure(model, STREAM)).code == code
+
+
+async def test_a_finished_stream_counts_though_its_body_never_ends():
+    async with raw_server(STREAM_HEAD + ANSWER) as server, endpoint(base_url=server.url, idle_timeout=3) as model:
+        assert (await model.complete(STREAM)).text == "ok"
+
+
+async def test_a_cut_stream_keeps_the_usage_that_was_reported():
+    heard = asyncio.Event()
+
+    async def answer(request):
+        request.writer.write(STREAM_HEAD + chunked(sse({"usage": {"prompt_tokens": 7}, **delta(content="a")})))
+        await heard.wait()
+        request.writer.close()
+
+    listen = Heard()
+    listen.chunk = lambda *_: heard.set()
+    async with raw_server(answer) as server, endpoint(base_url=server.url) as model:
+        with pytest.raises(ProviderError) as caught:
+            await model.complete(STREAM, listen)
+    assert (caught.value.code, caught.value.usage.prompt_tokens) == ("connection_lost", 7)
+
+
+async def test_cancellation_passes_through_and_closes_the_connection():
+    arrived = asyncio.Queue()
+    async with raw_server(arrived.put) as server, endpoint(base_url=server.url) as model:
+        call = asyncio.create_task(model.complete(ASK))
+        request = await arrived.get()
+        call.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await call
+        while not request.writer.is_closing():
+            await asyncio.sleep(0.001)
+
+
+async def test_a_plain_answer_to_a_streamed_request():
+    heard = Heard()
+    async with raw_server() as server, endpoint(base_url=server.url) as model:
+        assert (await model.complete(STREAM, heard)).text == heard.text == "ok"
+    async with raw_server(http({"error": {"code": 402}})) as server, endpoint(base_url=server.url) as model:
+        assert (await failure(model, STREAM)).code == "quota"
+
+
+@pytest.mark.parametrize("declared", [True, False])
+async def test_a_reply_past_the_limit_is_refused(declared):
+    async def answer(request):
+        if declared:
+            return b"HTTP/1.1 200 OK\r\nContent-Length: 99999999999\r\n\r\n{"
+        request.writer.write(b"HTTP/1.1 200 OK\r\n\r\n")
+        while True:
+            request.writer.write(bytes(1 << 20))
+            await request.writer.drain()
+
+    async with raw_server(answer) as server, endpoint(base_url=server.url) as model:
+        error = await failure(model)
+    assert (error.code, error.disposition) == ("reply_too_large", Disposition.FAIL_ROW)
+
+
+async def test_a_large_request_and_reply():
+    text = "x" * (2 << 20)
+    async with MockProvider(respond=lambda request: request.messages[0].content) as mock:
+        model = endpoint(base_url=mock.url)
+        assert (await model.generate(text)).text == text
+        async with model:
+            assert (await model.complete(Request([UserMessage(text)], stream=True))).text == text
+
+
+async def test_a_closed_model_says_how_to_open_it():
+    with pytest.raises(ConfigError, match="async with"):
+        await endpoint("ollama:m").complete(ASK)

@@ -1,0 +1,80 @@
+import pickle
+import subprocess
+import sys
+
+import pytest
+
+from streamflow.errors import ConfigError
+from streamflow.llm.messages import AssistantMessage
+from streamflow.llm.model import Reply
+from streamflow.llm.usage import Meter, Usage, current_meter
+from streamflow.providers.factory import get_model
+from streamflow.testing import MockProvider
+from tests.providers.raw_server import endpoint
+
+
+class Mine:
+    name = "mine"
+
+    def __init__(self):
+        self.events = []
+
+    async def __aenter__(self):
+        self.events.append("open")
+
+    async def __aexit__(self, *exc_info):
+        self.events.append("close")
+
+    async def complete(self, request, listen=None):
+        self.events.append("call")
+        return Reply(AssistantMessage("ok"), usage=Usage(1, 2, 3))
+
+
+async def test_a_model_can_be_pickled_before_and_after_use():
+    async with MockProvider(respond=lambda request: "ok") as mock:
+        model = get_model("qwen3:0.6b", base_url=mock.url)
+        for _ in range(2):
+            model = pickle.loads(pickle.dumps(model))
+            reply = await model.generate("hi")
+            assert (reply.text, reply.model, reply.raw["object"]) == ("ok", "qwen3:0.6b", "chat.completion")
+    assert get_model(model) is model
+
+
+async def test_a_users_own_model_is_entered_and_metered():
+    mine, meter = Mine(), Meter()
+    current_meter.set(meter)
+    model = get_model(mine)
+    assert (await model.generate("hi")).text == "ok"
+    assert (model.name, mine.events, meter.usage.total_tokens) == ("mine", ["open", "call", "close"], 3)
+
+
+def test_only_the_first_colon_ends_the_prefix():
+    model = endpoint("openrouter:a/b:free")
+    assert (model.name, model.vendor, model.model) == ("openrouter:a/b:free", "openrouter", "a/b:free")
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "words"),
+    [
+        ("gpt-4o", {}, "names no provider"),
+        ("opnai:gpt-4o", {}, "did you mean openai:"),
+        ("openai:", {}, "model's name"),
+        ("openai:m", {"base_ur": "x"}, "base_url"),
+        ("mock:echo", {"base_url": "http://localhost/v1"}, "this process"),
+        (42, {}, "not 42"),
+        (Mine, {}, "an object with"),
+    ],
+)
+def test_mistakes(model, options, words):
+    with pytest.raises(ConfigError, match=words):
+        get_model(model, **options)
+
+
+def test_a_model_is_set_up_once():
+    with pytest.raises(ConfigError, match="already set up"):
+        get_model(get_model("mock:echo"), timeout=1)
+
+
+def test_making_a_model_does_not_load_the_http_client():
+    code = "import sys, streamflow.providers.factory as f; f.get_model('openai:m'); print('aiohttp' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
