@@ -7,9 +7,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from streamflow.errors import AbortedError, ConfigError, StreamflowError
+    from streamflow.errors import AbortedError, ConfigError, ConflictError, StreamflowError
     from streamflow.flow import CancelToken, Flow
-    from streamflow.jobs.errors import ConflictError, IncompleteError, RowsFailedError
+    from streamflow.jobs.errors import IncompleteError, RowsFailedError
     from streamflow.jobs.inputs import read_prompts
     from streamflow.jobs.opening import open_job
     from streamflow.jobs.pipeline import ChatPipeline, Pipeline, as_pipeline
@@ -78,9 +78,9 @@ __all__ = [
 ]
 
 _NAMES_BY_MODULE = {
-    "errors": "AbortedError ConfigError StreamflowError",
+    "errors": "AbortedError ConfigError ConflictError StreamflowError",
     "flow": "CancelToken Flow",
-    "jobs.errors": "ConflictError IncompleteError RowsFailedError",
+    "jobs.errors": "IncompleteError RowsFailedError",
     "jobs.inputs": "read_prompts",
     "jobs.opening": "open_job",
     "jobs.pipeline": "ChatPipeline Pipeline as_pipeline",

@@ -90,6 +90,12 @@ class ConfigError(StreamflowError, ValueError):
     disposition = Disposition.STOP_JOB
 
 
+class ConflictError(ConfigError):
+    """Going on would harm a file or mix answers that do not belong together."""
+
+    code = "conflict"
+
+
 class MissingExtraError(ConfigError):
     """A feature needs an optional dependency that is not installed."""
 

@@ -13,8 +13,14 @@ from streamflow.errors import ConfigError, StreamflowError
 # A command's module is imported only when it runs.
 COMMANDS = {
     "generate": "Turn prompts into a dataset of conversations.",
+    "run": "Run your own pipeline over prompts.",
+    "trace": "Record the Pi coding agent at work.",
     "inspect": "Show the counts, failures and cost of a job.",
     "export": "Write a dataset in a format that trainers load.",
+    "merge": "Join the outputs of shards into input order.",
+    "bench": "Measure a provider's latency and throughput.",
+    "chat": "Talk to a model in the terminal.",
+    "serve": "Serve a model and its tools as an OpenAI-compatible API.",
     "mock": "Serve a mock provider on loopback.",
 }
 

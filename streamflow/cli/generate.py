@@ -9,16 +9,15 @@ from streamflow.cli.command import command
 from streamflow.cli.config import read_document
 from streamflow.cli.models import ModelChoice, chosen_model
 from streamflow.cli.runner import OutputOptions, run_command
+from streamflow.cli.tools import ToolOptions, open_tools
 from streamflow.jobs.inputs.options import InputOptions
 from streamflow.jobs.options import JobOptions
 from streamflow.jobs.pipeline import ChatPipeline
-from streamflow.jobs.usercode import load_tools
 from streamflow.llm.options import LoopOptions
 from streamflow.options import about
 
 
 class ConversationOptions(LoopOptions, frozen=True, kw_only=True):
-    tools: Annotated[str | None, about("A Python file whose tools the model may call.", path=True)] = None
     schema: Annotated[str | None, about("A JSON Schema file that answers must meet.", path=True)] = None
 
 
@@ -30,6 +29,7 @@ async def generate(
     output: OutputOptions,
     model: ModelChoice,
     conversation: ConversationOptions,
+    tools: ToolOptions,
     input_: InputOptions,
     job: JobOptions,
 ) -> int:
@@ -43,11 +43,8 @@ async def generate(
         A file of prompts, or - for stdin.
     """
     loop = asdict(conversation)
-    tools, schema = loop.pop("tools"), loop.pop("schema")
-    pipeline = ChatPipeline(
-        chosen_model(model),
-        tools=load_tools(tools) if tools else (),
-        output_schema=read_document(Path(schema)) if schema else None,
-        **loop,
-    )
-    return await run_command(prompts, pipeline, output, input_, job)
+    schema = loop.pop("schema")
+    output_schema = read_document(Path(schema)) if schema else None
+    async with open_tools(tools) as offered:
+        pipeline = ChatPipeline(chosen_model(model), tools=offered, output_schema=output_schema, **loop)
+        return await run_command(prompts, pipeline, output, input_, job)

@@ -2,16 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from streamflow.errors import ConfigError, Disposition, StreamflowError
+from streamflow.errors import Disposition, StreamflowError
 
 if TYPE_CHECKING:
     from streamflow.jobs.progress import JobResult
-
-
-class ConflictError(ConfigError):
-    """Going on would harm a file or mix answers that do not belong together."""
-
-    code = "conflict"
 
 
 class JobStoppedError(StreamflowError):

@@ -10,12 +10,13 @@ from typing import Any
 
 import msgspec
 
-from streamflow.errors import AbortedError
+from streamflow.atomic import StrPath, beside, check_replaceable, create
+from streamflow.errors import AbortedError, ConflictError
 from streamflow.flow import CancelToken
-from streamflow.jobs.errors import ConflictError
-from streamflow.jobs.files import JobFiles, StrPath, beside, check_replaceable, create, locked
+from streamflow.jobs.budget import Spend
+from streamflow.jobs.files import JobFiles, locked
 from streamflow.jobs.job import Job
-from streamflow.jobs.journal.format import Spend, connect
+from streamflow.jobs.journal.format import connect
 from streamflow.jobs.journal.resume import plan
 from streamflow.jobs.journal.store import Store
 from streamflow.jobs.journal.writer import Journal, Worker

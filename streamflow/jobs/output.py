@@ -8,8 +8,10 @@ from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
-from streamflow.jobs.errors import ConflictError, JobStoppedError
-from streamflow.jobs.files import JobFiles, atomic_write, create, publish, sync
+from streamflow.atomic import atomic_write, create, publish, sync
+from streamflow.errors import ConflictError
+from streamflow.jobs.errors import JobStoppedError
+from streamflow.jobs.files import JobFiles
 from streamflow.jobs.journal.format import JobNote
 from streamflow.jobs.journal.writer import Journal
 from streamflow.jobs.progress import Tally

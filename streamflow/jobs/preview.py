@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from streamflow.atomic import StrPath
 from streamflow.errors import mask_all
-from streamflow.jobs.files import StrPath
 from streamflow.jobs.inputs import read_prompts
 from streamflow.jobs.inputs.options import InputOptions
 from streamflow.jobs.opening import open_job

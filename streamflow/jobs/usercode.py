@@ -11,8 +11,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from streamflow.atomic import StrPath, same_file
 from streamflow.errors import ConfigError
-from streamflow.jobs.files import StrPath, same_file
+from streamflow.jobs.pipeline import Pipeline
 from streamflow.llm.model import ProviderTool
 from streamflow.llm.resource import Resource
 from streamflow.llm.tools import Tool
@@ -48,6 +49,20 @@ def load_module(file: StrPath) -> ModuleType:
         line = lines[-1] if lines else getattr(error, "lineno", 1)
         raise ModuleError(f"{file}:{line}: {type(error).__name__}: {error}") from error
     return module
+
+
+def load_pipeline(reference: str) -> Pipeline:
+    """The pipeline in "FILE.py:NAME", or the one called `pipeline` in "FILE.py"."""
+    file, colon, name = reference.rpartition(":")
+    if not (colon and name.isidentifier()):
+        file, name = reference, "pipeline"
+    names = vars(load_module(file))
+    if isinstance(found := names.get(name), Pipeline):
+        return found
+    if name in names:
+        raise ModuleError(f"{file}: {name} is a {type(found).__name__}; make it with @as_pipeline or ChatPipeline")
+    others = [f"{file}:{other}" for other, value in names.items() if isinstance(value, Pipeline)]
+    raise ModuleError(f"{file} defines no {name!r}" + (f"; did you mean {' or '.join(others)}?" if others else ""))
 
 
 def load_tools(file: StrPath) -> list[Any]:

@@ -13,10 +13,9 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from streamflow.jobs.errors import ConflictError
+from streamflow.errors import ConflictError
 from streamflow.jobs.rows import SCHEMA_VERSION, Reason
 from streamflow.llm.messages import Record
-from streamflow.llm.usage import Usage
 
 VERSION = 1
 _APPLICATION = int.from_bytes(b"sflw")
@@ -61,14 +60,6 @@ class JobNote(Struct):
     finished: bool = False
     revalidating: bool = False
     outputs: list[str] = []  # SHA-256 of each output file that may be replaced
-
-
-class Spend(Struct):
-    """The note "spend". `charged` counts against a budget, as does what was `reserved` when a job was killed."""
-
-    usage: Usage = Usage()
-    charged: float = 0.0
-    reserved: float = 0.0
 
 
 class Problem(Struct, frozen=True):

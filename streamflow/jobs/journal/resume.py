@@ -6,7 +6,7 @@ from uuid import uuid4
 from msgspec import Struct
 from msgspec.structs import replace
 
-from streamflow.jobs.errors import ConflictError
+from streamflow.errors import ConflictError
 from streamflow.jobs.journal.format import JobNote
 from streamflow.jobs.options import JobOptions
 

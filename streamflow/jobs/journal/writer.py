@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Raw, Struct
 
+from streamflow.jobs.budget import Spend
 from streamflow.jobs.errors import JobStoppedError, RecordError
-from streamflow.jobs.journal.format import JobNote, Problem, Spend, Status, encode_answer
+from streamflow.jobs.journal.format import JobNote, Problem, Status, encode_answer
 from streamflow.jobs.journal.matching import Saved
 from streamflow.jobs.journal.store import Group, Store
 from streamflow.jobs.rows import Outcome, Reason

@@ -8,8 +8,8 @@ from itertools import count, islice
 import msgspec
 from msgspec.structs import replace
 
+from streamflow.errors import ConflictError
 from streamflow.flow import Flow
-from streamflow.jobs.errors import ConflictError
 from streamflow.jobs.job import Job
 from streamflow.jobs.journal.format import Status, decode_record
 from streamflow.jobs.journal.matching import Saved
