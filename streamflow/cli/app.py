@@ -25,7 +25,8 @@ COMMANDS = {
 }
 
 
-def make_app() -> App:
+def make_app(chosen: str | None) -> App:
+    """The `chosen` command's help is its docstring. The others are listed by their summaries."""
     app = App(
         name="streamflow",
         help="Turn prompts into an ordered, validated dataset of model conversations.",
@@ -33,7 +34,7 @@ def make_app() -> App:
         version=_version,
     )
     for place, (name, summary) in enumerate(COMMANDS.items()):
-        app.command(f"streamflow.cli.{name}:{name}", name=name, help=summary, sort_key=place)
+        app.command(f"streamflow.cli.{name}:{name}", name, help=None if name == chosen else summary, sort_key=place)
     return app
 
 
@@ -44,7 +45,8 @@ def main() -> NoReturn:
 def run(arguments: list[str]) -> int:
     """Run one command line and return its exit code."""
     try:
-        function, bound, _ = make_app().parse_args(arguments, print_error=False, exit_on_error=False)
+        app = make_app(next(iter(arguments), None))
+        function, bound, _ = app.parse_args(arguments, print_error=False, exit_on_error=False)
         code = function(*bound.args, **bound.kwargs)
         if inspect.iscoroutine(code):
             import asyncio
