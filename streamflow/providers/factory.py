@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from typing import Any
 
 from streamflow.errors import ConfigError
-from streamflow.llm.model import Listener, ManagedModel, Model, Reply, Request
+from streamflow.llm.model import Listener, Load, ManagedModel, Model, Reply, Request
 from streamflow.providers.options import ModelOptions
 from streamflow.providers.presets import http_endpoints
 from streamflow.providers.stack import Stack, stack
@@ -33,6 +33,9 @@ class _Adapted(ManagedModel):
         if not isinstance(reply, Reply):
             raise ConfigError(f"{self.name}.complete must return a Reply, not {type(reply).__name__}")
         return reply
+
+    def load(self) -> Load:
+        return self.inner.load() if isinstance(self.inner, ManagedModel) else Load()
 
 
 def get_model(model: str | Model, **options: Any) -> ManagedModel:

@@ -60,16 +60,16 @@ class Codec(ABC):
 
     def encode(self, request: Request) -> bytes:
         """The JSON body of `request`."""
-        body = self.body(request)
-        if (routing := self.dialect.routing) is not None:
-            routing.apply(body, request, self.reuse if self.dialect.cache else None)
         try:
+            body = self.body(request)
+            if (routing := self.dialect.routing) is not None:
+                routing.apply(body, request, self.reuse if self.dialect.cache else None)
             return _encode(body)
         except UnicodeEncodeError:
             why = "the request holds a lone surrogate, which is not text"
             raise ProviderError(why, code="bad_request", status=400) from None
         except TypeError as error:
-            raise ConfigError(f"parameters and tools must be JSON values: {error}") from None
+            raise ConfigError(f"a parameter or tool is not JSON of the shape that the API takes: {error}") from None
 
     @abstractmethod
     def body(self, request: Request) -> Json:

@@ -1,42 +1,50 @@
 """Fits a user's JSON Schema to each provider's structured-output mode, on copies. The loop does the checking."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import Any, TypeVar
 
 import msgspec
 
 Schema = dict[str, Any]
+T = TypeVar("T")
 
 _NAMED = ("properties", "$defs", "definitions")
-_LISTED = ("anyOf", "allOf")
 _SHAPE = {*_NAMED, "$ref", "additionalProperties", "anyOf", "const", "enum", "items", "required", "type"}
 _NOTES = {"title", "description"}
 _BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "minItems", "maxItems"}
 _STRICT_KEYWORDS = _SHAPE | _NOTES | _BOUNDS | {"pattern"}
-_CLOSED_KEYWORDS = _SHAPE | _NOTES | {"allOf"}
-_TYPED = {"type", "$ref", "anyOf", "allOf", "enum", "const"}
+_CLOSED_KEYWORDS = _SHAPE | _NOTES
+_TYPED = {"type", "$ref", "anyOf", "enum", "const"}
 # Without one of these a schema would describe another shape, whereas without a bound it is only looser.
-_RESHAPING = {"oneOf", "prefixItems", "patternProperties", "if"}
+_RESHAPING = {"oneOf", "allOf", "prefixItems", "patternProperties", "if"}
 
 
+def _remembered(fit: Callable[[Schema], T]) -> Callable[[Schema], T]:
+    """Give `fit` a copy, and only once for each schema, since a job sends the same one with every row."""
+    by_text = lru_cache(maxsize=64)(lambda text: fit(msgspec.json.decode(text)))
+    return lambda schema: by_text(msgspec.json.encode(schema))
+
+
+@_remembered
 def openai_format(schema: Schema) -> Schema:
     """The name, schema and strictness that both OpenAI formats take. Strict mode refuses schemas outside its subset."""
     strict = schema.get("type") == "object" and "anyOf" not in schema and all(map(_is_strict, _walk(schema)))
     return {"name": "output", "schema": schema, "strict": strict}
 
 
+@_remembered
 def closed(schema: Schema) -> Schema | None:
     """`schema` as Anthropic takes it, with closed objects and its bounds moved into descriptions, if it can be so."""
     if not all(map(_can_close, _walk(schema))) or _is_recursive(schema):
         return None
-    copy: Schema = msgspec.json.decode(msgspec.json.encode(schema))
-    for node in _walk(copy):
+    for node in _walk(schema):
         extra = {key: node.pop(key) for key in list(node) if key not in _CLOSED_KEYWORDS}
         if bounds := {key: value for key, value in extra.items() if not key.startswith("$")}:
             node["description"] = f"{node.get('description', '')} {msgspec.json.encode(bounds).decode()}".lstrip()
         if _is_object(node):
             node["additionalProperties"] = False
-    return copy
+    return schema
 
 
 def instruction(schema: Schema) -> str:
@@ -50,9 +58,8 @@ def _walk(node: Any) -> Iterator[Any]:
         for key in _NAMED:
             for child in node.get(key, {}).values():
                 yield from _walk(child)
-        for key in _LISTED:
-            for child in node.get(key, ()):
-                yield from _walk(child)
+        for child in node.get("anyOf", ()):
+            yield from _walk(child)
         if "items" in node:
             yield from _walk(node["items"])
 
@@ -75,6 +82,10 @@ def _is_strict(node: Any) -> bool:
 
 def _can_close(node: Any) -> bool:
     if not isinstance(node, dict) or node.keys() & _RESHAPING or not node.keys() & _TYPED:
+        return False
+    if "anyOf" in node:
+        return not node.keys() & {"type", "properties"}
+    if any(isinstance(value, dict | list) for value in (node.get("const"), *node.get("enum", ()))):
         return False
     if not _is_object(node):
         return True

@@ -65,6 +65,8 @@ def test_anthropic_gets_closed_objects_and_no_bounds():
         record(a={"$ref": "#/$defs/A"}) | {"$defs": {"A": record(b={"$ref": "#/$defs/A"})}},
         record(a={"type": "object"}),
         record(a=TEXT) | {"additionalProperties": TEXT},
+        record(a={"type": "string", "anyOf": [{"const": "x"}]}),
+        record(a={"enum": [[1]]}),
     ],
 )
 def test_a_schema_that_anthropic_cannot_take_is_asked_for_in_words(schema):
