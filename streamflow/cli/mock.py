@@ -27,6 +27,5 @@ async def mock(*, behaviour: MockOptions) -> None:
             print(provider.url, flush=True)
             await interrupted.wait()
     stats = provider.stats
-    say(
-        f"{stats.requests:,} requests: {stats.answered:,} answered, {stats.throttled:,} throttled, {stats.failed:,} failed"
-    )
+    outcomes = f"{stats.answered:,} answered, {stats.throttled:,} throttled, {stats.failed:,} failed"
+    say(f"{stats.requests:,} requests: {outcomes}")
