@@ -36,6 +36,9 @@ class Account(Protocol):
     stall_timeout: float
     """Seconds that throttling or an outage may last, with no success, before the job stops."""
 
+    concurrency: int | None
+    """The most requests that each model may have in flight for this job, or None to leave that to the model."""
+
     draining: CancelToken
     """Cancelled when the job admits no more rows. A row that has paid for nothing stops waiting then."""
 

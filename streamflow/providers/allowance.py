@@ -10,7 +10,7 @@ _SPELLINGS = ("x-ratelimit-{part}-{unit}", "anthropic-ratelimit-{unit}-{part}")
 _UNITS = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0}
 _DURATION = re.compile(r"(\d+(?:\.\d+)?)(ms|s|m|h)")
 # Kept in hand, since requests do not reach the provider in just the order and at just the times that they left.
-_SPARE = 0.02
+_SPARE_SECONDS = 0.02
 
 
 class Allowance:
@@ -41,8 +41,9 @@ class Allowance:
                     return
                 if 0 <= remaining < limit < math.inf and 0 < reset < math.inf:
                     self.known, self._as_of = True, sent_at
-                    self._allowed = spent_then + remaining - limit * _SPARE
-                    self._rate = (limit - remaining) / reset
+                    # Some providers state a limit for a minute, and keep a bucket that holds a few seconds of it.
+                    self._rate = min((limit - remaining) / reset, limit / 60)
+                    self._allowed = spent_then + remaining - self._rate * _SPARE_SECONDS
 
     def ready_at(self, cost: float) -> float:
         """When `cost` more can be sent."""

@@ -20,7 +20,7 @@ from streamflow.providers.window import Window
 
 _TIMEOUTS = ("timeout", "idle_timeout")
 _BURST_SECONDS = 0.05
-# Looking for absent headers is the dearest step of a call, so an endpoint that has sent none is asked only so often.
+# Reading headers would be the dearest step of a call, so it is done only so often.
 _HEADER_CHECK_SECONDS = 0.1
 _FIRST_GUESS_OF_OUTPUT = 256.0
 _SPARE_ROWS = 16
@@ -45,7 +45,7 @@ class Gate:
         self.health = Health()
         self.throttle = Throttle()
         self.in_flight = self.queued = 0
-        self.held_until = self.succeeded_at = -math.inf
+        self.held_until = self.succeeded_at = self._refused_until = -math.inf
         self.trouble: ProviderError | None = None
         self._on_recovery = on_recovery
         self._clock = asyncio.get_running_loop().time
@@ -58,6 +58,7 @@ class Gate:
         self._sent = 0
         self._requests, self._tokens = Allowance("requests"), Allowance("tokens")
         self._headers_due = -math.inf
+        self._last_tokens = 0.0
         self._output = _FIRST_GUESS_OF_OUTPUT
 
     @property
@@ -142,7 +143,7 @@ class Gate:
         if error.disposition is Disposition.THROTTLE:
             self.trouble = error
             if hold := self.throttle.refused(number, self._sent, now, error.retry_after):
-                self.held_until = max(self.held_until, now + hold)
+                self._refused_until = max(self._refused_until, now + hold)
 
     def _recover(self) -> None:
         if not self.health.down:
@@ -155,21 +156,21 @@ class Gate:
 
     def _spend(self, request: Request, tokens: float) -> float:
         """Count a request against the announced limits, and hold the next one back if they are used up."""
-        self._requests.spent = self._sent
         if self._tokens.known:
-            tokens = tokens or self._estimate(request)
-            self._tokens.spent += tokens
-        self.held_until = max(self.held_until, self._requests.ready_at(1), self._tokens.ready_at(tokens))
+            self._last_tokens = tokens or self._estimate(request)
+            self._tokens.spent += self._last_tokens
+        self._hold()
         return self._tokens.spent
 
     def _read(self, headers: Mapping[str, str], number: int, sent_at: float, spent: float) -> None:
         self._requests.read(headers, sent_at, number)
         self._tokens.read(headers, sent_at, spent)
+        self._hold()
+        self._headers_due = self._clock() + _HEADER_CHECK_SECONDS
+
+    def _hold(self) -> None:
         self._requests.spent = self._sent
-        now = self._clock()
-        ready_at = max(self._requests.ready_at(1), self._tokens.ready_at(0))
-        self.held_until = max(self.held_until, ready_at)
-        self._headers_due = now + _HEADER_CHECK_SECONDS
+        self.held_until = max(self._refused_until, self._requests.ready_at(1), self._tokens.ready_at(self._last_tokens))
 
     def _settle(self, charged: float, usage: Usage | None) -> None:
         if usage is None:

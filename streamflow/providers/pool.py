@@ -7,7 +7,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+from streamflow.flow import ConcurrencyLimiter
 from streamflow.llm.model import Load, ManagedModel, Request
+from streamflow.llm.usage import Account
 from streamflow.providers.gate import Gate
 from streamflow.providers.options import ModelOptions
 from streamflow.providers.prices import Price
@@ -32,6 +34,7 @@ class Pool:
         self._turn = asyncio.Lock()
         self._recovered = asyncio.Event()
         self._in_line = 0
+        self._slots: dict[tuple[int, int], ConcurrencyLimiter] = {}
         files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         self._ceiling = _MOST_IN_FLIGHT * len(endpoints)
         if files != resource.RLIM_INFINITY:
@@ -43,6 +46,13 @@ class Pool:
     @property
     def is_down(self) -> bool:
         return all(gate.health.down for gate in self.gates)
+
+    def slots(self, account: Account | None) -> ConcurrencyLimiter | None:
+        """What holds a job to its fixed concurrency, though it admits extra rows while some are in back-off."""
+        if account is None or account.concurrency is None:
+            return None
+        key = id(account), account.concurrency
+        return self._slots.get(key) or self._slots.setdefault(key, ConcurrencyLimiter(account.concurrency))
 
     def free(self) -> Gate | None:
         """The gate for a request that need not wait for anything."""

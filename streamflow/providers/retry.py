@@ -1,7 +1,8 @@
 """One call's attempts: which failures count against it, how long it waits, and when it gives up."""
 
 import asyncio
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, AsyncExitStack, contextmanager, nullcontext, suppress
 
 from streamflow.errors import Disposition
 from streamflow.flow import Backoff
@@ -12,13 +13,14 @@ from streamflow.llm.usage import Meter
 from streamflow.providers.gate import Gate
 from streamflow.providers.pool import OUTAGE, RATE_LIMIT, RETRY, Pool
 
-_BACKOFF = Backoff()
+_BACKOFF = Backoff(0.2, 4.0)
 _FREE_RECONNECTS = 5
 # Outside a job somebody is waiting for the answer, and would rather have the error than a longer wait.
 _LONGEST_WAIT = 120.0
 # The Responses API takes no smaller cap.
 _CANARY = Request((UserMessage("Say OK."),), parameters={"max_tokens": 16})
 _CANARY_TRIES = 3
+_MOMENT = 0.25
 _NAP = 1.0
 
 
@@ -37,18 +39,23 @@ class Call:
         self._request = request
         self._listen = listen
         self._meter = meter
-        self._account = meter and meter.account
-        self._began = pool.clock()
+        self._account = None if meter is None else meter.account
+        self._troubled_at = pool.clock()
         self._failures = self._refusals = self._reconnects = 0
 
     async def finish(self) -> Reply:
+        slots = self._pool.slots(self._account)
         while True:
-            with self._abortable():
-                gate, tokens = await self._pool.admit(self._request, self._check, patient=self._account is not None)
-            try:
-                return await gate.complete(self._request, self._listen, self._meter, tokens)
-            except ProviderError as error:
-                await self.recover(gate, error)
+            async with AsyncExitStack() as held:
+                with self._abortable():
+                    if slots is not None:
+                        await held.enter_async_context(slots)
+                    gate, tokens = await self._pool.admit(self._request, self._check, patient=self._account is not None)
+                try:
+                    return await gate.complete(self._request, self._listen, self._meter, tokens)
+                except ProviderError as error:
+                    failure = error
+            await self.recover(gate, failure)
 
     async def recover(self, gate: Gate, error: ProviderError) -> None:
         """Return when it is time for another attempt, or raise."""
@@ -78,10 +85,12 @@ class Call:
         await self._wait(error, 0.0 if elsewhere else delay, RATE_LIMIT if gate.is_paced else RETRY)
 
     async def _after_failure_in_job(self, gate: Gate, error: ProviderError) -> None:
-        health, failed_at = gate.health, self._pool.clock()
+        health, now = gate.health, self._pool.clock()
         outages = health.outages
-        if health.is_suspect(gate.in_flight):
-            await self._examine(gate, error, failed_at, only_if_suspect=True)
+        if self._failures >= self._max_retries and error.code != "connect":
+            await self._examine(gate, error, since=self._troubled_at if self._failures else now)
+        elif health.is_suspect(gate.in_flight):
+            await self._examine(gate, error, since=now)
         if health.down or health.outages != outages:
             self._failures = 0
             await self._retry(error, excused=True)
@@ -90,35 +99,17 @@ class Call:
             self._pool.retries += 1
             await self._wait(error, _BACKOFF.delay(self._refusals), RETRY)
         else:
-            if self._max_retries:
-                await self._retry(error, excused=False)
-            else:
-                await self._sleep(_BACKOFF.delay(1), RETRY)
-            if self._failures == self._max_retries:
-                await self._examine(gate, error, failed_at, only_if_suspect=False)
-            if health.down or health.outages != outages:
-                self._failures = 0
-                if not self._max_retries:
-                    await self._retry(error, excused=True)
-            elif not self._max_retries:
-                raise error
+            self._troubled_at = now
+            await self._retry(error, excused=False)
 
-    async def _examine(self, gate: Gate, error: ProviderError, since: float, *, only_if_suspect: bool) -> None:
-        """Set the endpoint aside, unless a request that was sent after `since` gets an answer."""
+    async def _examine(self, gate: Gate, error: ProviderError, since: float) -> None:
+        """Set the endpoint aside, unless a request that was sent after `since` gets a proper answer."""
         health, was_down = gate.health, gate.health.down
-        self._pool.waiting[OUTAGE] += 1
-        try:
-            with self._abortable():
-                await health.checking.acquire()
-        finally:
-            self._pool.waiting[OUTAGE] -= 1
-        try:
-            settled = health.proven_at >= since or health.down != was_down
-            if not settled and (health.is_suspect(gate.in_flight) or not only_if_suspect):
-                if error.code == "connect" or not await self._canary_lives(gate):
-                    health.set_aside(self._pool.clock())
-        finally:
-            health.checking.release()
+        with self._waiting(OUTAGE):
+            async with health.checking:
+                if health.proven_at < since and health.down == was_down:
+                    if error.code == "connect" or not await self._is_alive(gate, since):
+                        health.set_aside(self._pool.clock())
         if self._pool.is_down and not any(other.health.answered for other in self._pool.gates):
             raise ProviderError(
                 f"{error}. It has never answered: check the URL, and that the server is running",
@@ -126,18 +117,25 @@ class Call:
                 code="unreachable",
             ) from None
 
-    async def _canary_lives(self, gate: Gate) -> bool:
-        began = self._pool.clock()
-        if gate.health.down and began - gate.health.checked_at < _NAP / 4:
-            return False
-        for _ in range(1 if gate.health.down else _CANARY_TRIES):
-            with suppress(ProviderError):
-                # A meter of its own charges the canary to the job, and to no row.
-                await gate.complete(_CANARY, None, Meter(self._account), 0.0)
-            gate.health.checked_at = self._pool.clock()
-            if gate.health.proven_at >= began:
-                return True
-        return False
+    async def _is_alive(self, gate: Gate, since: float) -> bool:
+        health = gate.health
+        if health.down:
+            if self._pool.clock() - health.checked_at >= _MOMENT:
+                await self._send_canary(gate)
+            return not health.down
+        if gate.in_flight and not health.is_suspect(gate.in_flight):
+            await asyncio.sleep(_MOMENT)  # other rows may answer the question for free
+        for _ in range(_CANARY_TRIES):
+            if health.proven_at < since:
+                async with self._pool.slots(self._account) or nullcontext():
+                    await self._send_canary(gate)
+        return health.proven_at >= since
+
+    async def _send_canary(self, gate: Gate) -> None:
+        with suppress(ProviderError):
+            # A meter of its own charges the canary to the job, and to no row.
+            await gate.complete(_CANARY, None, Meter(self._account), 0.0)
+        gate.health.checked_at = self._pool.clock()
 
     async def _retry(self, error: ProviderError, *, excused: bool) -> None:
         delay = 0.0
@@ -155,19 +153,12 @@ class Call:
     async def _wait(self, error: ProviderError, delay: float, reason: str) -> None:
         if self._listen is not None:
             self._listen.retried(error, delay)
-        await self._sleep(delay, reason)
-
-    async def _sleep(self, delay: float, reason: str) -> None:
         self._check(0.0)
-        self._pool.waiting[reason] += 1
-        try:
-            with self._abortable():
-                while delay > 0:
-                    await asyncio.sleep(min(delay, _NAP))
-                    delay -= _NAP
-                    self._check(0.0)
-        finally:
-            self._pool.waiting[reason] -= 1
+        with self._waiting(reason):
+            while delay > 0:
+                await asyncio.sleep(min(delay, _NAP))
+                delay -= _NAP
+                self._check(0.0)
 
     def _check(self, delay: float) -> None:
         """Raise if this call has waited long enough, or outside a job, if `delay` more would be too long."""
@@ -178,10 +169,19 @@ class Call:
                 why = f"the provider's rate limit allows no request for {delay:.0f} s"
                 raise ProviderError(why, disposition=Disposition.THROTTLE, code="rate_limit", retry_after=delay)
             return
-        waited = self._pool.clock() - max(self._began, *(gate.succeeded_at for gate in gates))
+        waited = self._pool.clock() - max(self._troubled_at, *(gate.succeeded_at for gate in gates))
         if waited >= self._account.stall_timeout and (trouble or not any(gate.in_flight for gate in gates)):
             why = trouble or "the provider's rate limit is used up"
             raise StalledError(f"no request has succeeded for {waited:.0f} s (--stall-timeout allows more): {why}")
+
+    @contextmanager
+    def _waiting(self, reason: str) -> Iterator[None]:
+        self._pool.waiting[reason] += 1
+        try:
+            with self._abortable():
+                yield
+        finally:
+            self._pool.waiting[reason] -= 1
 
     def _abortable(self) -> AbstractContextManager[None, None]:
         if self._meter is None or self._account is None or self._meter.usage is not None:

@@ -49,13 +49,18 @@ class Stack(ManagedModel):
         if (pool := self._pool) is None:
             raise ConfigError(f"{self.name} is not open: call it inside `async with model:`")
         meter = current_meter.get()
-        if (gate := pool.free()) is None:
+        slots = None if meter is None else pool.slots(meter.account)
+        if (gate := pool.free()) is None or (slots is not None and not slots.try_acquire()):
             return await Call(pool, self.options.max_retries, request, listen, meter).finish()
         try:
             return await gate.complete(request, listen, meter, 0.0)
         except ProviderError as error:
-            call = Call(pool, self.options.max_retries, request, listen, meter)
-            await call.recover(gate, error)
+            failure = error
+        finally:
+            if slots is not None:
+                slots.release()
+        call = Call(pool, self.options.max_retries, request, listen, meter)
+        await call.recover(gate, failure)
         return await call.finish()
 
     def load(self) -> Load:

@@ -13,7 +13,8 @@ _MARGIN = 0.97
 _LOWEST_RATE = 0.2
 _BLIND_RATE = 8.0
 _FEWEST_ACCEPTED = 10
-_AGREEMENT = 1.25
+_AGREEMENT = 1.4
+_STILL_RISING = 1.08
 # The seconds in which the pace about doubles.
 _QUICKEST_CLIMB = 2.0
 _SLOWEST_CLIMB = 64.0
@@ -22,10 +23,11 @@ _BURST_SECONDS = 0.05
 _TICK = 0.05
 _SOLID = 3  # refusals in one episode
 # Refusals that go on however slowly we send are about something else, such as a gateway's busy upstream.
-_FUTILE_EPISODES = 3
+_FUTILE_EPISODES = 5
+_BRIEF_EPISODE = 20  # requests
 _MOST_TOLERATED = 0.5
 _TOLERATED_RUN = 12
-_HOLD = Backoff(0.25, 8.0)
+_HOLD = Backoff(0.25, 4.0)
 
 
 class Throttle:
@@ -44,7 +46,7 @@ class Throttle:
         self._shortest_span = 0.0
         self._last_sent = self._accepted = self._newly_accepted = self._refusals = self._blind_episodes = 0
         self._total = self._futile = 0
-        self._futile_from = (0, 0)
+        self._futile_from = (0, 0, 0.0)
         self._tolerated = self._excess = 0.0
         self._last_refused = 0
 
@@ -77,8 +79,7 @@ class Throttle:
         else:
             span = max(self._episode_at - self._measured_from, self._shortest_span)
             self._estimate = max(self._accepted / span, _LOWEST_RATE)
-            confirmed = 1 / _AGREEMENT < self._estimate / self._former_estimate < _AGREEMENT
-            self._climb = min(self._former_climb * 2, _SLOWEST_CLIMB) if confirmed else _QUICKEST_CLIMB
+            self._climb = self._next_climb(self._estimate / self._former_estimate)
         self._resumed_at = max(self._resumed_at, now + hold)
         self.limiter = self.limiter or RateLimiter(self._estimate)
         self._pace(self.limiter, self._estimate * _MARGIN)
@@ -105,16 +106,17 @@ class Throttle:
 
     def _is_futile(self, sent: int, now: float) -> bool:
         """Whether episodes keep coming while the pace is below the estimate. If so, tolerate that share of refusals."""
-        if self._growth(now) > 1:
-            self._futile = 0
+        if self._growth(now) > _STILL_RISING and sent - self._last_sent > _BRIEF_EPISODE:
+            self._futile = max(0, self._futile - 2)
             self._tolerated /= 2
         elif self._newly_accepted > 0:
             if not self._futile:
-                self._futile_from = (self._total, sent)
+                self._futile_from = (self._total, sent, self._estimate)
             self._futile += 1
         if self._futile <= _FUTILE_EPISODES:
             return False
-        refused, since = self._futile_from
+        refused, since, estimate = self._futile_from
+        self._estimate = max(self._estimate, estimate)
         self._tolerated = min(2 * (self._total - refused) / (sent - since), _MOST_TOLERATED)
         self._futile, self._excess = 0, 0.0
         self._climb, self._resumed_at = _QUICKEST_CLIMB, now - _QUICKEST_CLIMB
@@ -127,8 +129,14 @@ class Throttle:
         self._last_refused = max(number, self._last_refused)
         return self._excess <= _TOLERATED_RUN
 
+    def _next_climb(self, change: float) -> float:
+        if not 1 / _AGREEMENT < change < _AGREEMENT:
+            return _QUICKEST_CLIMB
+        return self._former_climb if change > _STILL_RISING else min(self._former_climb * 2, _SLOWEST_CLIMB)
+
     def _growth(self, now: float) -> float:
-        return _MARGIN + (max(0.0, now - self._resumed_at) / self._climb) ** 3
+        progress = max(0.0, now - self._resumed_at) / self._climb
+        return _MARGIN + progress / 2 + progress**3
 
     @staticmethod
     def _pace(limiter: RateLimiter, rate: float) -> None:

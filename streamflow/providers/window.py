@@ -10,6 +10,8 @@ import math
 
 _START = 16
 _GAIN = 3.0
+_QUEUED_GAIN = 2.25
+_LEAST_GAIN = 1.25
 _NEARLY_FULL = 0.75
 _FEWEST_SAMPLES = 4
 # Anything quicker is timed as this, since below it our own event loop is the queue, and a longer one does no harm.
@@ -56,10 +58,7 @@ class Window:
         if self._began == -math.inf:
             # The first burst may have queued behind its own first reply, so it shows only what to compare with.
             self._base, self._drained_at = quick, now
-            spread = quick * self._timeout / _SLOW_REQUEST
-            self._begin(
-                self.size * _GAIN if quick * self.size * _GAIN < min(spread, self._timeout / 4) else self.size, now
-            )
+            self._begin(self.size * (_GAIN if quick * self.size * _GAIN < self._timeout / 2 else 1), now)
             return
         if quick < self._base or (self._draining and level <= self.size):
             self._base = quick
@@ -69,11 +68,14 @@ class Window:
         served = level * self._service / latency
         self._rounds += 1
         due = self._rounds >= _DRAIN_ROUNDS and now - self._drained_at >= _DRAIN_SECONDS
-        sudden = served * _GAIN < level * 0.6
+        sudden = served * _QUEUED_GAIN < level * 0.5
         self._draining = not self._draining and served < level * 0.75 and (due or sudden)
         if self._draining:
             self._rounds, self._drained_at = 0, now
-        self._begin(served * (_DRAIN_LEVEL if self._draining else _GAIN), now)
+        # A full window makes a request take `gain` times as long, which must stay well inside the timeout.
+        gain = _GAIN if served > level * 0.9 else _QUEUED_GAIN
+        gain = max(_LEAST_GAIN, min(gain, self._timeout / 2 / self._service))
+        self._begin(served * (_DRAIN_LEVEL if self._draining else gain), now)
 
     def _begin(self, size: float, now: float) -> None:
         self.size = max(1, min(int(size), self._ceiling))
