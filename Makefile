@@ -1,0 +1,39 @@
+# Each target sets up what it needs in a virtual environment.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# Names the benchmarks to run, as in `make bench BENCH=flow`.
+BENCH ?= jobs
+
+.PHONY: demo test test-all lint bench docs
+
+demo: $(VENV)/.local
+	$(BIN)/streamflow generate examples/prompts.jsonl -o build/demo.jsonl --overwrite \
+		--model local:HuggingFaceTB/SmolLM2-135M-Instruct --max-tokens 200 --param temperature=0
+	$(BIN)/streamflow inspect build/demo.jsonl --row 0
+
+test: $(VENV)/.test
+	$(BIN)/pytest -q -n 3
+
+# The tests that need outside programs, large extras or a long time. `.ci/run` shows how to install the programs.
+test-all: $(VENV)/.dev
+	$(BIN)/pytest -q -m full
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.dev
+	for name in $(BENCH); do $(BIN)/python -m benchmarks.$$name || exit; done
+
+docs: $(VENV)/.test
+	$(BIN)/python -m tests.docs.reference
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.local $(VENV)/.test $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@

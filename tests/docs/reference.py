@@ -1,0 +1,59 @@
+"""Writes the reference pages from the code. Run it with `make docs`."""
+
+import inspect
+import re
+from io import StringIO
+from pathlib import Path
+
+from rich.console import Console
+
+import streamflow
+from streamflow.cli.app import COMMANDS, make_app
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def cli():
+    parts = ["# Command reference\n\nThis is each command's `--help`.\n"]
+    for name in COMMANDS:
+        console = Console(file=StringIO(), width=110, color_system=None)
+        app = make_app(name)
+        app.help_formatter = "plain"
+        app.help_print([name], console=console)
+        text = "\n".join(line.rstrip() for line in console.file.getvalue().strip().splitlines())
+        parts.append(f"## streamflow {name}\n\n```text\n{text}\n```\n")
+    return "\n".join(parts)
+
+
+def api():
+    parts = ["# API reference\n\nThese names import from `streamflow`. The topic pages show them in use.\n"]
+    for name in sorted(streamflow.__all__, key=str.lower):
+        value = getattr(streamflow, name)
+        parts.append(f"## {name}\n\n{_described(name, value)}")
+        if inspect.isclass(value):
+            methods = [(key, each) for key, each in vars(value).items() if inspect.isfunction(each) and each.__doc__]
+            parts += [_described(f"{name}.{key}", each) for key, each in methods if not key.startswith("_")]
+    return "\n".join(parts)
+
+
+def _described(name, value):
+    """Names and simple defaults only, which read the same on every Python."""
+    try:
+        given = [each for each in inspect.signature(value).parameters.values() if each.name not in ("self", "cls")]
+    except ValueError:
+        given = []
+    plain = [each.replace(annotation=each.empty, default=_simple(each.default)) for each in given]
+    signature = re.sub(r"\bEllipsis\b", "...", str(inspect.Signature(plain, __validate_parameters__=False)))
+    prefix = "await " if inspect.iscoroutinefunction(value) else ""
+    return f"`{prefix}{name}{signature}`\n\n{inspect.cleandoc(value.__doc__ or '')}".rstrip() + "\n"
+
+
+def _simple(default):
+    return default if default is inspect.Parameter.empty or isinstance(default, str | int | float | None) else ...
+
+
+PAGES = {"cli.md": cli, "api.md": api}
+
+if __name__ == "__main__":
+    for file, write in PAGES.items():
+        (DOCS / file).write_text(write())
