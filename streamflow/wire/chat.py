@@ -5,11 +5,11 @@ import zlib
 from typing import Any
 
 from streamflow.llm.messages import AssistantMessage, SystemMessage, ToolMessage
-from streamflow.llm.model import Listener, ProviderTool, Reply, Request
+from streamflow.llm.model import ProviderTool, Request
 from streamflow.wire import chat_reply, schemas
 from streamflow.wire.cache import mark_last, mark_message
 from streamflow.wire.chat_stream import ChatStream
-from streamflow.wire.codec import Codec, Dialect, Headers, Json, replayable_arguments
+from streamflow.wire.codec import Codec, Dialect, Json, replayable_arguments
 
 _FOREIGN_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
@@ -17,6 +17,8 @@ _FOREIGN_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_va
 class ChatCodec(Codec):
     format = chat_reply.FORMAT
     path = "chat/completions"
+    read = staticmethod(chat_reply.read)
+    reader = ChatStream
 
     def __init__(self, model: str, dialect: Dialect | None = None) -> None:
         super().__init__(model, dialect)
@@ -54,12 +56,6 @@ class ChatCodec(Codec):
             if dialect.nested_effort and "reasoning_effort" in body:
                 body.setdefault("reasoning", {"effort": body.pop("reasoning_effort")})
         return body
-
-    def decode(self, body: bytes, request: Request, headers: Headers = None) -> Reply:
-        return chat_reply.decode(body, request, self.dialect.vendor, headers)
-
-    def stream(self, request: Request, listen: Listener | None = None, headers: Headers = None) -> ChatStream:
-        return ChatStream(self, request, listen, headers)
 
     def _assistant(self, message: AssistantMessage) -> Json:
         kept = self.replayed(message) or {}

@@ -8,8 +8,8 @@ from msgspec import Struct
 from streamflow.llm.messages import AssistantMessage, FunctionCall, Opaque, ToolCall
 from streamflow.llm.model import ProviderTool, Reply, Request, StopReason, ToolSpec
 from streamflow.llm.usage import Usage
-from streamflow.wire.codec import Headers, Json, arguments_text, new_call_id, request_id, stop_with_calls
-from streamflow.wire.errors import UNREADABLE, incomplete, reported, unreadable
+from streamflow.wire.codec import Exchange, Identified, Json, arguments_text, new_call_id
+from streamflow.wire.errors import incomplete, reported
 from streamflow.wire.think import split_thinking
 
 FORMAT = "chat"
@@ -103,14 +103,10 @@ class _Choice(Struct, gc=False):
     error: Any = None
 
 
-class Envelope(Struct, gc=False):
+class Envelope(Identified, gc=False):
     """What a completion and a chunk share. An old vLLM's errors are flat, and so have a `message` here."""
 
-    id: str | None = None
-    model: str | None = None
     usage: Counts | None = None
-    provider: str | None = None
-    error: Any = None
     message: Any = None
     code: Any = None
 
@@ -125,34 +121,22 @@ class _Completion(Envelope, gc=False):
 _decode = msgspec.json.Decoder(_Completion, strict=False).decode
 
 
-def decode(body: bytes, request: Request, vendor: str | None, headers: Headers) -> Reply:
-    try:
-        completion = _decode(body)
-    except UNREADABLE as error:
-        raise unreadable(error, body) from None
+def read(body: bytes, exchange: Exchange) -> Reply:
+    completion = _decode(body)
     usage = completion.usage.usage() if completion.usage else None
     if not completion.choices:
         if failure := completion.failure():
-            raise reported(failure, request, usage)
+            raise reported(failure, exchange.request, usage)
         raise incomplete("the reply has no choices", usage)
     choice = completion.choices[0]
     if failure := completion.error or choice.error:
-        raise reported(failure, request, usage)
+        raise reported(failure, exchange.request, usage)
     if choice.message is None and choice.finish_reason in (None, "stop"):
         raise incomplete("the reply has no message", usage)
-    return assemble(choice.message or Said(), choice.finish_reason, completion, usage, request, vendor, headers, body)
+    return assemble(choice.message or Said(), choice.finish_reason, completion, usage, exchange)
 
 
-def assemble(
-    said: Said,
-    finish: str | None,
-    envelope: Envelope,
-    usage: Usage | None,
-    request: Request,
-    vendor: str | None,
-    headers: Headers,
-    body: bytes | None = None,
-) -> Reply:
+def assemble(said: Said, finish: str | None, envelope: Envelope, usage: Usage | None, exchange: Exchange) -> Reply:
     """The reply for a whole message, plain or put together from a stream."""
     stop: StopReason | None = "stop"
     if finish and finish != "stop":
@@ -175,17 +159,9 @@ def assemble(
     if said.refusal:
         content, stop = content or said.refusal, "refusal"
 
-    calls: tuple[ToolCall, ...] = ()
-    vendor_calls: tuple[ToolCall, ...] = ()
-    if said.tool_calls or said.function_call:
-        calls, vendor_calls = _calls(said, kept, request)
-        if calls:
-            stop = stop_with_calls(stop, request, usage)
+    calls, vendor_calls = _calls(said, kept, exchange.request) if said.tool_calls or said.function_call else ((), ())
     message = AssistantMessage(content or None, thinking or None, calls, Opaque(FORMAT, kept) if kept else None)
-    ident = request_id(headers, envelope.id)
-    return Reply(
-        message, stop, usage, envelope.model or None, envelope.provider or vendor, ident, vendor_calls, body, headers
-    )
+    return exchange.reply(message, stop, usage, envelope, vendor_calls)
 
 
 def split_parts(parts: list[Part]) -> tuple[str, str]:

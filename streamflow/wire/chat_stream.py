@@ -5,11 +5,11 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from streamflow.llm.model import Listener, Reply, Request
+from streamflow.llm.model import Listener, Reply
 from streamflow.llm.usage import Usage
 from streamflow.wire.chat_reply import Call, Counts, Envelope, Function, Part, Said, assemble, details_text, split_parts
-from streamflow.wire.codec import Codec, Headers, Json, Stream, arguments_text
-from streamflow.wire.errors import incomplete, reported, truncated
+from streamflow.wire.codec import Exchange, Json, Stream, arguments_text
+from streamflow.wire.errors import incomplete, truncated
 
 
 class _Choice(Struct, gc=False):
@@ -38,8 +38,8 @@ class _OpenCall(Struct):
 class ChatStream(Stream[_Chunk]):
     decoder = msgspec.json.Decoder(_Chunk, strict=False)
 
-    def __init__(self, codec: Codec, request: Request, listen: Listener | None, headers: Headers) -> None:
-        super().__init__(codec, request, listen, headers)
+    def __init__(self, exchange: Exchange, listen: Listener | None) -> None:
+        super().__init__(exchange, listen)
         self._envelope = Envelope()
         self._counts: Counts | None = None
         self._finish: str | None = None
@@ -112,18 +112,17 @@ class ChatStream(Stream[_Chunk]):
             [detail | {_text_field(detail): "".join(pieces)} if pieces else detail for detail, pieces in self._details],
             extra_content=self._extra_content,
         )
-        vendor = self.codec.dialect.vendor
-        return assemble(said, self._finish, self._envelope, self.usage, self.request, vendor, self.headers)
+        return assemble(said, self._finish, self._envelope, self.usage, self.exchange)
 
     def _take_news(self, chunk: _Chunk) -> None:
         # Some servers repeat the usage as it grows, so the last counts.
         self._counts = chunk.usage or (chunk.x_groq.usage if chunk.x_groq else None) or self._counts
         if failure := chunk.error if chunk.choices else chunk.failure():
-            raise reported(failure, self.request, self.usage)
+            raise self.failure(failure)
 
     def _take_end(self, choice: _Choice) -> None:
         if choice.error:
-            raise reported(choice.error, self.request, self.usage)
+            raise self.failure(choice.error)
         if self._finish is None or choice.finish_reason != "stop":  # a closing "stop" undoes no earlier reason
             self._finish = choice.finish_reason
 

@@ -14,7 +14,7 @@ from streamflow.llm.messages import AssistantMessage, ToolCall
 from streamflow.llm.model import Listener, Reply, Request, StopReason
 from streamflow.llm.usage import Usage
 from streamflow.wire.cache import Reuse
-from streamflow.wire.errors import MAX_REPLY_BYTES, UNREADABLE, too_large, unreadable
+from streamflow.wire.errors import MAX_REPLY_BYTES, UNREADABLE, reported, too_large, unreadable
 from streamflow.wire.routing import Routing
 from streamflow.wire.sse import Framer
 from streamflow.wire.think import LiveThinking
@@ -46,12 +46,47 @@ class Dialect(Struct, frozen=True, kw_only=True):
     needs_signature: bool = False  # wants a thought signature on every message with tool calls
 
 
+class Identified(Struct, gc=False):
+    """What a reply has in every format. A gateway names the `provider` that it chose."""
+
+    id: str | None = None
+    model: str | None = None
+    provider: str | None = None
+    error: Any = None
+
+
+class Exchange(Struct, gc=False):
+    """What is known of a reply before it is read. A stream has no `body`."""
+
+    request: Request
+    vendor: str | None
+    headers: Headers
+    body: bytes | None = None
+
+    def reply(
+        self,
+        message: AssistantMessage,
+        stop: StopReason,
+        usage: Usage | None,
+        envelope: Identified,
+        vendor_calls: tuple[ToolCall, ...],
+    ) -> Reply:
+        if message.tool_calls and stop == "stop":
+            # Some servers close a call that was cut at the cap, and report it whole.
+            stop = "length" if reached_cap(self.request, usage) else "tool_calls"
+        headers, provider = self.headers, envelope.provider or self.vendor
+        ident = (headers and (headers.get("x-request-id") or headers.get("request-id"))) or envelope.id or None
+        return Reply(message, stop, usage, envelope.model or None, provider, ident, vendor_calls, self.body, headers)
+
+
 class Codec(ABC):
     """Turns requests into bodies and bodies into replies. It needs no transport, and never changes a request."""
 
     format: ClassVar[str]
     path: ClassVar[str]
     headers: ClassVar[Mapping[str, str]] = {}
+    read: ClassVar["staticmethod[[bytes, Exchange], Reply]"]
+    reader: ClassVar[type["Stream[Any]"]]
 
     def __init__(self, model: str, dialect: Dialect | None = None) -> None:
         self.model = model
@@ -75,13 +110,16 @@ class Codec(ABC):
     def body(self, request: Request) -> Json:
         """The body, before routing. Its values may be shared with `request`."""
 
-    @abstractmethod
     def decode(self, body: bytes, request: Request, headers: Headers = None) -> Reply:
         """Read a plain reply, raising a `ProviderError` unless it holds a whole answer."""
+        try:
+            return self.read(body, Exchange(request, self.dialect.vendor, headers, body))
+        except UNREADABLE as error:
+            raise unreadable(error, body) from None
 
-    @abstractmethod
     def stream(self, request: Request, listen: Listener | None = None, headers: Headers = None) -> "Stream[Any]":
         """A reader for one streamed reply."""
+        return self.reader(Exchange(request, self.dialect.vendor, headers), listen)
 
     def replayed(self, message: AssistantMessage) -> Any:
         """The opaque fields that this format left on `message`, if they are to be sent back."""
@@ -94,11 +132,9 @@ class Stream(ABC, Generic[Event]):
 
     decoder: msgspec.json.Decoder[Event]
 
-    def __init__(self, codec: Codec, request: Request, listen: Listener | None, headers: Headers) -> None:
-        self.codec = codec
-        self.request = request
+    def __init__(self, exchange: Exchange, listen: Listener | None) -> None:
+        self.exchange = exchange
         self.listen = listen
-        self.headers = headers
         self.done = False
         """Whether the provider has said that nothing more follows."""
         self._framer = Framer()
@@ -154,6 +190,10 @@ class Stream(ABC, Generic[Event]):
                 return
         self.listen.chunk(at, text, thinking)
 
+    def failure(self, error: Any) -> ProviderError:
+        """The error for one that the provider sent as an event."""
+        return reported(error, self.exchange.request, self.usage)
+
     @property
     @abstractmethod
     def usage(self) -> Usage | None:
@@ -168,11 +208,6 @@ class Stream(ABC, Generic[Event]):
 
     @abstractmethod
     def reply(self) -> Reply: ...
-
-
-def request_id(headers: Headers, reply_id: str | None) -> str | None:
-    """The id that the provider's support would ask for."""
-    return (headers and (headers.get("x-request-id") or headers.get("request-id"))) or reply_id or None
 
 
 def new_call_id() -> str:
@@ -206,10 +241,3 @@ def reached_cap(request: Request, usage: Usage | None) -> bool:
     used = usage.completion_tokens if usage else None
     caps = (request.parameters.get(name) for name in _CAPS)
     return used is not None and any(isinstance(cap, int) and 0 < cap <= used for cap in caps)
-
-
-def stop_with_calls(stop: StopReason, request: Request, usage: Usage | None) -> StopReason:
-    """Why a reply with tool calls ended. Some servers close a call that was cut at the cap, and report it whole."""
-    if stop != "stop":
-        return stop
-    return "length" if reached_cap(request, usage) else "tool_calls"

@@ -6,10 +6,10 @@ from typing import ClassVar
 
 from streamflow.errors import ConfigError
 from streamflow.llm.messages import AssistantMessage, ImagePart, Message, SystemMessage, TextPart, ToolMessage
-from streamflow.llm.model import Listener, ProviderTool, Reply, Request
+from streamflow.llm.model import ProviderTool, Request
 from streamflow.wire import messages_reply, schemas
 from streamflow.wire.cache import mark_last, mark_message
-from streamflow.wire.codec import Codec, Headers, Json, arguments_object
+from streamflow.wire.codec import Codec, Json, arguments_object
 
 _DEFAULT_MAX_TOKENS = 16384  # the format has no default of its own
 _LEAST_BUDGET = 1024
@@ -25,6 +25,8 @@ class MessagesCodec(Codec):
     format = messages_reply.FORMAT
     path = "messages"
     headers: ClassVar[Mapping[str, str]] = {"anthropic-version": "2023-06-01"}
+    read = staticmethod(messages_reply.read)
+    reader = messages_reply.MessagesStream
 
     def body(self, request: Request) -> Json:
         system: list[Json] = []
@@ -72,14 +74,6 @@ class MessagesCodec(Codec):
         if config:
             body["output_config"] = config | (body.get("output_config") or {})
         return body
-
-    def decode(self, body: bytes, request: Request, headers: Headers = None) -> Reply:
-        return messages_reply.decode(body, request, self.dialect.vendor, headers)
-
-    def stream(
-        self, request: Request, listen: Listener | None = None, headers: Headers = None
-    ) -> messages_reply.MessagesStream:
-        return messages_reply.MessagesStream(self, request, listen, headers)
 
     def _blocks(self, message: Message) -> list[Json]:
         if isinstance(message, AssistantMessage):

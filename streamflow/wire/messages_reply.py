@@ -7,21 +7,19 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from streamflow.llm.messages import AssistantMessage, FunctionCall, Opaque, ToolCall
-from streamflow.llm.model import Listener, Reply, Request, StopReason
+from streamflow.llm.model import Listener, Reply, StopReason
 from streamflow.llm.usage import Usage
 from streamflow.wire.chat_reply import Billed
 from streamflow.wire.codec import (
-    Codec,
-    Headers,
+    Exchange,
+    Identified,
     Json,
     Stream,
     arguments_object,
     arguments_text,
     new_call_id,
-    request_id,
-    stop_with_calls,
 )
-from streamflow.wire.errors import UNREADABLE, incomplete, reported, truncated, unreadable
+from streamflow.wire.errors import incomplete, reported, truncated
 from streamflow.wire.think import split_thinking
 
 FORMAT = "messages"
@@ -64,13 +62,10 @@ class _Block(Struct, gc=False):
     input: Any = None
 
 
-class _Message(Struct, gc=False):
-    id: str | None = None
-    model: str | None = None
+class _Message(Identified, gc=False):
     content: list[Json] | None = None
     stop_reason: str | None = None
     usage: _Counts | None = None
-    error: Any = None
 
 
 class _Delta(Struct, gc=False):
@@ -96,28 +91,16 @@ _decode = msgspec.json.Decoder(_Message, strict=False).decode
 _Blocks = list[_Block]
 
 
-def decode(body: bytes, request: Request, vendor: str | None, headers: Headers) -> Reply:
-    usage = None
-    try:
-        message = _decode(body)
-        usage = message.usage.usage() if message.usage else None
-        if message.error:
-            raise reported(message.error, request, usage)
-        if message.content is None and message.stop_reason is None:
-            raise incomplete("the reply has no content", usage)
-        return _assemble(message, usage, request, vendor, headers, body)
-    except UNREADABLE as error:
-        raise unreadable(error, body, usage) from None
+def read(body: bytes, exchange: Exchange) -> Reply:
+    return _assemble(_decode(body), exchange)
 
 
-def _assemble(
-    message: _Message,
-    usage: Usage | None,
-    request: Request,
-    vendor: str | None,
-    headers: Headers,
-    body: bytes | None = None,
-) -> Reply:
+def _assemble(message: _Message, exchange: Exchange) -> Reply:
+    usage = message.usage.usage() if message.usage else None
+    if message.error:
+        raise reported(message.error, exchange.request, usage)
+    if message.content is None and message.stop_reason is None:
+        raise incomplete("the reply has no content", usage)
     content = message.content or []
     text, thoughts, plain = "", [], True
     calls: list[ToolCall] = []
@@ -133,12 +116,8 @@ def _assemble(
             (calls if block.type == "tool_use" else vendor_calls).append(call)
         plain = plain and block.type == "tool_use"
     text, thinking = split_thinking(text, "\n\n".join(thoughts))
-    stop = _STOPS.get(message.stop_reason, "stop")
-    if calls:
-        stop = stop_with_calls(stop, request, usage)
     said = AssistantMessage(text or None, thinking or None, tuple(calls), None if plain else Opaque(FORMAT, content))
-    ident = request_id(headers, message.id)
-    return Reply(said, stop, usage, message.model, vendor, ident, tuple(vendor_calls), body, headers)
+    return exchange.reply(said, _STOPS.get(message.stop_reason, "stop"), usage, message, tuple(vendor_calls))
 
 
 class _OpenBlock(Struct):
@@ -165,8 +144,8 @@ class _OpenBlock(Struct):
 class MessagesStream(Stream[_Event]):
     decoder = msgspec.json.Decoder(_Event, strict=False)
 
-    def __init__(self, codec: Codec, request: Request, listen: Listener | None, headers: Headers) -> None:
-        super().__init__(codec, request, listen, headers)
+    def __init__(self, exchange: Exchange, listen: Listener | None) -> None:
+        super().__init__(exchange, listen)
         self._message = _Message()
         self._blocks: dict[int | None, _OpenBlock] = {}
 
@@ -207,12 +186,12 @@ class MessagesStream(Stream[_Event]):
         if self._message.stop_reason is None:
             raise truncated(self.usage)
         self._message.content = [block.whole() for block in self._blocks.values()]
-        return _assemble(self._message, self.usage, self.request, self.codec.dialect.vendor, self.headers)
+        return _assemble(self._message, self.exchange)
 
     def _take_other(self, event: _Event, at: float) -> bool:
         message = self._message
         if event.error or event.type == "error":
-            raise reported(event.error or event.message, self.request, self.usage)
+            raise self.failure(event.error or event.message)
         if isinstance(event.message, _Message):
             self._message = event.message
         elif (block := event.content_block) is not None:

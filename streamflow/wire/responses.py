@@ -1,9 +1,9 @@
 """OpenAI's Responses format: the requests. Nothing is stored on the server, so each one replays the conversation."""
 
 from streamflow.llm.messages import AssistantMessage, ImagePart, Message, TextPart, ToolMessage
-from streamflow.llm.model import Listener, ProviderTool, Reply, Request
+from streamflow.llm.model import ProviderTool, Request
 from streamflow.wire import responses_reply, schemas
-from streamflow.wire.codec import Codec, Headers, Json, replayable_arguments
+from streamflow.wire.codec import Codec, Json, replayable_arguments
 
 _WITHOUT_REASONING = ("gpt-3", "gpt-4", "chatgpt-")  # these refuse to be asked for it
 _INCLUDE = ("reasoning.encrypted_content",)
@@ -12,6 +12,8 @@ _INCLUDE = ("reasoning.encrypted_content",)
 class ResponsesCodec(Codec):
     format = responses_reply.FORMAT
     path = "responses"
+    read = staticmethod(responses_reply.read)
+    reader = responses_reply.ResponsesStream
 
     def body(self, request: Request) -> Json:
         items = [item for message in request.messages for item in self._items(message)]
@@ -46,14 +48,6 @@ class ResponsesCodec(Codec):
             shape = {"type": "json_schema", **schemas.openai_format(request.output_schema)}
             body["text"] = {"format": shape} | (body.get("text") or {})
         return body
-
-    def decode(self, body: bytes, request: Request, headers: Headers = None) -> Reply:
-        return responses_reply.decode(body, request, self.dialect.vendor, headers)
-
-    def stream(
-        self, request: Request, listen: Listener | None = None, headers: Headers = None
-    ) -> responses_reply.ResponsesStream:
-        return responses_reply.ResponsesStream(self, request, listen, headers)
 
     def _items(self, message: Message) -> list[Json]:
         if isinstance(message, AssistantMessage):

@@ -6,11 +6,19 @@ import msgspec
 from msgspec import Struct
 
 from streamflow.llm.messages import AssistantMessage, FunctionCall, Opaque, ToolCall
-from streamflow.llm.model import Listener, Reply, Request, StopReason
+from streamflow.llm.model import Listener, Reply, StopReason
 from streamflow.llm.usage import Usage
 from streamflow.wire.chat_reply import Billed, Details
-from streamflow.wire.codec import Codec, Headers, Json, Stream, arguments_text, new_call_id, reached_cap, request_id
-from streamflow.wire.errors import UNREADABLE, incomplete, reported, truncated, unreadable
+from streamflow.wire.codec import (
+    Exchange,
+    Identified,
+    Json,
+    Stream,
+    arguments_text,
+    new_call_id,
+    reached_cap,
+)
+from streamflow.wire.errors import incomplete, reported, truncated
 from streamflow.wire.think import split_thinking
 
 FORMAT = "responses"
@@ -58,14 +66,11 @@ class _Incomplete(Struct, gc=False):
     reason: str | None = None
 
 
-class _Response(Struct, gc=False):
-    id: str | None = None
-    model: str | None = None
+class _Response(Identified, gc=False):
     status: str | None = None
     output: list[Json] | None = None
     incomplete_details: _Incomplete | None = None
     usage: _Counts | None = None
-    error: Any = None
 
 
 class _Event(Struct, gc=False):
@@ -82,11 +87,8 @@ _decode = msgspec.json.Decoder(_Response, strict=False).decode
 _Items = list[_Item]
 
 
-def decode(body: bytes, request: Request, vendor: str | None, headers: Headers) -> Reply:
-    try:
-        return _assemble(_decode(body), request, vendor, headers, body)
-    except UNREADABLE as error:
-        raise unreadable(error, body) from None
+def read(body: bytes, exchange: Exchange) -> Reply:
+    return _assemble(_decode(body), exchange)
 
 
 def text_and_calls(output: list[Json]) -> tuple[str, list[tuple[str | None, str | None, str]]]:
@@ -96,12 +98,10 @@ def text_and_calls(output: list[Json]) -> tuple[str, list[tuple[str | None, str 
     return text, [(i.call_id, i.name, arguments_text(i.arguments)) for i in items if i.type == "function_call"]
 
 
-def _assemble(
-    response: _Response, request: Request, vendor: str | None, headers: Headers, body: bytes | None = None
-) -> Reply:
+def _assemble(response: _Response, exchange: Exchange) -> Reply:
     usage = response.usage.usage() if response.usage else None
     if response.error or response.status == "failed":
-        raise reported(response.error or "the response failed", request, usage)
+        raise reported(response.error or "the response failed", exchange.request, usage)
     if response.output is None or response.status not in ("completed", "incomplete", None):
         raise incomplete(f"the reply is not finished (its status is {response.status})", usage)
     text, refusal, thoughts, calls, vendor_calls, plain = "", "", [], [], [], True
@@ -122,17 +122,18 @@ def _assemble(
                 function = FunctionCall(name, arguments_text(item.arguments or item.action))
                 vendor_calls.append(ToolCall(item.id or new_call_id(), function))
     text, thinking = split_thinking(text, "\n\n".join(thoughts))
-    stop: StopReason = "tool_calls" if calls else "stop"
+    stop: StopReason = "stop"
     if refusal:
         stop = "refusal"
     elif response.incomplete_details and response.incomplete_details.reason == "content_filter":
         stop = "content_filter"
-    elif response.status == "incomplete" or reached_cap(request, usage):  # llama.cpp calls a cut answer completed
+    elif response.status == "incomplete" or reached_cap(
+        exchange.request, usage
+    ):  # llama.cpp calls a cut answer completed
         stop = "length"
     opaque = None if plain else Opaque(FORMAT, response.output)
     message = AssistantMessage(text or refusal or None, thinking or None, tuple(calls), opaque)
-    ident = request_id(headers, response.id)
-    return Reply(message, stop, usage, response.model, vendor, ident, tuple(vendor_calls), body, headers)
+    return exchange.reply(message, stop, usage, response, tuple(vendor_calls))
 
 
 class ResponsesStream(Stream[_Event]):
@@ -140,8 +141,8 @@ class ResponsesStream(Stream[_Event]):
 
     decoder = msgspec.json.Decoder(_Event, strict=False)
 
-    def __init__(self, codec: Codec, request: Request, listen: Listener | None, headers: Headers) -> None:
-        super().__init__(codec, request, listen, headers)
+    def __init__(self, exchange: Exchange, listen: Listener | None) -> None:
+        super().__init__(exchange, listen)
         self._items: list[Json] = []
         self._response: _Response | None = None
 
@@ -169,11 +170,11 @@ class ResponsesStream(Stream[_Event]):
         if (response := self._response) is None:
             raise truncated(self.usage)
         response.output = response.output or self._items
-        return _assemble(response, self.request, self.codec.dialect.vendor, self.headers)
+        return _assemble(response, self.exchange)
 
     def _take_other(self, event: _Event) -> None:
         if event.error or event.type == "error":
-            raise reported(event.error or {"code": event.code, "message": event.message}, self.request, self.usage)
+            raise self.failure(event.error or {"code": event.code, "message": event.message})
         if event.type == "response.output_item.done" and event.item is not None:
             self._items.append(event.item)
         elif event.type in _ENDS and event.response is not None:
