@@ -144,6 +144,7 @@ class Gate:
             self.trouble = error
             if hold := self.throttle.refused(number, self._sent, now, error.retry_after):
                 self._refused_until = max(self._refused_until, now + hold)
+                self._hold()
 
     def _recover(self) -> None:
         if not self.health.down:

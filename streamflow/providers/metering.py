@@ -16,7 +16,7 @@ _GATEWAY_TIMEOUTS = (504, 524)
 
 
 class Metered:
-    """One endpoint's attempts. With no `price`, the list price is looked up in a thread while the first is in flight."""
+    """One endpoint's attempts. With no `price`, a thread looks up the list price while the first is in flight."""
 
     def __init__(self, endpoint: ManagedModel, price: Price | None) -> None:
         self._endpoint = endpoint

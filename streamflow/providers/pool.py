@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-import resource
+import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -35,10 +35,7 @@ class Pool:
         self._recovered = asyncio.Event()
         self._in_line = 0
         self._slots: dict[tuple[int, int], ConcurrencyLimiter] = {}
-        files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        self._ceiling = _MOST_IN_FLIGHT * len(endpoints)
-        if files != resource.RLIM_INFINITY:
-            self._ceiling = min(self._ceiling, int(files * _SHARE_OF_FILES))
+        self._ceiling = int(min(_MOST_IN_FLIGHT * len(endpoints), _file_limit() * _SHARE_OF_FILES))
         each = min(self._ceiling, _MOST_IN_FLIGHT)
         self.gates = [Gate(endpoint, options, price, each, self._recovered.set) for endpoint in endpoints]
         self._only = self.gates[0] if len(self.gates) == 1 else None
@@ -116,3 +113,12 @@ class Pool:
                 return gate
         finally:
             self._in_line -= 1
+
+
+def _file_limit() -> float:
+    if sys.platform == "win32":
+        return math.inf
+    import resource
+
+    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return math.inf if soft == resource.RLIM_INFINITY else soft

@@ -91,8 +91,9 @@ class Call:
             await self._examine(gate, error, since=self._troubled_at if self._failures else now)
         elif health.is_suspect(gate.in_flight):
             await self._examine(gate, error, since=now)
-        if health.down or health.outages != outages:
+        if self._pool.is_down or health.outages != outages:
             self._failures = 0
+        if health.down or health.outages != outages:
             await self._retry(error, excused=True)
         elif error.code == "connect":  # it cannot be the row's fault
             self._refusals += 1
@@ -107,9 +108,9 @@ class Call:
         health, was_down = gate.health, gate.health.down
         with self._waiting(OUTAGE):
             async with health.checking:
-                if health.proven_at < since and health.down == was_down:
-                    if error.code == "connect" or not await self._is_alive(gate, since):
-                        health.set_aside(self._pool.clock())
+                in_doubt = health.proven_at < since and health.down == was_down
+                if in_doubt and (error.code == "connect" or not await self._is_alive(gate, since)):
+                    health.set_aside(self._pool.clock())
         if self._pool.is_down and not any(other.health.answered for other in self._pool.gates):
             raise ProviderError(
                 f"{error}. It has never answered: check the URL, and that the server is running",

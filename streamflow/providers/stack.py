@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
+from functools import cached_property
 
 from streamflow.errors import ConfigError
 from streamflow.llm.errors import ProviderError
@@ -14,7 +15,7 @@ from streamflow.providers.retry import Call
 
 
 class Stack(ManagedModel):
-    """Retry, then the pool, then each endpoint's gate and meter. What it learns of the endpoints lasts while it is open.
+    """Retry, then the pool, then each endpoint's gate and meter. What it learns lasts while it is open.
 
     Reading `price` or `context_window` may block once, to import the price list.
     """
@@ -33,7 +34,7 @@ class Stack(ManagedModel):
         """The user's price, or else the list price, if it is known."""
         return self._given_price or next(filter(None, (listing(each).price for each in self.endpoints)), None)
 
-    @property
+    @cached_property
     def context_window(self) -> int | None:  # type: ignore[override]
         windows = (each.context_window or listing(each).context_window for each in self.endpoints)
         return self.options.context_window or min(filter(None, windows), default=None)
