@@ -1,0 +1,1 @@
+"""Conversations, MCP tools and the Explainer."""

@@ -1,0 +1,47 @@
+"""`streamflow serve`."""
+
+import asyncio
+import os
+from typing import Annotated
+
+from msgspec import Meta
+from msgspec.structs import asdict
+
+from streamflow.chat.options import EndpointOptions
+from streamflow.cli.command import command
+from streamflow.cli.models import ModelChoice, chosen_model
+from streamflow.cli.process import on_interrupt, prepare_for_load
+from streamflow.cli.runner import _logger as log_to_stderr
+from streamflow.cli.tools import ToolOptions, open_tools
+from streamflow.errors import ConfigError
+from streamflow.options import Options, about
+
+
+class ServerOptions(Options, frozen=True, kw_only=True):
+    host: Annotated[str, about("The address to listen on. Any but loopback needs --token-env.")] = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535), about("The port to listen on, or 0 for any free one.")] = 8000
+    token_env: Annotated[str | None, about("The variable that holds the key that clients must send.")] = None
+
+
+@command
+async def serve(
+    *, model: ModelChoice, server: ServerOptions, tools: ToolOptions, conversation: EndpointOptions
+) -> None:
+    """Serve a model and its tools as an OpenAI-compatible API until Ctrl-C. Its URL is the first line of stdout.
+
+    Example: streamflow serve --model anthropic:claude-sonnet-4-5 --tools tools.py --port 8000
+    """
+    from streamflow.server.app import create_app, serving
+
+    token = None
+    if server.token_env is not None and not (token := os.environ.get(server.token_env)):
+        raise ConfigError("the variable that --token-env names is not set; put the token in it")
+    log_to_stderr()
+    async with open_tools(tools) as offered:
+        app = create_app(chosen_model(model), tools=offered, token=token, **asdict(conversation))
+        async with serving(app, server.host, server.port) as url:
+            prepare_for_load()
+            interrupted = asyncio.Event()
+            with on_interrupt(interrupted.set):
+                print(url, flush=True)
+                await interrupted.wait()

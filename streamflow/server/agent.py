@@ -1,0 +1,119 @@
+"""What answers the endpoint's requests: a model, and the loop around it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from msgspec import UNSET
+from msgspec.structs import replace
+
+from streamflow.errors import ConfigError
+from streamflow.flow import CancelToken
+from streamflow.llm.config import LoopConfig
+from streamflow.llm.context import RunContext
+from streamflow.llm.loop import run_loop
+from streamflow.llm.messages import AssistantMessage, UserMessage, text_of
+from streamflow.llm.model import Listener, Model, ProviderTool, Reply, Request, StopReason
+from streamflow.llm.resource import logger
+from streamflow.llm.state import LoopResult
+from streamflow.llm.usage import Meter, current_meter
+from streamflow.providers.factory import get_model
+from streamflow.server.backstage import Backstage
+from streamflow.server.failures import HTTPError
+
+# Any other, such as a gateway's list of fallback models, would let a client choose what the server's key pays for.
+_PARAMETERS = frozenset(
+    (
+        *("max_tokens", "reasoning_effort", "temperature", "top_p", "top_k", "min_p", "seed", "stop"),
+        *("frequency_penalty", "presence_penalty", "logit_bias", "tool_choice", "parallel_tool_calls"),
+    )
+)
+_STOP_REASONS: dict[str, StopReason] = {
+    "stop": "stop",
+    "tool_calls": "tool_calls",
+    "content_filter": "content_filter",
+    "refusal": "refusal",
+}
+
+
+class Agent:
+    """Answers any number of requests at once. Its model must be open while it does.
+
+    `meter` hears of every attempt. Hooks and tools get a copy of `context`, if one is given, with the request's
+    messages and a child of its token.
+    """
+
+    def __init__(
+        self,
+        model: str | Model,
+        config: LoopConfig | None = None,
+        *,
+        meter: Meter | None = None,
+        context: RunContext | None = None,
+    ) -> None:
+        config = config or LoopConfig(preset="chat")
+        if config.needs_approver:
+            raise ConfigError("a tool needs approval, and a server has nobody to ask: give it an approver")
+        self.model = get_model(model)
+        self._plain = config
+        self._streamed = config.replace(options=replace(config.options, stream=True))
+        self._meter, self._context = meter, context
+        self._backstage = Backstage()
+
+    def new_context(self, request: Request, run_id: str) -> RunContext:
+        messages = self._backstage.restore(request.messages)
+        if self._context is not None:
+            return replace(self._context, messages=messages, token=self._context.token.child(), turns=(), config=None)
+        prompt = next((text_of(m.content) for m in reversed(messages) if type(m) is UserMessage), "")
+        return RunContext(None, run_id, prompt, {}, messages, self.model, CancelToken(), logger)
+
+    async def answer(self, request: Request, context: RunContext, listen: Listener | None = None) -> Reply:
+        """Run the loop until it has an answer or calls of the client's tools, and give the whole run as one reply."""
+        config, parameters = self._config(request), self._parameters(request.parameters)
+        context.model, asked = self.model, context.messages[-1:]
+        metering = current_meter.set(self._meter)
+        try:
+            result = await run_loop(context, config, (), parameters=parameters, listen=listen)
+        finally:
+            current_meter.reset(metering)
+        assert result.reply is not None
+        calls = result.pending
+        if calls:
+            # Hooks and the system prompt can shift the request's messages, so the last is found by identity.
+            start = next((i + 1 for i, m in enumerate(result.messages) if m is asked[0]), len(result.messages) - 1)
+            calls = self._backstage.keep(request.messages[-1], result.messages[start:], calls)
+        message = AssistantMessage(_content(result, result.reply), result.reply.message.thinking, calls)
+        return Reply(message, _STOP_REASONS.get(result.stop_reason, "length"), result.usage, self.model.name)
+
+    def _config(self, request: Request) -> LoopConfig:
+        config = self._streamed if request.stream else self._plain
+        if not request.messages:
+            raise HTTPError(400, "messages is empty; send at least one user message")
+        if not request.tools and request.output_schema is None:
+            return config
+        if any(isinstance(tool, ProviderTool) for tool in request.tools):
+            raise HTTPError(400, 'this server takes only tools of the type "function"')
+        try:
+            return config.replace(client_tools=request.tools, output_schema=request.output_schema or config.output)
+        except ConfigError as error:
+            raise HTTPError(400, str(error)) from None
+
+    def _parameters(self, given: Mapping[str, Any]) -> dict[str, Any] | None:
+        if not given:
+            return None
+        if given.get("n") not in (None, 1) or given.get("logprobs"):
+            raise HTTPError(400, "this server gives one choice and no logprobs; leave out n and logprobs")
+        chosen = {name: value for name, value in given.items() if name in _PARAMETERS and value is not None}
+        if chosen.get("tool_choice") == "auto":
+            del chosen["tool_choice"]  # it is the default everywhere, and not every format spells it so
+        if (cap := chosen.get("max_tokens")) is not None:
+            if type(cap) is not int or cap < 1:
+                raise HTTPError(400, "max_tokens must be a whole number, 1 or more")
+            chosen["max_tokens"] = min(cap, self._plain.parameters.get("max_tokens", cap))
+        return chosen
+
+
+def _content(result: LoopResult, last: Reply) -> str | None:
+    if result.output is not UNSET:
+        return msgspec.json.encode(result.output).decode()  # the answer itself may stand in a code fence
+    return last.message.content if result.pending else last.text

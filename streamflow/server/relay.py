@@ -1,0 +1,109 @@
+"""Passes a run's output on to a client, as server-sent events."""
+
+import asyncio
+from collections import deque
+from collections.abc import Coroutine
+from typing import Any
+
+from aiohttp import web
+from msgspec.json import encode
+
+from streamflow.llm.model import Listener, Reply, Request
+from streamflow.server.completions import Chunks, Json, text_field
+from streamflow.server.failures import HTTPError
+
+_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_PIECE = 8192
+
+
+class Relay(Listener):
+    """A model cannot be made to wait. So what a slow client has not read waits here as text, not as events.
+
+    The reply's head is held back until there is output, so that an early failure gets its own status.
+    """
+
+    def __init__(self, http: web.Request, request: Request, chunks: Chunks) -> None:
+        self._http, self._request, self._chunks = http, request, chunks
+        self._response = web.StreamResponse(headers=_HEADERS)
+        self._unsent: deque[tuple[str, str]] = deque()
+        self._news = asyncio.Event()
+        self._heard: set[str] = set()
+        """The fields that the current attempt has written to."""
+        self._gap = ""
+
+    def sent(self, at: float) -> None:
+        if "content" in self._heard:
+            self._gap = "\n\n"  # between the texts of two steps
+        self._heard.clear()
+
+    def chunk(self, at: float, text: str, thinking: str) -> None:
+        if self._request.output_schema is not None:
+            return  # the answer may yet be sent back for repair
+        if thinking:
+            self._add("reasoning_content", thinking)
+        if text:
+            self._add("content", text)
+
+    def retried(self, error: Exception, delay: float) -> None:
+        if self._heard:
+            raise error  # the format has no way to take text back
+
+    async def send(self, answering: Coroutine[Any, Any, Reply]) -> web.StreamResponse:
+        """Run `answering`, which this listens to. It is cancelled and awaited if the client goes away."""
+        run = asyncio.create_task(answering)
+        run.add_done_callback(lambda _: self._news.set())
+        try:
+            while not run.done():
+                await self._news.wait()
+                self._news.clear()
+                while self._unsent and not run.done():
+                    await self._write(self._next())
+        except BaseException:
+            run.cancel()
+            await asyncio.gather(run, return_exceptions=True)
+            raise
+        try:
+            ending = self._ending(run.result())
+        except Exception as error:
+            if not self._response.prepared:
+                raise
+            ending = _event(HTTPError.of(error).body)
+        while len(self._unsent) > 1:
+            await self._write(self._next())
+        await self._response.write_eof(await self._opening() + (self._next() if self._unsent else b"") + ending)
+        return self._response
+
+    def _ending(self, reply: Reply) -> bytes:
+        answer = "content" if "content" in self._heard else text_field(reply)
+        for field, text in (("reasoning_content", reply.message.thinking), (answer, reply.text)):
+            if text and field not in self._heard:
+                self._add(field, text)  # it was held back, or the model does not stream
+        calls = [self._chunks.call(i, call, call.function.arguments) for i, call in enumerate(reply.message.tool_calls)]
+        return b"".join(map(_event, calls + self._chunks.closing(reply, self._request))) + b"data: [DONE]\n\n"
+
+    def _add(self, field: str, text: str) -> None:
+        if self._gap and field == "content":
+            text, self._gap = self._gap + text, ""
+        unsent = self._unsent
+        if unsent and unsent[-1][0] == field and len(unsent[-1][1]) < _PIECE:
+            text = unsent.pop()[1] + text
+        unsent.append((field, text))
+        self._heard.add(field)
+        self._news.set()
+
+    def _next(self) -> bytes:
+        field, text = self._unsent.popleft()
+        return _event(self._chunks.delta({field: text}))
+
+    async def _write(self, event: bytes) -> None:
+        await self._response.write(await self._opening() + event)
+
+    async def _opening(self) -> bytes:
+        if self._response.prepared:
+            return b""
+        await self._response.prepare(self._http)
+        return _event(self._chunks.opening())
+
+
+def _event(body: Json) -> bytes:
+    return b"data: %b\n\n" % encode(body)

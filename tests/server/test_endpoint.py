@@ -1,0 +1,316 @@
+"""The endpoint, with OpenAI's own SDK as its client."""
+
+import asyncio
+import io
+from contextlib import asynccontextmanager
+
+import aiohttp
+import openai
+import pytest
+from aiohttp import web
+
+from streamflow import ConfigError, ProviderError, Reply, ToolContext, Usage, get_model, tool
+from streamflow.errors import Disposition
+from streamflow.llm.config import LoopConfig
+from streamflow.llm.errors import ContextOverflowError
+from streamflow.llm.messages import AssistantMessage, FunctionCall, ImagePart, Opaque, ToolCall
+from streamflow.llm.usage import Meter
+from streamflow.server.agent import Agent
+from streamflow.server.app import create_app, serving
+from streamflow.testing import MockProvider, ScriptedModel, call
+
+HELLO = [{"role": "user", "content": "hello there"}]
+WEATHER = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
+both_ways = pytest.mark.parametrize("stream", [False, True], ids=["plain", "streamed"])
+
+
+@tool
+async def add(a: int, b: int) -> int:
+    """Add two numbers."""
+    return a + b
+
+
+@asynccontextmanager
+async def client_of(model=None, key="none", **settings):
+    async with (
+        serving(create_app(model, **settings)) as url,
+        openai.AsyncOpenAI(base_url=url, api_key=key, max_retries=0) as client,
+    ):
+        yield client
+
+
+async def ask(client, stream=False, messages=HELLO, **body):
+    if not stream:
+        return await client.chat.completions.create(model="any", messages=messages, **body)
+    usage = {"include_usage": True}
+    async with client.chat.completions.stream(model="any", messages=messages, stream_options=usage, **body) as events:
+        async for _ in events:
+            pass
+        return events.current_completion_snapshot
+
+
+def as_sent_back(message, *results):
+    calls = [
+        {"id": c.id, "type": "function", "function": {"name": c.function.name, "arguments": c.function.arguments}}
+        for c in message.tool_calls
+    ]
+    answers = [{"role": "tool", "tool_call_id": c["id"], "content": r} for c, r in zip(calls, results, strict=True)]
+    return [{"role": "assistant", "content": message.content, "tool_calls": calls}, *answers]
+
+
+@both_ways
+@pytest.mark.parametrize("api", ["chat", "messages"])
+async def test_an_answer_has_the_providers_text_and_usage(stream, api):
+    async with MockProvider() as provider, client_of(get_model("m", base_url=provider.url, api=api)) as client:
+        reply = await ask(client, stream)
+    assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == ("You said: hello there", "stop")
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (provider.stats.prompt_tokens, 4)
+
+
+async def test_the_model_is_listed():
+    async with client_of("mock:a/b") as client:
+        assert [model.id async for model in client.models.list()] == ["mock:a/b"]
+        assert (await client.models.retrieve("mock:a/b")).id == "mock:a/b"
+        with pytest.raises(openai.NotFoundError):
+            await client.models.retrieve("other")
+        with pytest.raises(openai.NotFoundError, match="no such route"):
+            await client.embeddings.create(model="m", input="x")
+
+
+@both_ways
+async def test_the_servers_tools_run_inside_and_usage_covers_every_step(stream):
+    first = Reply(AssistantMessage(None, tool_calls=(call("add", a=1, b=2),)), "tool_calls", Usage(10, 1, 11))
+    model = ScriptedModel([first, Reply(AssistantMessage("It is 3."), usage=Usage(20, 2, 22, cached_tokens=7))])
+    async with client_of(model, tools=[add]) as client:
+        reply = await ask(client, stream)
+    assert model.requests[1].messages[-1].content == "3"
+    assert (reply.choices[0].message.content, reply.choices[0].message.tool_calls) == ("It is 3.", None)
+    assert (reply.usage.total_tokens, reply.usage.prompt_tokens_details.cached_tokens) == (33, 7)
+
+
+@both_ways
+async def test_a_clients_calls_come_back_and_the_servers_are_remembered(stream):
+    asked = call("weather", city="Oslo")
+    model = ScriptedModel([call("add", a=1, b=2), [asked, call("add", a=3, b=4)], "Rain."])
+    async with client_of(model, tools=[add], system="Be brief.") as client:
+        choice = (await ask(client, stream, tools=WEATHER)).choices[0]
+        assert choice.finish_reason == "tool_calls"
+        assert [(c.function.name, c.function.arguments) for c in choice.message.tool_calls] == [
+            ("weather", '{"city":"Oslo"}')
+        ]
+        reply = await ask(client, stream, HELLO + as_sent_back(choice.message, "wet"), tools=WEATHER)
+    assert reply.choices[0].message.content == "Rain."
+    seen = model.requests[-1].messages
+    assert [m.content for m in seen] == ["Be brief.", "hello there", None, "3", None, "7", "wet"]
+    assert seen[-1].tool_call_id == asked.id
+
+
+async def test_two_clients_with_the_same_call_ids_keep_their_own_results():
+    weather = ToolCall("call_0", FunctionCall("weather", "{}"))
+    model = ScriptedModel([call("add", a=1, b=1), weather, call("add", a=2, b=2), weather, "done"])
+    async with client_of(model, tools=[add]) as client:
+        first = await ask(client, tools=WEATHER)
+        await ask(client, tools=WEATHER)
+        await ask(client, False, HELLO + as_sent_back(first.choices[0].message, "wet"), tools=WEATHER)
+    assert model.requests[-1].messages[2].content == "2"
+
+
+async def test_a_providers_signature_survives_the_clients_tool_call():
+    signed = AssistantMessage(None, "hm", (call("weather"),), Opaque("messages", {"signature": "s"}))
+    model = ScriptedModel([signed, "done"])
+    async with client_of(model) as client:
+        message = (await ask(client, tools=WEATHER)).choices[0].message
+        await ask(client, False, HELLO + as_sent_back(message, "wet"), tools=WEATHER)
+    assert message.tool_calls[0].id == signed.tool_calls[0].id
+    assert model.requests[1].messages[1] == signed
+
+
+async def test_the_texts_of_two_steps_are_streamed_apart():
+    model = ScriptedModel([AssistantMessage("Adding.", "think", (call("add", a=1, b=2),)), "It is 3."])
+    async with client_of(model, tools=[add]) as client:
+        message = (await ask(client, True)).choices[0].message
+    assert (message.content, message.reasoning_content) == ("Adding.\n\nIt is 3.", "think")
+
+
+@both_ways
+async def test_limits_end_in_length(stream):
+    async with client_of("mock:echo", max_tokens=2) as client:
+        choice = (await ask(client, stream, max_completion_tokens=100)).choices[0]
+    assert (choice.message.content, choice.finish_reason) == ("You said:", "length")
+    async with client_of(ScriptedModel(lambda _: call("add", a=1, b=1)), tools=[add], max_steps=2) as client:
+        assert (await ask(client, stream)).choices[0].finish_reason == "length"
+
+
+@both_ways
+async def test_a_structured_answer_is_repaired_before_the_client_sees_it(stream):
+    schema = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
+    wanted = {"type": "json_schema", "json_schema": {"name": "n", "schema": schema}}
+    async with client_of(ScriptedModel(["{}", '```json\n{"n": 1}\n```'])) as client:
+        assert (await ask(client, stream, response_format=wanted)).choices[0].message.content == '{"n":1}'
+
+
+async def test_the_model_gets_redacted_text_images_and_only_sampling_parameters():
+    model = ScriptedModel(["ok"])
+    parts = [{"type": "text", "text": "I am Ada"}, {"type": "image_url", "image_url": {"url": "data:,x"}}]
+    messages = [{"role": "developer", "content": "Ada's helper"}, {"role": "user", "content": parts}]
+    async with client_of(model, redact=lambda text: text.replace("Ada", "X")) as client:
+        await ask(client, False, messages, temperature=0.5, extra_body={"models": ["dear"], "top_p": None})
+    [request] = model.requests
+    system, user = request.messages
+    assert (system.content, user.content[0].text, type(user.content[1])) == ("X's helper", "I am X", ImagePart)
+    assert request.parameters == {"temperature": 0.5}
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("error", "status", "code"),
+    [
+        (ContextOverflowError("too long"), 400, "context_length_exceeded"),
+        (ProviderError("bad key", code="auth", status=401), 502, "auth"),
+        (ProviderError("slow down", disposition=Disposition.THROTTLE, retry_after=3), 429, "rate_limit_exceeded"),
+        (RuntimeError("private detail"), 500, None),
+    ],
+)
+async def test_a_failure_has_openais_shape(stream, error, status, code):
+    async with client_of(get_model(ScriptedModel([error]), max_retries=0)) as client:
+        with pytest.raises(openai.APIStatusError) as raised:
+            await ask(client, stream)
+    assert (raised.value.status_code, raised.value.code) == (status, code)
+    assert "private detail" not in raised.value.message
+
+
+async def test_the_sdk_does_not_retry_a_failure_that_follows_a_tool():
+    model = ScriptedModel([call("add", a=1, b=2), ProviderError("down")])
+    async with client_of(model, tools=[add]) as client:
+        with pytest.raises(openai.InternalServerError, match="down"):
+            await ask(client.with_options(max_retries=2))
+
+
+async def test_a_stream_that_dies_after_output_ends_in_an_error_and_is_not_repeated():
+    read = asyncio.Event()
+
+    class Dying:
+        async def complete(self, request, listen=None):
+            listen.chunk(0.0, "half", "")
+            await read.wait()
+            raise ProviderError("cut", disposition=Disposition.RETRY)
+
+    text = ""
+    async with client_of(Dying()) as client:
+        with pytest.raises(openai.APIError, match="cut"):
+            async with await client.chat.completions.create(model="m", messages=HELLO, stream=True) as chunks:
+                async for chunk in chunks:
+                    text += chunk.choices[0].delta.content
+                    read.set()
+    assert text == "half"
+
+
+async def test_bad_requests_are_refused_with_the_reason():
+    ref = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"$ref": "other.json"}}}
+    cases = [
+        ({"messages": []}, "messages is empty"),
+        ({"messages": [{"role": "robot", "content": "x"}]}, r"messages\[0\].role"),
+        ({"messages": [{"role": "tool", "tool_call_id": "x", "content": "y"}]}, "no earlier message"),
+        ({"messages": [*HELLO, {"role": "assistant", "content": "hi"}]}, "nothing to answer"),
+        ({"n": 2}, "one choice"),
+        ({"max_tokens": "many"}, "whole number"),
+        ({"tools": [{"type": "web_search"}]}, "only tools"),
+        ({"tools": [{"type": "function", "function": {"name": "add"}}]}, "two tools"),
+        ({"response_format": ref}, "cannot be used"),
+    ]
+    async with client_of("mock:echo", tools=[add]) as client:
+        for body, reason in cases:
+            with pytest.raises(openai.BadRequestError, match=reason):
+                await ask(client, **body)
+        async with aiohttp.ClientSession() as http:
+            for raw in (b"{", b"[]", b'{"messages": "\xff"}', b'{"a":' + b"[" * 100_000):
+                async with http.post(f"{client.base_url}chat/completions", data=raw) as response:
+                    assert (response.status, set(await response.json())) == (400, {"error"})
+
+
+@asynccontextmanager
+async def mounted(app):
+    """In an application of a user's, run with aiohttp's defaults."""
+    parent = web.Application()
+    parent.add_subapp("/llm", app)
+    runner = web.AppRunner(parent)
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    try:
+        url = f"http://127.0.0.1:{runner.addresses[0][1]}/llm/v1"
+        async with openai.AsyncOpenAI(base_url=url, api_key="none", max_retries=0) as client:
+            yield client
+    finally:
+        await runner.cleanup()
+
+
+async def test_a_mounted_application_keeps_its_own_size_limit():
+    async with mounted(create_app("mock:echo")) as client:
+        reply = await ask(client, False, [{"role": "user", "content": "x" * 2**21}])
+        assert reply.usage.prompt_tokens > 2**19
+        url, body = f"{client.base_url}chat/completions", io.BytesIO(bytes(64 * 2**20 + 1))
+        async with aiohttp.ClientSession() as http, http.post(url, data=body) as response:
+            assert (response.status, "64 MiB" in await response.text()) == (413, True)
+
+
+@both_ways
+@pytest.mark.parametrize("own_runner", [False, True])
+async def test_a_client_that_hangs_up_cancels_its_run(stream, own_runner):
+    tokens, stopped = asyncio.Queue(), asyncio.Event()
+
+    @tool
+    async def wait(context: ToolContext) -> None:
+        tokens.put_nowait(context.run.token)
+        try:
+            await asyncio.Event().wait()
+        finally:
+            stopped.set()
+
+    server = mounted(create_app("mock:echo", tools=[wait])) if own_runner else client_of("mock:echo", tools=[wait])
+    async with server as client:
+        asking = asyncio.create_task(ask(client, stream))
+        token = await tokens.get()
+        asking.cancel()
+        await stopped.wait()
+        await token.wait()
+    assert token.reason == "the client hung up"
+
+
+async def test_web_pages_and_wrong_tokens_are_refused():
+    async with client_of("mock:echo") as client:
+        for headers in ({"Origin": "https://page.example"}, {"Host": "page.example"}):
+            with pytest.raises(openai.PermissionDeniedError):
+                await ask(client, extra_headers=headers)
+    async with client_of("mock:echo", key="a-long-token", token="a-long-token") as client:
+        assert (await ask(client, extra_headers={"Host": "proxy.example"})).choices
+        with pytest.raises(openai.PermissionDeniedError):
+            await ask(client, extra_headers={"Origin": "https://page.example"})
+        with pytest.raises(openai.AuthenticationError):
+            await ask(client.with_options(api_key="wrong"))
+
+
+async def test_unsafe_settings_are_refused_before_listening():
+    with pytest.raises(ConfigError, match="needs a token"):
+        await serving(create_app("mock:echo"), "0.0.0.0").__aenter__()
+    with pytest.raises(ConfigError, match="not empty"):
+        create_app("mock:echo", token="")
+    with pytest.raises(ConfigError, match="approver"):
+        create_app("mock:echo", tools=[tool(add.execute, approval="always")])
+
+
+async def test_each_token_selects_its_own_model_meter_and_hooks():
+    class Seen(list):
+        def on_message(self, context, message):
+            self.append(message.content)
+
+    meter, seen = Meter(), Seen()
+    agents = {
+        "one": Agent(ScriptedModel(["first"]), LoopConfig(hooks=[seen], preset="chat"), meter=meter),
+        "two": Agent(ScriptedModel(["second answer"])),
+    }
+    async with agents["one"].model, agents["two"].model, client_of(agent_for=agents.get) as client:
+        for key, answer in (("one", "first"), ("two", "second answer")):
+            assert (await ask(client.with_options(api_key=key))).choices[0].message.content == answer
+        with pytest.raises(openai.AuthenticationError):
+            await ask(client)
+    assert (seen, meter.usage.completion_tokens) == (["first"], 1)
