@@ -27,6 +27,7 @@ class _Adapted(ManagedModel):
     async def open(self, stack: AsyncExitStack) -> None:
         if isinstance(self.inner, AbstractAsyncContextManager):
             await stack.enter_async_context(self.inner)
+        self.context_window = getattr(self.inner, "context_window", None)  # some know it only once they are loaded
 
     async def complete(self, request: Request, listen: Listener | None = None) -> Reply:
         reply = await self.inner.complete(request, listen)
