@@ -44,5 +44,7 @@ VENDORS = {
     "groq": Vendor("https://api.groq.com/openai/v1", "GROQ_API_KEY", _OPENAI),
     "ollama": Vendor("http://localhost:11434/v1"),
     "vllm": Vendor("http://localhost:8000/v1", "VLLM_API_KEY", key_optional=True),
-    "llamacpp": Vendor("http://localhost:8080/v1", "LLAMA_API_KEY", key_optional=True),
+    "llamacpp": Vendor(
+        "http://localhost:8080/v1", "LLAMA_API_KEY", Dialect(schema_in_chat_only=True), key_optional=True
+    ),
 }

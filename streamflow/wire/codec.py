@@ -35,6 +35,7 @@ class Dialect(Struct, frozen=True, kw_only=True):
     routing: Routing | None = None
     cache: bool = True
     replay_reasoning: bool = True
+    schema_in_chat_only: bool = False  # ignores the output schema in the other formats
 
     # The rest concern the chat format only.
     max_tokens_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"

@@ -40,9 +40,11 @@ _OVERFLOW = (
     "|prompt is too long|exceed context limit|exceeds the maximum number of tokens|reduce the length of the messages"
     "|maximum prompt length|exceeds the context window"
 )
-_QUOTA = "insufficient_quota|credit_balance_exhausted|(spend|usage)_limit_exceeded|credit balance is too low"
+# What stops a job is matched whole or at the start, since a message may go on to quote the prompt.
+_QUOTA = r"^(insufficient_quota|credit_balance_exhausted|\w+_(spend|usage)_limit_exceeded)$|^your credit balance is too"
+_BAD_KEY = "^invalid_api_key$|^api key not valid|^please pass a valid api key"
+_NO_MODEL = r"^(model_not_found|invalid_model|model_decommissioned)$|^\S+ is not a valid model id|^model not exist"
 _FILTERED = "content_filter|content_policy|moderation|guardrail|flagged|^refusal$"
-_NO_MODEL = "model_not_found|invalid_model|model_decommissioned|not a valid model id|model not exist"
 _NO_TOOL = r"\btool.*(not support|unsupported|does not match|invalid value|unknown)|(not support|unsupported).*\btool"
 _ANY = range(1000)
 
@@ -58,7 +60,7 @@ _RULES: tuple[tuple[range | tuple[int, ...], str, str, Disposition], ...] = (
     ((200, 400, 403), _FILTERED, "content_filter", _FAIL),
     ((403,), "key limit exceeded", "quota", _STOP),
     ((401, 403, 407), "", "auth", _STOP),
-    ((400,), "api key not valid|valid api key|invalid_api_key", "auth", _STOP),
+    ((400,), _BAD_KEY, "auth", _STOP),
     ((200, 400), _NO_MODEL, "model_not_found", _STOP),
     ((404,), "image input", "bad_request", _FAIL),
     ((404, 405), "", "model_not_found", _STOP),

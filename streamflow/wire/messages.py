@@ -52,7 +52,7 @@ class MessagesCodec(Codec):
         if request.output_schema is not None:
             if (schema := schemas.closed(request.output_schema)) is not None:
                 config["format"] = {"type": "json_schema", "schema": schema}
-            else:
+            if schema is None or self.dialect.schema_in_chat_only:
                 system += _text(schemas.instruction(request.output_schema))
         # Vercel's gateway places its own markers.
         if self.dialect.cache and (system or tools or request.will_continue) and self.dialect.vendor != "vercel":

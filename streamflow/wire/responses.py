@@ -47,6 +47,8 @@ class ResponsesCodec(Codec):
         if request.output_schema is not None:
             shape = {"type": "json_schema", **schemas.openai_format(request.output_schema)}
             body["text"] = {"format": shape} | (body.get("text") or {})
+            if self.dialect.schema_in_chat_only:
+                body.setdefault("instructions", schemas.instruction(request.output_schema))
         return body
 
     def _items(self, message: Message) -> list[Json]:

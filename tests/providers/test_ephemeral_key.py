@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from streamflow import ChatPipeline, get_model, run_job
 from streamflow.errors import ConfigError, Disposition, mask
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.usage import Meter, current_meter
@@ -47,6 +48,15 @@ async def test_a_thousand_first_calls_make_one_key_with_an_expiry_and_the_budget
     assert asked["limit"] == 2.5
     assert timedelta(hours=23) < datetime.fromisoformat(asked["expires_at"]) - datetime.now(UTC) <= timedelta(hours=24)
     assert mask("sk-or-worker-1") == "***"
+
+
+async def test_a_job_gives_the_key_its_whole_budget_and_keeps_it_out_of_its_files(tmp_path):
+    async with openrouter() as (bare, managed):
+        model = get_model(bare.name, base_url=bare.label, api_key="sk-or-manager-1", ephemeral_key=True, price="1,1")
+        pipeline = ChatPipeline(model, parameters={"max_tokens": 100})
+        await run_job([f"Question {n}" for n in range(20)], tmp_path / "out.jsonl", pipeline, budget=3.0)
+    assert (routes(managed), json.loads(managed[0].body)["limit"]) == ([CREATE, DELETE], 3.0)
+    assert not any(b"sk-or-" in path.read_bytes() for path in tmp_path.iterdir())
 
 
 async def test_no_call_makes_no_key():

@@ -6,11 +6,12 @@ import pytest
 
 from streamflow.errors import ConfigError
 from streamflow.llm.messages import AssistantMessage
-from streamflow.llm.model import Reply
+from streamflow.llm.model import Reply, Request
 from streamflow.llm.usage import Meter, Usage, current_meter
 from streamflow.providers.factory import get_model
 from streamflow.testing import MockProvider
-from tests.providers.raw_server import endpoint
+from tests.providers.raw_server import STREAM_HEAD, chunked, endpoint, raw_server
+from tests.wire.frames import ASK, DONE, delta, sse
 
 
 class Mine:
@@ -46,6 +47,18 @@ async def test_a_users_own_model_is_entered_and_metered():
     model = get_model(mine)
     assert (await model.generate("hi")).text == "ok"
     assert (model.name, mine.events, meter.usage.total_tokens) == ("mine", ["open", "call", "close"], 3)
+
+
+async def test_a_partial_stream_is_discarded_and_a_stale_socket_costs_no_retry():
+    bodies = iter([sse(delta(content="par"), delta(content="tial")), None, sse(delta("stop", content="whole")) + DONE])
+
+    async def answer(request):
+        body = next(bodies)
+        return request.writer.close() if body is None else STREAM_HEAD + chunked(body) + chunked(b"")
+
+    async with raw_server(answer) as server, get_model("m", base_url=server.url, max_retries=1) as model:
+        assert (await model.complete(Request(ASK.messages, stream=True))).text == "whole"
+        assert (model.load().retries, model.load().reconnects, server.connections) == (1, 1, 2)
 
 
 def test_only_the_first_colon_ends_the_prefix():

@@ -23,6 +23,7 @@ def error_of(status, headers=None, request=ASK, **fields):
     [
         (307, {}, "redirect", STOP),
         (400, {"message": "bad image"}, "bad_request", FAIL),
+        (400, {"message": "Bad input: 'why insufficient_quota, model_not_found?'"}, "bad_request", FAIL),
         (400, {"code": "content_filter"}, "content_filter", FAIL),
         (400, {"message": "Your credit balance is too low"}, "quota", STOP),
         (400, {"code": 400, "message": "API key not valid."}, "auth", STOP),
