@@ -7,7 +7,7 @@ from typing import NoReturn
 from cyclopts import App, CycloptsError
 
 from streamflow.cli.exits import DONE, INTERRUPTED, STOPPED, USAGE
-from streamflow.cli.terminal import say
+from streamflow.cli.terminal import log_to_stderr, say
 from streamflow.errors import ConfigError, StreamflowError
 
 # A command's module is imported only when it runs.
@@ -44,6 +44,7 @@ def main() -> NoReturn:
 
 def run(arguments: list[str]) -> int:
     """Run one command line and return its exit code."""
+    log_to_stderr()
     try:
         app = make_app(next(iter(arguments), None))
         function, bound, _ = app.parse_args(arguments, print_error=False, exit_on_error=False)

@@ -1,6 +1,5 @@
 """What `generate`, `run` and `trace` share once they have built a pipeline."""
 
-import logging
 import os
 import shlex
 import sys
@@ -51,7 +50,7 @@ async def run_command(
         drain.cancel("interrupted")
 
     prepare_for_load()
-    options |= {"validators": validators, "token": token, "drain": drain, "on_progress": display, "logger": _logger()}
+    options |= {"validators": validators, "token": token, "drain": drain, "on_progress": display}
     try:
         async with AsyncExitStack() as stack:
             stack.enter_context(on_interrupt(finish_up, lambda: token.cancel("interrupted")))
@@ -134,15 +133,3 @@ async def _dry_run(prompts: str, output: str, pipeline: Pipeline, options: dict[
     ]
     print(printable("\n".join(lines)))
     return exits.INCOMPLETE if preview.bad_rows else exits.DONE
-
-
-class _Stderr(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        cause = f": {record.exc_info[1]}" if record.exc_info else ""
-        say(mask(f"{record.levelname.lower()}: {record.getMessage()}{cause}"))
-
-
-def _logger() -> logging.Logger:
-    logger = logging.getLogger("streamflow")
-    logger.handlers = [_Stderr(logging.WARNING)]
-    return logger
