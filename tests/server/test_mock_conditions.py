@@ -1,4 +1,5 @@
 import asyncio
+import io
 import json
 import signal
 import sys
@@ -11,7 +12,7 @@ import pytest
 
 from streamflow.errors import ConfigError
 from streamflow.llm.errors import ProviderError
-from streamflow.server.guard import refusal
+from streamflow.server.guard import LARGEST_REQUEST, refusal
 from streamflow.testing import MockProvider
 
 
@@ -129,6 +130,13 @@ async def test_bad_requests_are_refused(http):
         assert await outcome(http, mock.url + "/v1") == 404
         assert await outcome(http, mock.url, headers={"Origin": "http://example.com"}) == 403
         assert await outcome(http, mock.url, headers={"Host": "example.com"}) == 403
+
+
+@pytest.mark.parametrize(("size", "status"), [(2**21, 200), (LARGEST_REQUEST, 413)])
+async def test_a_request_may_be_large_but_not_over_the_limit(http, size, status):
+    body = io.BytesIO(b'{"model": "m", "input": "%b"}' % (b"x" * size))
+    async with MockProvider() as mock, http.post(f"{mock.url}/responses", data=body) as response:
+        assert response.status == status
 
 
 def test_only_loopback_hosts_and_their_own_origin_pass_the_guard():

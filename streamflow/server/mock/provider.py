@@ -231,12 +231,12 @@ class MockProvider(Resource):
 
 
 async def _read(http: web.BaseRequest) -> bytes:
-    if (http.content_length or 0) <= LARGEST_REQUEST:
-        try:
-            return await http.read()
-        except web.HTTPRequestEntityTooLarge:
-            pass
-    raise ProviderError(f"the request is over the limit of {LARGEST_REQUEST >> 20} MiB", status=413)
+    if http.content.is_eof():  # it came with its headers, as small ones do, and this way is cheaper
+        return http.content.read_nowait()
+    try:
+        return await http.read()
+    except web.HTTPRequestEntityTooLarge:
+        raise ProviderError(f"the request is over the limit of {LARGEST_REQUEST >> 20} MiB", status=413) from None
 
 
 def _frames(api: Api, request: Request, reply: Reply, serial: int, headers: bytes, chunks: int | None) -> list[bytes]:
