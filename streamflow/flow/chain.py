@@ -62,10 +62,11 @@ class Flow(Chain, Generic[T_co]):
         def __aiter__(self):
             raise TypeError("open a Flow to iterate: `async with flow.open() as items: async for item in items: ...`")
 
+    # The second overload repeats the first so that mypy does not give up on a lambda that returns a coroutine.
     @overload
     def map(self, function: Callable[[T_co], Awaitable[U]], /, **options: Unpack[StepOptions]) -> Flow[U]: ...
     @overload
-    def map(self, function: Callable[[T_co], U], /, **options: Unpack[StepOptions]) -> Flow[U]: ...
+    def map(self, function: Callable[[T_co], Awaitable[U] | U], /, **options: Unpack[StepOptions]) -> Flow[U]: ...
     def map(self, function: Call, /, **options: Unpack[StepOptions]) -> Flow[Any]:
         """Replace each item with `function(item)`, awaited if it is awaitable.
 
@@ -103,7 +104,9 @@ class Flow(Chain, Generic[T_co]):
         self, handler: Callable[[Exception, Any], Awaitable[U]], /, *, on: ErrorTypes = Exception
     ) -> Flow[T_co | U]: ...
     @overload
-    def recover(self, handler: Callable[[Exception, Any], U], /, *, on: ErrorTypes = Exception) -> Flow[T_co | U]: ...
+    def recover(
+        self, handler: Callable[[Exception, Any], Awaitable[U] | U], /, *, on: ErrorTypes = Exception
+    ) -> Flow[T_co | U]: ...
     def recover(self, handler: Callable[[Exception, Any], Any], /, *, on: ErrorTypes = Exception) -> Flow[Any]:
         """When the `map` just before fails on an item, use `handler(error, item)`, sync or async, as its result."""
         check_function("recover", handler)
@@ -117,7 +120,9 @@ class Flow(Chain, Generic[T_co]):
     @overload
     def flat_map(self, function: Callable[[T_co], Awaitable[Source[U]]], /, *, name: str | None = None) -> Flow[U]: ...
     @overload
-    def flat_map(self, function: Callable[[T_co], Source[U]], /, *, name: str | None = None) -> Flow[U]: ...
+    def flat_map(
+        self, function: Callable[[T_co], Awaitable[Source[U]] | Source[U]], /, *, name: str | None = None
+    ) -> Flow[U]: ...
     def flat_map(self, function: Call, /, *, name: str | None = None) -> Flow[Any]:
         """Replace each item with the items of the iterable, async iterable or Flow that `function` gives for it.
 
@@ -230,10 +235,14 @@ class Flow(Chain, Generic[T_co]):
     @overload
     async def broadcast(
         self,
-        *consumers: Callable[[AsyncIterable[T_co]], Awaitable[U]],
+        a: Callable[[AsyncIterable[T_co]], Awaitable[object]],
+        b: Callable[[AsyncIterable[T_co]], Awaitable[object]],
+        c: Callable[[AsyncIterable[T_co]], Awaitable[object]],
+        /,
+        *more: Callable[[AsyncIterable[T_co]], Awaitable[object]],
         buffer: int = 64,
         token: CancelToken | None = None,
-    ) -> tuple[U, ...]: ...
+    ) -> tuple[Any, ...]: ...
     async def broadcast(self, *consumers: Consumer, buffer: int = 64, token: CancelToken | None = None) -> Any:
         """Run once, giving every item to each of `consumers`, and return what they return.
 

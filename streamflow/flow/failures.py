@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from streamflow.errors import StreamflowError
 
 _NOTE = "in Flow stage "
+_ALSO = "the Flow also failed with "
+_OVERTAKEN = "_flow_failures"
 _MOST_NOTED = 10
 
 
@@ -45,22 +47,31 @@ def stray(cancellation: asyncio.CancelledError) -> StreamflowError:
 
 def raise_first(errors: Iterable[BaseException]) -> None:
     """Raise the first of `errors`, if any, with notes on the others. A cancellation or an exit goes first."""
-    distinct = {id(error): error for error in errors}.values()
+    distinct = {id(each): each for error in errors for each in (error, *overtaken(error))}.values()
     if not distinct:
         return
     first, *rest = sorted(distinct, key=lambda error: isinstance(error, Exception))
     others = [error for error in rest if isinstance(error, Exception)]
     for other in others[:_MOST_NOTED]:
-        _add_note(first, f"the Flow also failed with {other!r}")
+        _add_note(first, f"{_ALSO}{other!r}")
+        for note in getattr(other, "__notes__", ()):
+            if note.startswith(_ALSO):
+                _add_note(first, note)
     if len(others) > _MOST_NOTED:
-        _add_note(first, f"and with {len(others) - _MOST_NOTED} more errors")
-    if others and isinstance(first, asyncio.CancelledError):
-        # Nobody reads the notes of a cancellation.
-        context = {"message": "A Flow failed while it was being cancelled", "exception": others[0]}
-        asyncio.get_running_loop().call_exception_handler(context)
+        _add_note(first, f"{_ALSO}{len(others) - _MOST_NOTED} more errors")
+    if isinstance(first, asyncio.CancelledError):
+        vars(first)[_OVERTAKEN] = others
     raise first
+
+
+def overtaken(error: BaseException) -> list[Exception]:
+    """Remove and return the failures that a cancellation went ahead of. Whoever stops it must deal with them."""
+    failures: list[Exception] = vars(error).pop(_OVERTAKEN, [])
+    return failures
 
 
 def _add_note(error: BaseException, note: str) -> None:
     # add_note would fail on an exception that is a frozen dataclass.
-    vars(error).setdefault("__notes__", []).append(note)
+    notes = vars(error).setdefault("__notes__", [])
+    if note not in notes:
+        notes.append(note)

@@ -2,9 +2,11 @@
 
 import asyncio
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 from streamflow.flow.checks import check_count, check_number
+from streamflow.flow.tasks import loop_clock
 
 # Timers fire late. Crediting that much lets a rate above the loop's timer resolution be reached.
 _TIMER_SLACK = 0.005
@@ -85,16 +87,15 @@ class RateLimiter:
     A cancelled `acquire` costs nothing.
     """
 
-    __slots__ = ("_level", "_loop", "_rate", "_stamp", "_timer", "_waiters", "burst")
+    __slots__ = ("_clock", "_level", "_rate", "_stamp", "_timer", "_waiters", "burst")
 
     def __init__(self, rate_per_second: float, burst: float = 1) -> None:
         check_number("rate", rate_per_second)
         check_number("burst", burst)
-        self.burst = burst
-        self._rate = rate_per_second
-        self._level = burst
+        self._level = self.burst = float(burst)
+        self._rate = float(rate_per_second)
         self._stamp = 0.0
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self._clock: Callable[[], float] = self._find_clock
         self._timer: asyncio.TimerHandle | None = None
         self._waiters: OrderedDict[asyncio.Future[None], float] = OrderedDict()
 
@@ -117,17 +118,24 @@ class RateLimiter:
         self._rate = rate
         self._admit()
 
-    async def acquire(self, cost: float = 1) -> None:
-        """Wait until `cost` can be paid and pay it, without suspending if it can be paid now."""
-        if not cost >= 0:
+    def try_acquire(self, cost: float = 1.0) -> bool:
+        """Pay `cost` if the bucket holds it and nobody is waiting."""
+        if not cost >= 0.0:
             check_number("cost", cost, zero=True)
-        loop = self._loop = asyncio.get_running_loop()
-        if not self._waiters:
-            self._refill()
-            if self._level >= cost:
-                self._level -= cost
-                return
-        waiter = loop.create_future()
+        if self._waiters:
+            return False
+        self._refill()
+        if self._level < cost:
+            return False
+        self._level -= cost
+        return True
+
+    async def acquire(self, cost: float = 1.0) -> None:
+        """Wait until `cost` can be paid and pay it, without suspending if it can be paid now."""
+        self._clock = loop_clock()
+        if self.try_acquire(cost):
+            return
+        waiter = asyncio.get_running_loop().create_future()
         self._waiters[waiter] = cost
         if len(self._waiters) == 1:
             self._admit()
@@ -144,13 +152,20 @@ class RateLimiter:
         self._level = min(self._level + cost, max(self._level, self.burst))
         self._admit()
 
+    def _find_clock(self) -> float:
+        try:
+            self._clock = loop_clock()
+        except RuntimeError:  # no loop has used it yet
+            return self._stamp
+        return self._clock()
+
     def _refill(self) -> None:
-        if self._loop is not None:
-            now = self._loop.time()
-            ceiling = self.burst + self._rate * _TIMER_SLACK if self._waiters else self.burst
-            if self._level < ceiling:
-                self._level = min(ceiling, self._level + max(0.0, now - self._stamp) * self._rate)
-            self._stamp = now
+        now = self._clock()
+        ceiling = self.burst + self._rate * _TIMER_SLACK if self._waiters else self.burst
+        if self._level < ceiling and now > self._stamp:
+            level = self._level + (now - self._stamp) * self._rate
+            self._level = level if level < ceiling else ceiling
+        self._stamp = now
 
     def _admit(self) -> None:
         if self._timer is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
 from functools import partial
+from itertools import chain, islice
 from time import perf_counter
 from typing import Any
 
@@ -15,14 +16,14 @@ from streamflow.flow.failures import Blaming, blame, raise_first
 EMPTY: Any = object()
 
 # A loop that may never suspend looks at the clock every STRIDE items, and gives way once it has run for SLICE seconds.
-STRIDE = 16
+STRIDE = 32
 SLICE = 0.002
 
 
 class Link:
     """An async iterator that is closed explicitly. Nothing runs until it is first read."""
 
-    __slots__ = ("_interrupted", "depth", "inputs", "items", "iterator", "label", "poll", "resources")
+    __slots__ = ("_interrupted", "depth", "inputs", "items", "label", "poll", "raw", "resources", "runs")
 
     def __init__(self, label: str, items: AsyncIterator[Any], *inputs: Link, owns: Iterable[object] = ()) -> None:
         self._interrupted = False
@@ -33,8 +34,10 @@ class Link:
         self.depth: Callable[[], int] = int
         # Gives the next item, or EMPTY, without suspending, so any task may call it.
         self.poll: Callable[[], Any] | None = None
-        # Set on a synchronous source, which a reader may iterate directly if it gives way to the loop itself.
-        self.iterator: Iterator[Any] | None = None
+        # Quicker ways to read than `items`, for a reader that blames `label` and gives way to the loop itself:
+        # a user's async iterator with nothing around it, and a synchronous source as lazy runs of items.
+        self.raw = items
+        self.runs: AsyncIterator[Iterator[Any]] | None = None
 
     def __aiter__(self) -> AsyncIterator[Any]:
         return self.items
@@ -84,11 +87,14 @@ def adopt(source: Any, label: str, *inputs: Link) -> Link:
     """Make a link of a user's iterable or async iterable."""
     if isinstance(source, AsyncIterable):
         items = aiter(source)
-        return Link(label, _relay(items, label), *inputs, owns=[items])
+        link = Link(label, _relay(items, label), *inputs, owns=[items])
+        link.raw = items
+        return link
     check_iterable(f"the result of {label}", source)
     iterator = iter(source)
-    link = Link(label, _lift(iterator, label), *inputs, owns=[iterator])
-    link.iterator = iterator
+    runs = _split(iterator)
+    link = Link(label, _lift(runs, label), *inputs, owns=[runs, iterator])
+    link.runs = runs
     link.poll = partial(next, iterator, EMPTY)
     return link
 
@@ -101,13 +107,19 @@ async def give_way(deadline: float) -> float:
     return perf_counter() + SLICE
 
 
-async def _lift(iterator: Iterator[Any], label: str) -> AsyncGenerator[Any, None]:
-    countdown, deadline = STRIDE, 0.0
+async def _split(iterator: Iterator[Any]) -> AsyncGenerator[Iterator[Any], None]:
+    deadline = perf_counter() + SLICE
+    for first in iterator:
+        yield chain((first,), islice(iterator, STRIDE - 1))
+        if perf_counter() >= deadline:
+            deadline = await give_way(deadline)
+
+
+async def _lift(runs: AsyncIterator[Iterator[Any]], label: str) -> AsyncGenerator[Any, None]:
     with Blaming(label):
-        for item in iterator:
-            yield item
-            if not (countdown := countdown - 1):
-                countdown, deadline = STRIDE, await give_way(deadline)
+        async for run in runs:
+            for item in run:
+                yield item
 
 
 async def _relay(items: AsyncIterator[Any], label: str) -> AsyncGenerator[Any, None]:

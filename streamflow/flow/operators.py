@@ -1,7 +1,6 @@
 """Stages that run in their reader's task, read nothing ahead and start no task."""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
-from inspect import isawaitable
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
@@ -9,6 +8,7 @@ from streamflow.flow.cancel import CancelToken
 from streamflow.flow.failures import Blaming
 from streamflow.flow.limiters import RateLimiter
 from streamflow.flow.link import STRIDE, Link, adopt, give_way
+from streamflow.flow.steps import is_awaitable
 
 Items = AsyncGenerator[Any, None]
 
@@ -41,19 +41,24 @@ async def batch(upstream: Link, size: int) -> Items:
             if len(gathered) == size:
                 yield gathered
                 gathered = []
-    except Exception:
-        if gathered:
-            yield gathered
-        raise
+    except Exception as error:
+        try:
+            if gathered:
+                yield gathered
+        finally:
+            raise error  # even if the reader closes this stage after that last batch
     if gathered:
         yield gathered
 
 
 async def throttle(upstream: Link, rate: float | RateLimiter) -> Items:
     limiter = rate if isinstance(rate, RateLimiter) else RateLimiter(rate)
-    async for item in upstream.items:
-        await limiter.acquire()
-        yield item
+    with Blaming(upstream.label):
+        async for read in upstream.runs or upstream.items:
+            for item in read if upstream.runs else (read,):
+                if not limiter.try_acquire(1.0):
+                    await limiter.acquire(1.0)
+                yield item
 
 
 async def flat_map(
@@ -63,7 +68,7 @@ async def flat_map(
     with Blaming(label):
         async for item in upstream.items:
             parts = function(item)
-            if type(parts) not in _COMMON and isawaitable(parts):
+            if type(parts) not in _COMMON and is_awaitable(type(parts)):
                 parts = await parts
             if type(parts) not in _COMMON:
                 async with await open_link(parts, label) as parts:

@@ -3,21 +3,24 @@
 import asyncio
 import sys
 from collections.abc import Callable
-from inspect import isawaitable
 from types import CoroutineType
 from typing import Any
 
 from streamflow.flow.failures import blame
 from streamflow.flow.limiters import ConcurrencyLimiter
 from streamflow.flow.link import EMPTY, STRIDE, Link
+from streamflow.flow.offload import Offloaded
 from streamflow.flow.pumps import Pump
 from streamflow.flow.report import StageReport
-from streamflow.flow.steps import DROPPED, Kind, Offloaded, Step
-from streamflow.flow.tasks import Crew, interrupt
+from streamflow.flow.steps import DROPPED, Kind, Step, is_awaitable
+from streamflow.flow.tasks import Crew, interrupt, loop_clock
 
 # Default windows, per worker. In order, workers stay busy behind an item that takes this many times the mean.
 ORDERED_WINDOW = 32
 UNORDERED_WINDOW = 2
+
+# Shorter spans of time are counted together with the next one.
+_GRAIN = 0.0001
 
 
 class Pool(Pump):
@@ -67,7 +70,7 @@ class Pool(Pump):
         if limiter is None:
             self._poll = upstream.poll
         if self._step.name is not None:
-            self._clock = asyncio.get_running_loop().time
+            self._clock = loop_clock()
             self._stamp = self._clock()
         limit = 0
         while not self._stopped:
@@ -90,8 +93,8 @@ class Pool(Pump):
                 return
             if limiter is not None and not limiter.try_acquire():
                 await limiter.acquire()
-            if self._clock is not None:
-                self._account(self._clock())
+            if self._clock is not None and (now := self._clock()) - self._stamp > _GRAIN:
+                self._account(now)
             self._busy += 1
             if idle:
                 idle.pop().set_result((self._read, item))
@@ -107,14 +110,14 @@ class Pool(Pump):
         try:
             while True:
                 result = call(item)
-                if type(result) is CoroutineType or isawaitable(result):
+                if type(result) is CoroutineType or is_awaitable(type(result)):
                     result = await result
                 if self._aborted:
                     return
                 if not maps and result is not DROPPED:
                     result = item if taps or result else DROPPED
-                if self._clock is not None:
-                    self._account(self._clock())
+                if self._clock is not None and (now := self._clock()) - self._stamp > _GRAIN:
+                    self._account(now)
 
                 if ordered and index != self._next:
                     early[index] = result

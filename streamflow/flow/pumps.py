@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from streamflow.flow.failures import blame, raise_first, stray
+from streamflow.flow.failures import blame, overtaken, raise_first, stray
 from streamflow.flow.link import EMPTY, STRIDE, Link, give_way
 from streamflow.flow.tasks import Crew, interrupt
 
@@ -84,6 +84,7 @@ class Pump(ABC):
             self._fail(error)
 
     def _fail(self, error: BaseException, *, requested: bool = False) -> None:
+        self._errors += overtaken(error)
         if not isinstance(error, asyncio.CancelledError):
             self._errors.append(blame(error, self._label))
         elif not requested:

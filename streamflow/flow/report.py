@@ -1,12 +1,12 @@
 """Where a running Flow's time goes. Only named stages are measured."""
 
-import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
 from streamflow.flow.link import Link
+from streamflow.flow.tasks import loop_clock
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +74,7 @@ class Probe(Link):
         super().__init__(upstream.label, self._watch(upstream.items), upstream)
         self.depth = upstream.depth
         self.count = 0
-        self._clock = asyncio.get_running_loop().time
+        self._clock = loop_clock()
         self._waited = 0.0
         self._since: float | None = None
         self._started: float | None = None

@@ -13,7 +13,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from streamflow.errors import AbortedError
 from streamflow.flow.cancel import CancelToken
-from streamflow.flow.failures import Blaming
+from streamflow.flow.failures import Blaming, overtaken
 from streamflow.flow.link import Link, adopt
 from streamflow.flow.operators import until_cancelled
 from streamflow.flow.pool import Pool
@@ -135,8 +135,15 @@ class RunningFlow(Generic[T_co]):
                 raise
             finally:
                 await self._entered().aclose(error)
+        except asyncio.CancelledError as cancellation:
+            error = cancellation
+            raise
         finally:
             self._closed = self._clock()
+            if error is not None and (failures := overtaken(error)):
+                # A cancellation has to pass through, and nobody reads its notes.
+                context = {"message": "A Flow failed while it was being cancelled", "exception": failures[0]}
+                asyncio.get_running_loop().call_exception_handler(context)
 
     def __aiter__(self) -> AsyncIterator[T_co]:
         return self._entered().items

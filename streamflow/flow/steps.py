@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from enum import Enum
-from functools import partial
-from inspect import isawaitable, iscoroutinefunction
+from functools import lru_cache, partial
+from inspect import iscoroutinefunction
+from types import CoroutineType
 from typing import Any
 
 from streamflow.errors import AbortedError, ConfigError
@@ -16,11 +17,16 @@ from streamflow.flow.backoff import Backoff
 from streamflow.flow.checks import check_count, check_function, check_number
 from streamflow.flow.failures import Blaming
 from streamflow.flow.limiters import ConcurrencyLimiter
-from streamflow.flow.link import Link
-from streamflow.flow.tasks import outlast
+from streamflow.flow.link import STRIDE, Link, give_way
+from streamflow.flow.offload import Offloaded
 
 Call = Callable[[Any], Any]
 ErrorTypes = type[Exception] | tuple[type[Exception], ...]
+
+_MOST_TYPES = 256
+
+# Asked about every result, and several times quicker than `inspect.isawaitable`.
+is_awaitable: Callable[[type], bool] = lru_cache(_MOST_TYPES)(lambda kind: issubclass(kind, Awaitable))
 
 
 class _Dropped:
@@ -97,30 +103,39 @@ def run_inline(upstream: Link, steps: Sequence[Step]) -> Link:
 
 async def _apply(upstream: Link, plan: list[tuple[Call, bool, bool, str]]) -> AsyncGenerator[Any, None]:
     plain: set[type] = set()  # types of result that need no second look
-    blaming = Blaming(upstream.label)
-    with blaming:
-        async for item in upstream.items:
-            for call, maps, filters, blaming.stage in plan:
-                result = call(item)
-                if type(result) not in plain:
-                    if isawaitable(result):
-                        result = await result
-                    else:
-                        plain.add(type(result))
-                    if result is DROPPED:
-                        break
-                if maps:
-                    item = result
-                elif filters and not result:
-                    break
-            else:
-                yield item
+    in_runs = upstream.runs is not None
+    countdown, deadline = STRIDE, 0.0
+    with Blaming(upstream.label):
+        async for read in upstream.runs or upstream.raw:
+            for item in read if in_runs else (read,):
+                for call, maps, filters, label in plan:
+                    try:
+                        result = call(item)
+                        kind = type(result)
+                        if kind is CoroutineType or kind not in plain:
+                            if kind is CoroutineType or is_awaitable(kind):
+                                result = await result
+                            elif result is not DROPPED and len(plain) < _MOST_TYPES:
+                                plain.add(kind)
+                            if result is DROPPED:
+                                break
+                        if maps:
+                            item = result
+                        elif filters and not result:
+                            break
+                    except BaseException:
+                        with Blaming(label):
+                            raise
+                else:
+                    yield item
+            if not (countdown := countdown - 1):
+                countdown, deadline = STRIDE, await give_way(deadline)
 
 
 async def _call_within(seconds: float, call: Call, item: Any) -> Any:
     async with asyncio.timeout(seconds):
         result = call(item)
-        return await result if isawaitable(result) else result
+        return await result if is_awaitable(type(result)) else result
 
 
 def retrying(attempts: int, on: ErrorTypes, backoff: Backoff, call: Call) -> Call:
@@ -129,7 +144,7 @@ def retrying(attempts: int, on: ErrorTypes, backoff: Backoff, call: Call) -> Cal
         while True:
             try:
                 result = call(item)
-                return await result if isawaitable(result) else result
+                return await result if is_awaitable(type(result)) else result
             except on as error:
                 if attempt == attempts or _is_stopping(error):
                     raise
@@ -140,57 +155,44 @@ def retrying(attempts: int, on: ErrorTypes, backoff: Backoff, call: Call) -> Cal
 
 
 def handling(handler: Callable[[Any, Any], Any], on: ErrorTypes, drop: bool, call: Call) -> Call:
-    async def handled(item: Any) -> Any:
+    """Wrap `call`, which stays synchronous for as long as it and the handler are."""
+
+    def handle(error: Exception, item: Any) -> Any:
+        if _is_stopping(error):
+            raise error
+        result = handler(error, item)
+        if not drop:
+            return result
+        return _drop_after(result) if is_awaitable(type(result)) else DROPPED
+
+    async def finish(pending: Awaitable[Any], item: Any) -> Any:
+        try:
+            return await pending
+        except on as error:
+            result = handle(error, item)
+            return await result if is_awaitable(type(result)) else result
+
+    def handled(item: Any) -> Any:
         try:
             result = call(item)
-            return await result if isawaitable(result) else result
         except on as error:
-            if _is_stopping(error):
-                raise
-            result = handler(error, item)
-            if isawaitable(result):
-                result = await result
-            return DROPPED if drop else result
+            return handle(error, item)
+        return finish(result, item) if is_awaitable(type(result)) else result
 
     return handled
 
 
+async def _drop_after(pending: Awaitable[object]) -> _Dropped:
+    await pending
+    return DROPPED
+
+
 def _is_stopping(error: Exception) -> bool:
     """Whether `error` comes of stopping the work. Handling it would swallow the request to stop."""
-    task = asyncio.current_task()
-    return isinstance(error, AbortedError) or (task is not None and task.cancelling() > 0)
-
-
-class Offloaded:
-    """Calls a function in an executor. A call that has begun cannot be interrupted, so closing waits for it."""
-
-    def __init__(self, function: Call, executor: Executor) -> None:
-        self._function = function
-        self._executor = executor
-        self._unfinished: set[asyncio.Future[None]] = set()
-        self._idle = asyncio.Event()
-
-    async def __call__(self, item: Any) -> Any:
-        loop = asyncio.get_running_loop()
-        job = self._executor.submit(self._function, item)
-        waiter = loop.create_future()
-        self._unfinished.add(waiter)
-        job.add_done_callback(lambda _: loop.call_soon_threadsafe(self._finish, waiter))
-        try:
-            await waiter
-        except asyncio.CancelledError:
-            job.cancel()
-            raise
-        return job.result()
-
-    def _finish(self, waiter: asyncio.Future[None]) -> None:
-        self._unfinished.discard(waiter)
-        if not waiter.cancelled():
-            waiter.set_result(None)
-        if not self._unfinished:
-            self._idle.set()
-
-    async def aclose(self) -> None:
-        if self._unfinished:
-            self._idle.clear()
-            await outlast(self._idle)
+    if isinstance(error, AbortedError):
+        return True
+    # The count of requests is not enough: before Python 3.13 a TaskGroup that fails can leave it raised.
+    origin: BaseException | None = error
+    while isinstance(origin, Exception) and not isinstance(origin, TimeoutError):
+        origin = origin.__context__
+    return isinstance(origin, asyncio.CancelledError) and bool((task := asyncio.current_task()) and task.cancelling())

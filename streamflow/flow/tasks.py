@@ -1,8 +1,15 @@
-"""The one place where a Flow starts tasks."""
+"""What Flow asks of the event loop. This is the one place that starts tasks."""
 
 import asyncio
+import time
 from collections.abc import Callable, Coroutine
 from typing import Any
+
+
+def loop_clock() -> Callable[[], float]:
+    """The running loop's clock, without the Python wrapper if it is the standard one."""
+    loop = asyncio.get_running_loop()
+    return time.monotonic if getattr(loop.time, "__func__", None) is asyncio.BaseEventLoop.time else loop.time
 
 
 async def outlast(event: asyncio.Event) -> None:
