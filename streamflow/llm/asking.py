@@ -119,11 +119,9 @@ def _without_unsupported(request: Request, unsupported: tuple[str, ...]) -> Requ
 def _vetted(reply: Reply, request: Request) -> Reply:
     """Mend what some servers get wrong in a reply with calls."""
     used = reply.usage and reply.usage.completion_tokens
-    if used and request.parameters:
-        # A reply cut at the cap may claim to end in calls, and its cut arguments may even parse.
-        for name in _CAPS:
-            if isinstance(cap := request.parameters.get(name), int) and 0 < cap <= used:
-                return replace(reply, stop_reason="length")
+    # A reply cut at the cap may claim to end in calls, and its cut arguments may even parse.
+    if used and request.parameters and used in map(request.parameters.get, _CAPS):
+        return replace(reply, stop_reason="length")
     calls = reply.message.tool_calls
     if len(calls) > 1 and len({call.id for call in calls}) < len(calls):
         # Results and decisions find their call by its id.

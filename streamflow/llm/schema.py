@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, get_args
 
 import msgspec
@@ -65,9 +65,11 @@ class Schema:
             import fastjsonschema
 
             self._invalid = fastjsonschema.JsonSchemaValuesException
-            settings = {"handlers": _NoFetch(), "formats": _FORMATS, "use_default": False, "fast_fail": False}
+            build = partial(
+                fastjsonschema.compile, handlers=_NoFetch(), formats=_FORMATS, use_default=False, fast_fail=False
+            )
             self._validators[choice] = [
-                fastjsonschema.compile({"allOf": [node], "definitions": self._rewrite.definitions}, **settings)
+                build({"allOf": [node], "definitions": self._rewrite.definitions})
                 for node in ([self._rewrite.root] if choice is None else self._rewrite.choices[choice])
             ]
         return self._validators[choice]

@@ -1,0 +1,48 @@
+import json
+import re
+from types import SimpleNamespace as Hook
+
+import pytest
+from msgspec.structs import replace
+
+from streamflow.errors import ConfigError
+from streamflow.llm import Tool
+from streamflow.llm.messages import AssistantMessage, ImagePart, ImageURL, Opaque, TextPart, UserMessage
+from tests.llm.support import raw_call, run
+
+
+def redact(text):
+    return re.sub(r'\bsécret\b|4111\d{12}|"pin": ?"\d+"', "X", text)
+
+
+async def test_no_redacted_text_leaves_and_the_transcript_keeps_it():
+    echo = Tool("echo", "a sécret", {"properties": {"title": {"description": "sécret"}}}, lambda arguments: arguments)
+    made = raw_call("echo", json.dumps({"sécret": ["line\nsécret"], "card": 4111111111111111}))
+    reply = AssistantMessage("sécret", "sécret", (made,), Opaque("x", "sécret"))
+    turn = (TextPart("sécret"), ImagePart(ImageURL("https://example.com/sécret")))
+    hook = Hook(prepare_step=lambda _, request: replace(request, messages=[UserMessage("sécret"), *request.messages]))
+    schema = {"description": "sécret"}
+    settings = {"system": "sécret", "tools": [echo], "hooks": hook, "output_schema": schema}
+    result, requests = await run([reply, "1"], [turn], redact=redact, **settings)
+    assert not re.search("cret|4111", repr(requests))
+    assert json.loads(requests[1].messages[3].tool_calls[0].function.arguments) == {"X": ["line\nX"], "card": "X"}
+    assert result.messages[1:3] == (UserMessage(turn), reply)
+    assert "line\\nsécret" in result.messages[3].content
+
+
+async def test_a_pattern_may_span_a_key_and_its_value():
+    echo = Tool("echo", "", {}, lambda arguments: arguments)
+    _, requests = await run([raw_call("echo", '{"pin": "9876"}'), "done"], tools=[echo], redact=redact)
+    assert "9876" not in repr(requests)
+    assert json.loads(requests[1].messages[1].tool_calls[0].function.arguments) == {}
+
+
+async def test_an_unchanged_message_keeps_its_signature():
+    reply = AssistantMessage("fine", opaque=Opaque("x", "signature"))
+    _, requests = await run([reply, "done"], ["1", "2"], redact=redact)
+    assert requests[1].messages[1] == reply
+
+
+async def test_a_function_that_returns_no_text_is_refused():
+    with pytest.raises(ConfigError, match="returns a string"):
+        await run(["a"], redact=lambda text: None)
