@@ -35,7 +35,7 @@ class OutputSchema:
 
 def call_in_text(text: str, names: Container[str] | None = None) -> str | None:
     """The tool's name, if `text` is a call written as an answer: to one of `names`, or with None to any tool."""
-    if "name" not in text and "<function=" not in text:
+    if "{" not in text and "<" not in text:  # most answers are prose, and one character is the quickest to seek
         return None
     text = _unfenced(text)
     name = None
