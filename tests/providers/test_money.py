@@ -1,0 +1,173 @@
+import asyncio
+import subprocess
+import sys
+
+import pytest
+
+from streamflow.errors import ConfigError, Disposition
+from streamflow.llm.errors import BudgetError, ProviderError
+from streamflow.llm.messages import AssistantMessage
+from streamflow.llm.model import ManagedModel, ProviderTool, Reply, Request
+from streamflow.llm.usage import Meter, Usage, current_meter
+from streamflow.providers.factory import get_model
+from streamflow.providers.prices import Price
+from tests.flow.clock import virtual
+from tests.providers.simulated import USAGE, Account, Server, ask, no_connection, row, server_error, stacked, throttled
+
+PRICE = (1e6, 2e6)  # a dollar a token in, two out
+COST = 10 + 2 * 20
+
+
+class Answers(ManagedModel):
+    name = "answers"
+
+    def __init__(self, usage, **attributes):
+        vars(self).update(attributes, usage=usage)
+
+    async def complete(self, request, listen=None):
+        return Reply(AssistantMessage("hello"), usage=self.usage)
+
+
+def fails_once(error):
+    errors = [error]
+    return Server(fault=lambda prompt: errors.pop() if errors else None)
+
+
+@pytest.mark.parametrize(
+    ("usage", "price", "cost"),
+    [(Usage(10, 20, cost_usd=0.5), PRICE, 0.5), (USAGE, PRICE, COST), (USAGE, None, None), (Usage(10), PRICE, None)],
+)
+async def test_cost_is_the_provider_s_or_else_by_the_given_price_or_else_unknown(usage, price, cost):
+    assert (await stacked(Answers(usage), price=price).generate("hi")).usage.cost_usd == cost
+
+
+@pytest.mark.parametrize("price", ["1", "1,2,3", "a,b", "-1,2", "1,inf", "nan,1"])
+def test_a_bad_price_is_refused_with_the_right_form(price):
+    with pytest.raises(ConfigError, match="IN,OUT"):
+        stacked(Server(), price=price)
+
+
+@pytest.mark.parametrize(
+    ("name", "provider"),
+    [
+        ("openai:gpt-4o-mini", "openai"),
+        ("anthropic:claude-sonnet-4-5", "anthropic"),
+        ("gemini:gemini-2.5-pro", "google"),
+        ("openrouter:openai/gpt-4o-mini", "openrouter"),
+        ("vercel:openai/gpt-4o-mini", "openai"),
+    ],
+)
+@pytest.mark.parametrize("prompt", [5000, 200_000, 200_001])
+def test_list_prices_agree_with_the_library_for_cached_tokens_and_every_tier(name, provider, prompt):
+    import genai_prices
+
+    usage = genai_prices.Usage(input_tokens=prompt, output_tokens=70, cache_read_tokens=900, cache_write_tokens=300)
+    model = name.partition("/" if name.startswith("vercel") else ":")[2]
+    expected = float(genai_prices.calc_price(usage, model, provider_id=provider).total_price)
+    used = Usage(prompt, 70, cached_tokens=900, cache_write_tokens=300)
+    assert get_model(name).price.cost(used) == pytest.approx(expected)
+
+
+async def test_a_listed_model_s_replies_are_priced():
+    model = stacked(Answers(USAGE, label="https://api.openai.com/v1", model="gpt-4o-mini"))
+    assert (await model.generate("hi")).usage.cost_usd == model.price.cost(USAGE) > 0
+    assert model.context_window == 128_000
+    assert stacked(*model.endpoints, context_window=99).context_window == 99
+
+
+def test_a_model_on_the_user_s_own_server_gets_no_vendor_s_price():
+    model = get_model("openai:gpt-4o-mini", base_url="https://llm.example.com/v1")
+    assert (model.price, model.context_window) == (None, None)
+
+
+def test_the_price_list_is_not_imported_for_models_that_cannot_be_in_it():
+    script = """
+import asyncio, sys
+from streamflow.providers.factory import get_model
+asyncio.run(get_model("mock:m").generate("hi"))
+sys.exit(get_model("openai:gpt-4o", base_url="http://localhost:1/v1").price or "genai_prices" in sys.modules)
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+@virtual
+async def test_failed_attempts_are_metered_too():
+    meter = Meter(account := Account())
+    current_meter.set(meter)
+    await stacked(fails_once(server_error(usage=Usage(10, 5, 15))), price=PRICE).generate("hi")
+    assert meter.usage == account.usage == Usage(20, 25, 45, cost_usd=20 + COST)
+
+
+@virtual
+async def test_a_user_s_model_that_wraps_another_is_metered_once():
+    class Wrapper:
+        async def complete(self, request, listen=None):
+            return await stacked(Server(), price=PRICE).generate("hi")
+
+    async with get_model(Wrapper()) as model:
+        await row(model, ask(), account := Account())
+    assert account.usage.cost_usd == COST
+
+
+@pytest.mark.parametrize(
+    ("error", "free"),
+    [
+        (throttled(), True),
+        (no_connection(), True),
+        (server_error(), True),
+        (server_error(status=504), False),
+        (server_error(status=None, code="timeout"), False),
+        (server_error(status=200, usage=Usage(10, 1, 11)), False),
+    ],
+)
+@virtual
+async def test_a_refusal_costs_nothing_and_an_unknown_fate_its_whole_reservation(error, free):
+    account, request = Account(remaining=1000.0), ask(max_tokens=100)
+    async with stacked(fails_once(error), price=PRICE) as model:
+        await row(model, request, account)
+    worst = model.price.worst(request)
+    assert worst >= 2 + 2 * 100
+    assert account.settled == [(worst, 0 if free else worst), (worst, COST)]
+
+
+@virtual
+async def test_a_cancelled_attempt_and_one_that_reports_no_usage_cost_their_reservations():
+    account = Account(remaining=1000.0)
+    async with stacked(Server(5), price=PRICE) as slow, stacked(Answers(None), price=PRICE) as silent:
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(1):
+                await row(slow, ask(max_tokens=100), account)
+        await row(silent, ask(max_tokens=100), account)
+    assert [spent == reserved for reserved, spent in account.settled] == [True, True]
+
+
+@virtual
+async def test_a_canary_is_paid_from_the_budget_but_not_by_the_row():
+    meter = Meter(account := Account(remaining=1000.0))
+    current_meter.set(meter)
+    server = Server(fault=lambda prompt: server_error() if prompt == "hi" else None)
+    with pytest.raises(ProviderError):
+        await stacked(server, price=PRICE, max_retries=0).generate("hi", max_tokens=1)
+    assert (meter.usage, account.usage.cost_usd, account.remaining) == (None, COST, 1000 - COST)
+
+
+@pytest.mark.parametrize(
+    ("price", "request_", "error", "advice"),
+    [
+        (None, ask(max_tokens=1), ConfigError, "--price"),
+        (PRICE, ask(), ConfigError, "--max-tokens"),
+        (PRICE, Request([], (ProviderTool({}),), parameters={"max_tokens": 1}), ConfigError, "vendor's own tool"),
+        (PRICE, ask(max_completion_tokens=30, n=2), BudgetError, "used up"),
+    ],
+)
+@virtual
+async def test_what_the_budget_cannot_cover_is_never_sent(price, request_, error, advice):
+    server = Server()
+    async with stacked(server, price=price) as model:
+        with pytest.raises(error, match=advice) as raised:
+            await row(model, request_, Account(remaining=100.0))
+    assert raised.value.disposition is Disposition.STOP_JOB and not server.arrivals
+
+
+def test_a_free_model_needs_no_cap():
+    assert Price.parse("0,0").worst(ask()) == 0
