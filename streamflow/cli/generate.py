@@ -10,6 +10,7 @@ from streamflow.cli.config import read_document
 from streamflow.cli.models import ModelChoice, chosen_model
 from streamflow.cli.runner import OutputOptions, run_command
 from streamflow.cli.tools import ToolOptions, open_tools
+from streamflow.jobs.environments.options import EnvironmentOptions
 from streamflow.jobs.inputs.options import InputOptions
 from streamflow.jobs.options import JobOptions
 from streamflow.jobs.pipeline import ChatPipeline
@@ -32,6 +33,7 @@ async def generate(
     tools: ToolOptions,
     input_: InputOptions,
     job: JobOptions,
+    workspace: EnvironmentOptions,
 ) -> int:
     """Turn prompts into a dataset of conversations. The same command again continues a job that was stopped.
 
@@ -47,4 +49,4 @@ async def generate(
     output_schema = read_document(Path(schema)) if schema else None
     async with open_tools(tools) as offered:
         pipeline = ChatPipeline(chosen_model(model), tools=offered, output_schema=output_schema, **loop)
-        return await run_command(prompts, pipeline, output, input_, job)
+        return await run_command(prompts, pipeline, output, input_, job, workspace)

@@ -15,6 +15,7 @@ from streamflow.cli.process import on_interrupt, prepare_for_load
 from streamflow.cli.terminal import printable, say
 from streamflow.errors import AbortedError, ConfigError, StreamflowError, hide_credentials, mask
 from streamflow.flow import CancelToken
+from streamflow.jobs.environments.options import EnvironmentOptions
 from streamflow.jobs.errors import IncompleteError
 from streamflow.jobs.inputs.options import InputOptions
 from streamflow.jobs.options import JobOptions
@@ -36,10 +37,15 @@ class OutputOptions(Options, frozen=True, kw_only=True):
 
 
 async def run_command(
-    prompts: str, pipeline: Pipeline, output: OutputOptions, reading: InputOptions, job: JobOptions, **objects: Any
+    prompts: str,
+    pipeline: Pipeline,
+    output: OutputOptions,
+    reading: InputOptions,
+    job: JobOptions,
+    workspace: EnvironmentOptions,
 ) -> int:
-    """Run a job with a display, signals and a closing summary, and return the exit code. `objects` go to `run_job`."""
-    options = asdict(reading) | asdict(job)
+    """Run a job with a display, signals and a closing summary, and return the exit code."""
+    options = asdict(reading) | asdict(job) | asdict(workspace)
     validators, judges = load_validators(output.validators) if output.validators else ([], [])
     if output.dry_run:
         return await _dry_run(prompts, output.output, pipeline, options)
@@ -57,7 +63,7 @@ async def run_command(
             stack.enter_context(display)
             for judge in judges:
                 await stack.enter_async_context(judge)
-            result = await run_job(prompts, output.output, pipeline, **options, **objects)
+            result = await run_job(prompts, output.output, pipeline, **options)
     except IncompleteError as error:
         _report_done(error.result, display, output.output, job)
         if error.code == IncompleteError.code:

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from streamflow.errors import AbortedError, Disposition, StreamflowError
 from streamflow.flow import CancelToken
+from streamflow.jobs.environments import Environment
 from streamflow.jobs.errors import JobStoppedError
 from streamflow.jobs.files import JobFiles
 from streamflow.jobs.journal.matching import Matcher
@@ -36,6 +37,7 @@ class Job:
         journal: Journal,
         start: Plan,
         pipeline: Pipeline,
+        environment: Environment,
         logger: logging.Logger,
         token: CancelToken,
         drain: CancelToken,
@@ -48,6 +50,7 @@ class Job:
         self.ledger = Ledger(journal, options, self.draining)
         self.output = Output(files, journal, self.tally)
         self.pipeline, self.config = pipeline, pipeline.config  # the job may add hooks of its own
+        self.environment = environment  # whoever runs the rows enters it
         self.keeps_answers = True  # before their verdicts; needless if no stage can delay or change them
         self.busy = 0  # rows inside a pipeline or a validator
         self._start: Plan | None = start
@@ -88,7 +91,7 @@ class Job:
         self._tasks.append(asyncio.create_task(watched(), name=f"streamflow {work.__name__}"))
 
     def runner(self) -> Runner:
-        return Runner(self.pipeline, self.config, self.token, self.id, self.ledger, self.logger)
+        return Runner(self.pipeline, self.config, self.token, self.id, self.ledger, self.logger, self.environment)
 
     async def hold(self, error: BaseException | None = None) -> NoReturn:
         """Leave the calling row pending while the job winds down, for `error` if it is not doing so already."""

@@ -14,6 +14,8 @@ from streamflow.atomic import StrPath, beside, check_replaceable, create
 from streamflow.errors import AbortedError, ConflictError
 from streamflow.flow import CancelToken
 from streamflow.jobs.budget import Spend
+from streamflow.jobs.environments import CurrentDirectory
+from streamflow.jobs.environments.options import take_environment
 from streamflow.jobs.files import JobFiles, locked
 from streamflow.jobs.job import Job
 from streamflow.jobs.journal.format import connect
@@ -39,13 +41,17 @@ async def open_job(
     logger: logging.Logger | None = None,
     **options: Any,
 ) -> AsyncIterator[Job]:
-    """Lock and check a job's files and journal, for stages that are composed by hand. `options` are `JobOptions`.
+    """Lock and check a job's files and journal, for stages that are composed by hand.
 
+    `options` are the fields of `JobOptions` and `EnvironmentOptions`; `environment` may also be an `Environment`.
     `token` stops the block at once; `drain` stops it when the rows under way have finished. Both raise `AbortedError`.
     However the block is left, every finished row is saved. `inputs` are files that the job must not overwrite.
     """
+    environment = take_environment(options, pipeline.environment)
     chosen = JobOptions.parse(options)
     settings = msgspec.json.decode(msgspec.json.encode({**pipeline.settings, "shard": chosen.shard}))
+    if environment.name != CurrentDirectory.name:
+        settings["environment"] = environment.name
     held, executor = ExitStack(), ThreadPoolExecutor(1, "streamflow-journal")
     work = Worker(executor)
 
@@ -62,7 +68,7 @@ async def open_job(
         spend = store.spend if old and old.job_id == start.note.job_id else Spend()
         journal = Journal(store, work, start.note, spend, last_answer)
         tokens = (token or CancelToken(), drain or CancelToken())
-        return Job(files, chosen, journal, start, pipeline, logger or default_logger, *tokens)
+        return Job(files, chosen, journal, start, pipeline, environment, logger or default_logger, *tokens)
 
     try:
         job = await work(acquire)

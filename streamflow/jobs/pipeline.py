@@ -10,6 +10,8 @@ import msgspec
 
 from streamflow.errors import ConfigError, hide_credentials
 from streamflow.flow import CancelToken
+from streamflow.jobs.environments import Environment
+from streamflow.jobs.environments.options import EnvironmentOptions, take_environment
 from streamflow.jobs.inputs import to_prompt
 from streamflow.jobs.records import Transcript, from_custom, from_loop
 from streamflow.jobs.rows import Row
@@ -22,6 +24,7 @@ from streamflow.llm.messages import Record
 from streamflow.llm.model import ManagedModel, Model, ProviderTool
 from streamflow.llm.options import LoopOptions
 from streamflow.llm.resource import Resource
+from streamflow.options import refuse_unknown
 from streamflow.providers.factory import get_model
 
 _USUAL_CAPACITY = 64
@@ -29,6 +32,9 @@ _USUAL_CAPACITY = 64
 
 class Pipeline(Resource, ABC):
     """Makes a record of a prompt. Entering it enters its model, and it can be pickled while it is not open."""
+
+    environment: str | Environment = "current-directory"
+    """Where its rows run, unless a job says otherwise."""
 
     def __init__(self, name: str, model: str | Model | None, config: LoopConfig) -> None:
         if not isinstance(name, str) or not name:
@@ -90,12 +96,17 @@ class Pipeline(Resource, ABC):
         if self.model is not None:
             await stack.enter_async_context(self.model)
 
-    async def run(self, prompt: Any, *, token: CancelToken | None = None) -> Record:
-        """Run one prompt, with no job and no files. It is a string, a dict like a prompt line, or a `Prompt`."""
-        token = token or CancelToken()
-        async with self:
+    async def run(self, prompt: Any, *, token: CancelToken | None = None, **options: Any) -> Record:
+        """Run one prompt, with no job and no files. It is a string, a dict like a prompt line, or a `Prompt`.
+
+        `options` are the fields of `EnvironmentOptions`; `environment` may also be an `Environment`.
+        """
+        token, environment = token or CancelToken(), take_environment(options, self.environment)
+        refuse_unknown(options, EnvironmentOptions.__struct_fields__)
+        async with environment, self:
+            runner = Runner(self, self.config, token, environment=environment)
             with token.scope():
-                outcome = await Runner(self, self.config, token).run(Row(b"", 0, to_prompt(prompt)))
+                outcome = await runner.run(Row(b"", 0, to_prompt(prompt)))
         if outcome.record is None:
             assert outcome.error is not None
             raise outcome.error

@@ -9,6 +9,7 @@ from typing import Any
 from streamflow.atomic import StrPath
 from streamflow.errors import ConfigError
 from streamflow.flow import CancelToken, Flow
+from streamflow.jobs.environments.options import EnvironmentOptions
 from streamflow.jobs.errors import IncompleteError, RowsFailedError
 from streamflow.jobs.inputs import read_prompts
 from streamflow.jobs.inputs.options import InputOptions
@@ -41,12 +42,14 @@ async def run_job(
     """Run each prompt through `pipeline`, and write the records to `output` in input order.
 
     `prompts` is a path, or any iterable or async iterable of strings, dicts or `Prompt`s. `options` are the fields of
-    `JobOptions` and `InputOptions`. `token` stops the job at once, and `drain` when the rows under way have finished.
-    However it stops, the same call continues it and buys no finished row again.
+    `JobOptions`, `InputOptions` and `EnvironmentOptions`; `environment` may also be an `Environment`. `token` stops the
+    job at once, and `drain` when the rows under way have finished. However it stops, the same call continues it and
+    buys no finished row again.
     """
     if not isinstance(pipeline, Pipeline):
         raise ConfigError(f"run_job takes a pipeline, such as ChatPipeline(model), not {type(pipeline).__name__}")
-    refuse_unknown(options, JobOptions.__struct_fields__ + InputOptions.__struct_fields__)
+    structs = (JobOptions, InputOptions, EnvironmentOptions)
+    refuse_unknown(options, [name for struct in structs for name in struct.__struct_fields__])
     reader, checks = read_prompts(prompts, InputOptions.take(options)), list(validators)
     inputs = [reader.path] if reader.path else []
     opened = open_job(
@@ -55,6 +58,7 @@ async def run_job(
     watch = None
     try:
         async with opened as job, AsyncExitStack() as stack:
+            await stack.enter_async_context(job.environment)
             job.keeps_answers = bool(checks)
             if job.options.events:
                 await _log_events(job, Path(job.options.events), stack)

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from streamflow.flow import CancelToken
+from streamflow.jobs.environments import CurrentDirectory, Environment, get_environment
+from streamflow.jobs.environments.leasing import leased
 from streamflow.jobs.records import checked
 from streamflow.jobs.rows import SCHEMA_VERSION, Outcome, Row
 from streamflow.llm.config import LoopConfig
@@ -24,7 +26,7 @@ if TYPE_CHECKING:
 
 
 class Runner:
-    """The pipeline must be open. `config` is its own, or that with more hooks."""
+    """The pipeline and `environment`, by default the pipeline's, must be open. `config` may add hooks to its own."""
 
     def __init__(
         self,
@@ -34,9 +36,12 @@ class Runner:
         job_id: str | None = None,
         account: Account | None = None,
         logger: logging.Logger = default_logger,
+        environment: Environment | None = None,
     ) -> None:
         self._pipeline, self._token, self._account, self._logger = pipeline, token, account, logger
         self.config = config
+        self.environment = environment = environment or get_environment(pipeline.environment)
+        self._shared_lease = environment.shared if type(environment) is CurrentDirectory else None
         self._prefix, self._runs = secrets.token_hex(8), count()
         self._job_id = job_id or self._prefix
         self._shared = {"schema_version": SCHEMA_VERSION, "job_id": self._job_id, **pipeline.description}
@@ -49,27 +54,33 @@ class Runner:
             return Outcome(row, "failed", None, prompt.error)
         if row.state is not None:
             return Outcome(row, "accepted", row.state)
-        context, meter, started = self._context(row), Meter(self._account), time.time()
+        context, meter = self._context(row), Meter(self._account)
         bound = current_meter.set(meter)
         try:
-            messages, own = await self._pipeline.respond(context)
-            metadata = {**self._shared, **own, **row.place, "run_id": context.run_id}
-            metadata["created_at"] = _timestamp(int(started))
-            metadata["duration_ms"] = int((time.time() - started) * 1000)
-            if meter.usage is not None:
-                metadata["usage"] = msgspec.to_builtins(meter.usage)
-            if row.sample and type(seed := self.config.parameters.get("seed")) is int:
-                metadata["parameters"] = metadata["parameters"] | {"seed": seed + row.sample}
-            record = Record(tuple(map(without_opaque, messages)), metadata)
-            if self._hooked:
-                record = await self._after_run(context, record)
-            return Outcome(row, "accepted", record, None, meter.usage)
+            if self._shared_lease is not None:
+                return await self._answer(row, context, meter)
+            return await leased(self.environment, context, lambda: self._answer(row, context, meter))
         except (Exception, asyncio.CancelledError) as error:
             if is_cancellation(error):
                 raise
             return Outcome(row, "failed", None, error, meter.usage, tuple(map(without_opaque, context.messages)))
         finally:
             current_meter.reset(bound)
+
+    async def _answer(self, row: Row, context: RunContext, meter: Meter) -> Outcome:
+        started = time.time()
+        messages, own = await self._pipeline.respond(context)
+        metadata = {**self._shared, **own, **row.place, "run_id": context.run_id}
+        metadata["created_at"] = _timestamp(int(started))
+        metadata["duration_ms"] = int((time.time() - started) * 1000)
+        if meter.usage is not None:
+            metadata["usage"] = msgspec.to_builtins(meter.usage)
+        if row.sample and type(seed := self.config.parameters.get("seed")) is int:
+            metadata["parameters"] = metadata["parameters"] | {"seed": seed + row.sample}
+        record = Record(tuple(map(without_opaque, messages)), metadata)
+        if self._hooked:
+            record = await self._after_run(context, record)
+        return Outcome(row, "accepted", record, None, meter.usage)
 
     def _context(self, row: Row) -> RunContext:
         prompt = row.prompt
@@ -89,6 +100,7 @@ class Runner:
             model,
             self._token,
             self._logger,
+            self._shared_lease,
             turns=prompt.turns,
             config=self.config,
             sample=row.sample or 0,
