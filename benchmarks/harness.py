@@ -1,5 +1,6 @@
 """What the benchmarks share: peers' environments, network isolation, pinned processes and the table. Linux only."""
 
+import compileall
 import fcntl
 import json
 import os
@@ -59,6 +60,8 @@ def peer_python(name: str, *requirements: str) -> str:
 def isolate() -> None:
     """Start this program again where there is no network but loopback, and peers report no usage; return there."""
     if _ISOLATED not in os.environ:
+        # pip compiles the peers. Under PYTHONDONTWRITEBYTECODE, a checkout would be compiled in every timed run.
+        compileall.compile_dir(ROOT / "streamflow", quiet=1)
         sys.stdout.flush()
         kept = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
         command = ["unshare", "-n" if os.geteuid() == 0 else "-rn", sys.executable, *sys.orig_argv[1:]]

@@ -176,7 +176,7 @@ def startup(bench: Bench, server: Server) -> None:
 CASES = {case.__name__: case for case in (plain, streamed, tools, wide, memory, straggler, startup)}
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)} (default: all)")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the row counts; the targets assume 1")
@@ -191,7 +191,8 @@ def main() -> None:
         for name in arguments.cases or CASES:
             with mock_server(answer_tokens=ANSWER_TOKENS) as server:
                 CASES[name](bench, server)
+    return bool(bench.table.missed)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -4,14 +4,13 @@ They share no code with the clients' codecs, so that a mistake on one side shows
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any, Protocol
+from typing import Protocol
 
 from msgspec.json import encode
 
 from streamflow.llm.model import Reply, Request
 from streamflow.providers.scripted import words_of
-
-Json = dict[str, Any]
+from streamflow.server.completions import Json
 
 
 class Events:
@@ -46,7 +45,7 @@ class Api(Protocol):
     """One format. `serial` numbers the reply."""
 
     def parse(self, body: Json) -> Request:
-        """Take `body` apart; what is left of it becomes the parameters. Only the text of messages is kept."""
+        """Take `body` apart; what is left of it becomes the parameters."""
 
     def render(self, reply: Reply, serial: int) -> Json: ...
 

@@ -18,6 +18,7 @@ from streamflow.llm.errors import ContextOverflowError, ProviderError
 from streamflow.llm.model import Reply, Request
 from streamflow.llm.resource import Resource, logger
 from streamflow.providers.scripted import Responder, as_reply, last_prompt, make_up
+from streamflow.server.completions import model_card
 from streamflow.server.guard import LARGEST_REQUEST, refusal
 from streamflow.server.mock import chat, messages, responses, sending
 from streamflow.server.mock.api import Api, Events
@@ -26,7 +27,7 @@ from streamflow.server.mock.options import MockOptions
 
 _APIS: dict[str, Api] = {"/v1/chat/completions": chat, "/v1/messages": messages, "/v1/responses": responses}
 _BACKLOG = 8192
-_MODELS = {"object": "list", "data": [{"id": "mock", "object": "model", "created": 0, "owned_by": "streamflow"}]}
+_MODELS = {"object": "list", "data": [model_card("mock")]}
 
 
 class Stats(Struct):

@@ -16,8 +16,9 @@ from streamflow.llm.messages import (
 )
 from streamflow.llm.model import ProviderTool, Reply, Request
 from streamflow.llm.usage import Usage
-from streamflow.server.mock import chat
-from streamflow.server.mock.api import Events, Json, split_evenly, text_in
+from streamflow.server import completions
+from streamflow.server.completions import Json
+from streamflow.server.mock.api import Events, split_evenly, text_in
 
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
 _ROLES: dict[str, Callable[[str], Message]] = {
@@ -33,7 +34,7 @@ _PARTS = {
     "summary_text": ("reasoning_summary_part", "reasoning_summary_text", "text"),
 }
 
-error = chat.error
+error = completions.error
 
 
 def parse(body: Json) -> Request:
@@ -50,9 +51,8 @@ def parse(body: Json) -> Request:
                 messages.append(AssistantMessage(None, tool_calls=(call,)))
             case "function_call_output":
                 messages.append(ToolMessage(item["call_id"], names[item["call_id"]], text_in(item["output"])))
-    tools = tuple(
-        chat.tool_of(tool) if tool["type"] == "function" else ProviderTool(tool) for tool in body.pop("tools", ())
-    )
+    offered = body.pop("tools", ())
+    tools = tuple(completions.tool_of(tool) if tool["type"] == "function" else ProviderTool(tool) for tool in offered)
     if "max_output_tokens" in body:
         body["max_tokens"] = body.pop("max_output_tokens")
     schema = body.get("text", {}).get("format", {}).get("schema")
