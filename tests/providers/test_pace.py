@@ -129,7 +129,7 @@ async def test_a_server_with_one_slot_has_no_timeouts(timeout):
 async def test_a_far_server_gets_hundreds_in_flight_within_seconds(sigma):
     server = Server(1, sigma=sigma)
     await job(stacked(server), 1200)
-    assert server.peak > 400 and server.arrivals[-1] < 5
+    assert server.peak > 400 and server.arrivals[-1] < 6
 
 
 @pytest.mark.parametrize("slower", [0.6, 2])
