@@ -25,8 +25,15 @@ class JobOptions(Options, frozen=True, kw_only=True):
     overwrite: Annotated[bool, about("Start afresh, unless a job with the same settings is unfinished.")] = False
     journal: Annotated[str | None, about("Where to keep the journal, if not at OUT.journal.", path=True)] = None
     events: Annotated[str | None, about("Append every run's events to this JSON Lines file.", path=True)] = None
+    ray: Annotated[str | None, about("Run the rows on the Ray cluster at this address, or on a local one.")] = None
+    workers: Annotated[Count | None, about("How many Ray workers run rows.")] = None
+    batch_api: Annotated[bool, about("Send the rows through the provider's batch service, at half price.")] = False
 
     def __post_init__(self) -> None:
+        if self.workers is not None and self.ray is None:
+            raise ValueError("workers: they run on Ray, so give --ray ADDRESS or --ray local")
+        if self.batch_api and self.ray is not None:
+            raise ValueError("batch_api: it cannot be combined with Ray")
         if self.shard is not None:
             if not re.fullmatch(r"[0-9]+/[0-9]+", self.shard) or self.stride[0] >= self.stride[1]:
                 raise ValueError(f"shard: {self.shard!r} is not I/N with I from 0 to N-1")

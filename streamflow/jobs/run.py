@@ -1,7 +1,7 @@
 """`run_job`: the five stages, composed."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncIterable, Callable, Iterable
 from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from streamflow.jobs.opening import open_job
 from streamflow.jobs.options import JobOptions
 from streamflow.jobs.pipeline import Pipeline
 from streamflow.jobs.progress import JobResult, Progress
+from streamflow.jobs.rows import Outcome, Row
 from streamflow.jobs.stages.generate import generate
 from streamflow.jobs.stages.schedule import schedule
 from streamflow.jobs.stages.validate import validate
@@ -65,7 +66,7 @@ async def run_job(
             flow = (
                 Flow(reader)
                 .pipe(schedule(job))
-                .pipe(generate(pipeline, job), name="generate" if on_progress else None)
+                .pipe(_generate_stage(job), name="generate" if on_progress else None)
                 .pipe(validate(checks, job))
                 .pipe(write_ordered(job))
             )
@@ -79,6 +80,18 @@ async def run_job(
         if watch is not None:
             await watch.report_end()
     return _judged(job.result, job.options)
+
+
+def _generate_stage(job: Job) -> Callable[[AsyncIterable[Row]], AsyncIterable[Outcome]]:
+    if job.options.ray is not None:
+        from streamflow.jobs.ray import generate_on_ray
+
+        return generate_on_ray(job.pipeline, job)
+    if job.options.batch_api:
+        from streamflow.jobs.batches import generate_in_batches
+
+        return generate_in_batches(job.pipeline, job)
+    return generate(job.pipeline, job)
 
 
 async def _log_events(job: Job, path: Path, stack: AsyncExitStack) -> None:
