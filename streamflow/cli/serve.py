@@ -11,7 +11,6 @@ from streamflow.chat.options import EndpointOptions
 from streamflow.cli.command import command
 from streamflow.cli.models import ModelChoice, chosen_model
 from streamflow.cli.process import on_interrupt, prepare_for_load
-from streamflow.cli.runner import _logger as log_to_stderr
 from streamflow.cli.tools import ToolOptions, open_tools
 from streamflow.errors import ConfigError
 from streamflow.options import Options, about
@@ -36,7 +35,6 @@ async def serve(
     token = None
     if server.token_env is not None and not (token := os.environ.get(server.token_env)):
         raise ConfigError("the variable that --token-env names is not set; put the token in it")
-    log_to_stderr()
     async with open_tools(tools) as offered:
         app = create_app(chosen_model(model), tools=offered, token=token, **asdict(conversation))
         async with serving(app, server.host, server.port) as url:
