@@ -9,6 +9,7 @@ from streamflow.llm.model import Listener, Load, ManagedModel, Model, Reply, Req
 from streamflow.providers.options import ModelOptions
 from streamflow.providers.presets import http_endpoints
 from streamflow.providers.stack import Stack, stack
+from streamflow.providers.text_tools import TextTools
 from streamflow.providers.vendors import VENDORS
 
 _PREFIXES = (*VENDORS, "local", "mock")
@@ -56,11 +57,18 @@ def get_model(model: str | Model, **options: Any) -> ManagedModel:
     if isinstance(model, type) or not callable(getattr(model, "complete", None)):
         raise ConfigError(f"a model is a name such as 'openai:gpt-4o-mini' or an object with `complete`, not {model!r}")
     adapted = _Adapted(model)
-    return stack(adapted.name, [adapted], parsed)
+    return stack(adapted.name, [TextTools(adapted) if parsed.text_tools else adapted], parsed)
 
 
 def endpoints(model: str, options: ModelOptions) -> list[ManagedModel]:
     """The bare endpoints behind a name. Each makes one attempt at a request, with no retries, pacing or meter."""
+    found = _named(model, options)
+    if model.startswith("local:"):
+        return [TextTools(each, constrained=True, always=options.text_tools) for each in found]
+    return [TextTools(each) for each in found] if options.text_tools else found
+
+
+def _named(model: str, options: ModelOptions) -> list[ManagedModel]:
     prefix, colon, name = model.partition(":")
     if not colon or prefix not in _PREFIXES:
         if not options.base_url or not model:

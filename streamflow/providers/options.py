@@ -34,6 +34,7 @@ class ModelOptions(Options, frozen=True, kw_only=True):
         Literal["max_tokens", "max_completion_tokens"] | None, about("The chat format's name for the output cap.")
     ] = None
     replay_reasoning: Annotated[bool, about("Send reasoning and its signatures back in later steps.")] = True
+    text_tools: Annotated[bool, about("Describe tools in the prompt, for a model with no tool calling.")] = False
     provider_order: Annotated[
         str | tuple[str, ...], about("A gateway's provider to try first. Repeat it for more.")
     ] = ()
