@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import AsyncExitStack
+from functools import partial
 from math import inf
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
@@ -94,12 +95,11 @@ class Endpoint(ManagedModel):
         transport, codec = link.transport, self.codec
         body = codec.encode(request)
         now = perf_counter()
-        if listen is not None:
-            listen.sent(now)
         watch = link.deadlines.start(now + self._timeout, now + self._idle_timeout if request.stream else inf)
+        on_sent = None if listen is None else listen.sent
         response = stream = None
         try:
-            response = await transport.send("POST", transport.url, link.headers, body)
+            response = await transport.send("POST", transport.url, link.headers, body, on_sent)
             headers = response.headers
             if response.status >= 300:
                 raise self._refusal(response, await transport.read(response), request)
@@ -107,7 +107,7 @@ class Endpoint(ManagedModel):
             kind = headers.get("Content-Type", "")
             if "event-stream" in kind or (request.stream and "json" not in kind):
                 stream = codec.stream(request, listen, headers)
-                await self._read_stream(response, stream, watch)
+                await transport.stream(response, partial(self._take, stream, watch))
                 return stream.finish()
             body = await transport.read(response)
             if listen is None or not request.stream:
@@ -140,14 +140,11 @@ class Endpoint(ManagedModel):
             failure.limits = {k.lower(): v for k, v in response.headers.items() if "ratelimit" in k.lower()}
         raise failure
 
-    async def _read_stream(self, response: "ClientResponse", stream: Stream[Any], watch: Watch) -> None:
-        read, idle_timeout = response.content.readany, self._idle_timeout
-        while data := await read():
-            at = perf_counter()
-            if stream.feed(data, at):
-                watch.quiet_until = at + idle_timeout
-            if stream.done:
-                watch.quiet_until = min(watch.quiet_until, at + _LINGER)
+    def _take(self, stream: Stream[Any], watch: Watch, data: bytes, at: float) -> None:
+        if stream.feed(data, at):
+            watch.quiet_until = at + self._idle_timeout
+        if stream.done:
+            watch.quiet_until = min(watch.quiet_until, at + _LINGER)
 
     def _opened_link(self) -> _Link:
         if self._link is None:

@@ -1,10 +1,10 @@
 """HTTP, through aiohttp, whose errors are translated here. It is slow to load, so endpoints import this on opening."""
 
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from io import BytesIO
 from time import perf_counter
+from typing import Any
 from urllib.request import getproxies, proxy_bypass
-from weakref import WeakSet
 
 import aiohttp
 from aiohttp.connector import Connection
@@ -13,6 +13,7 @@ from yarl import URL
 
 from streamflow.errors import ConfigError, Disposition
 from streamflow.llm.errors import ProviderError
+from streamflow.providers.tap import Tap, TimedBody
 from streamflow.wire.errors import MAX_REPLY_BYTES, too_large
 
 _CONNECT_SECONDS = 30
@@ -20,7 +21,6 @@ _STALE_SECONDS = 5  # a server that hangs up later than this had taken the reque
 _LARGE_BODY = 1 << 20  # aiohttp wants anything larger as a file, to write it in pieces
 _LONGEST_HEADER = 1 << 16
 _NOT_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError)
-_used: WeakSet[object] = WeakSet()
 
 
 class _StaleConnectionError(aiohttp.ClientConnectionError):
@@ -28,13 +28,20 @@ class _StaleConnectionError(aiohttp.ClientConnectionError):
 
 
 class _Response(aiohttp.ClientResponse):
-    """Tells a kept-alive socket that the server had dropped from a new one. Tracing would too, at far more cost."""
+    """Taps its socket, and tells a kept-alive one that the server had dropped from a new one.
+
+    Tracing would do both, at far more cost.
+    """
+
+    tap: Tap
 
     async def start(self, connection: Connection) -> aiohttp.ClientResponse:
-        socket = connection.protocol
-        reused, began = socket in _used, perf_counter()
-        if not reused:
-            _used.add(socket)
+        socket, began = connection.transport, perf_counter()
+        protocol: Any = socket.get_protocol() if socket else None
+        reused = isinstance(protocol, Tap)
+        self.tap = protocol if reused else Tap(protocol)
+        if socket and not reused:
+            socket.set_protocol(self.tap)
         try:
             return await super().start(connection)
         except aiohttp.ClientConnectionError as error:
@@ -65,10 +72,21 @@ class Transport:
         )
 
     def send(
-        self, method: str, url: URL | str, headers: Mapping[str, str], body: bytes
+        self,
+        method: str,
+        url: URL | str,
+        headers: Mapping[str, str],
+        body: bytes,
+        on_sent: Callable[[float], None] | None = None,
     ) -> Awaitable[aiohttp.ClientResponse]:
         """Resolves when the reply's head has arrived. Read its body to the end, or close it."""
-        data = body if len(body) <= _LARGE_BODY else BytesIO(body)
+        data: object = body
+        if len(body) > _LARGE_BODY:
+            data = BytesIO(body)
+            if on_sent is not None:
+                on_sent(perf_counter())
+        elif on_sent is not None:
+            data = TimedBody(body, on_sent)
         return self.session.request(method, url, data=data, headers=headers, allow_redirects=False)
 
     @staticmethod
@@ -86,6 +104,33 @@ class Transport:
             pieces.append(piece)
             size += len(piece)
         raise too_large()
+
+    @staticmethod
+    async def stream(response: aiohttp.ClientResponse, take: Callable[[bytes, float], None]) -> None:
+        """Give `take` each piece of the body, with the time at which it came, from the socket's own callback.
+
+        What `take` raises is raised here.
+        """
+        assert isinstance(response, _Response)
+        content, tap = response.content, response.tap
+
+        def hand_over(at: float) -> None:
+            try:
+                while data := content.read_nowait():
+                    take(data, at)
+            except Exception as error:
+                content.set_exception(error)
+
+        hand_over(tap.at)
+        if not (content.is_eof() or content.exception()):
+            tap.on_data = hand_over
+            try:
+                await content.wait_eof()
+            finally:
+                tap.on_data = None
+            hand_over(perf_counter())  # the end of a connection may release the last of a compressed body
+        if error := content.exception():
+            raise error
 
     def translate(self, error: Exception, status: int | None) -> ProviderError:
         """The `ProviderError` for one of `BROKEN`."""
