@@ -10,7 +10,6 @@ from streamflow.llm.messages import AssistantMessage, FunctionCall, SystemMessag
 from streamflow.llm.model import Request, ToolSpec
 from tests.wire.frames import Heard
 
-pytest_plugins = ["tests.llama"]
 pytestmark = [
     pytest.mark.full,
     pytest.mark.parametrize("stream", [False, True], ids=["plain", "streamed"]),
