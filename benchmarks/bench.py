@@ -1,0 +1,157 @@
+"""How truly `streamflow bench` measures a mock whose timing is known, beside aiperf.
+
+Run as `python -m benchmarks.bench [CASE ...]`. Each client has one core, and the mock another.
+"""
+
+import argparse
+import json
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks.harness import ROOT, STREAMFLOW, Run, Server, Table, isolate, mock_server, peer_python, run_client
+
+TTFT_MS, TPOT_MS, INPUT_TOKENS, OUTPUT_TOKENS = 100, 10, 128, 128
+PACED = {"latency": TTFT_MS / 1000, "token_rate": 1000 / TPOT_MS, "answer_tokens": OUTPUT_TOKENS}
+AIPERF = "aiperf==0.13.0"
+TOKENIZER_MODEL, TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct", ROOT / ".tools" / "tokenizer"
+OUR_STEPS = (256, 384, 512, 640, 768, 896, 1024, 1280, 1536, 2048)
+PEER_STEPS = (16, 32, 48, 64, 96, 128, 192, 256)
+
+
+class Reading(NamedTuple):
+    """By how much the median TTFT was off, in ms, and the median time per token, as a share."""
+
+    ttft: float
+    tpot: float
+
+    @classmethod
+    def of(cls, ttft_ms: float, tpot_ms: float) -> "Reading":
+        return cls(ttft_ms - TTFT_MS, tpot_ms / TPOT_MS - 1)
+
+    def __str__(self) -> str:
+        return f"TTFT {self.ttft:+.1f} ms, time per token {self.tpot:+.1%}"
+
+
+def bench(server: Server, *flags: object) -> tuple[dict[str, Any], Run]:
+    with tempfile.TemporaryDirectory() as folder:
+        report = Path(folder, "report.json")
+        command = [STREAMFLOW, "bench", "--model", "mock", "--base-url", server.url, "--json", report]
+        process = run_client([*command, "--input-tokens", INPUT_TOKENS, *flags], server)
+        return json.loads(report.read_text())["runs"][0], process
+
+
+def ours(server: Server, streams: int) -> Reading:
+    run, _ = bench(server, "--concurrency", streams, "--requests", 3 * streams, "--output-tokens", OUTPUT_TOKENS)
+    return Reading.of(run["ttft_ms"]["p50"], run["tpot_ms"]["p50"])
+
+
+def aiperf(server: Server, streams: int) -> Reading:
+    """It is given what we take for ourselves: a ramp, a warm-up and the server's token counts."""
+    with tempfile.TemporaryDirectory() as folder:
+        flags = {
+            "--model": "mock",
+            "--url": server.url.removesuffix("/v1"),
+            "--endpoint-type": "chat",
+            "--tokenizer": TOKENIZER,
+            "--isl": INPUT_TOKENS,
+            "--osl": OUTPUT_TOKENS,
+            "--concurrency": streams,
+            "--concurrency-ramp-duration": (TTFT_MS + TPOT_MS * OUTPUT_TOKENS) / 1000,
+            "--warmup-request-count": streams,
+            "--request-count": 3 * streams,
+            "--workers-max": 1,
+            "--record-processors": 1,
+            "--ui": "none",
+            "--artifact-dir": folder,
+        }
+        switches = ["--streaming", "--use-server-token-count", "--no-gpu-telemetry", "--no-server-metrics"]
+        program = Path(peer_python("aiperf", AIPERF)).with_name("aiperf")
+        run_client([program, "profile", *(word for pair in flags.items() for word in pair), *switches], server)
+        found = json.loads(Path(folder, "profile_export_aiperf.json").read_text())
+    return Reading.of(found["time_to_first_token"]["p50"], found["inter_token_latency"]["p50"])
+
+
+def accuracy(table: Table, options: argparse.Namespace) -> None:
+    with mock_server(**PACED) as server:
+        off = ours(server, 256)
+        table.row("256 streams", str(off), "within 8 ms and 2%", abs(off.ttft) <= 8 and abs(off.tpot) <= 0.02)
+        if options.peer:
+            table.row("256 streams, aiperf", str(aiperf(server, 256)))
+
+
+def most_held(table: Table, name: str, client: Callable[[Server, int], Reading], steps: list[int]) -> int:
+    held = 0
+    with mock_server(**PACED) as server:
+        for streams in steps:
+            table.row(f"{streams} streams, {name}", str(off := client(server, streams)))
+            if abs(off.ttft) > 10:
+                break
+            held = streams
+    return held
+
+
+def streams(table: Table, options: argparse.Namespace) -> None:
+    held = most_held(table, "streamflow", ours, options.steps)
+    table.row("streams held within 10 ms", str(held), "256 or more", held >= 256)
+    if options.peer:
+        theirs = most_held(table, "aiperf", aiperf, options.peer_steps)
+        table.row("streams held, to aiperf's", f"{held} to {theirs}", "4x or more", held >= 4 * theirs)
+
+
+def overload(table: Table, options: argparse.Namespace) -> None:
+    with mock_server(**PACED) as server:
+        for case, flags, limited in (
+            ("3,000 streams", ("--concurrency", 3000, "--requests", 3000, "--output-tokens", 32), True),
+            ("20,000 requests a second", ("--rate", 20_000, "--duration", 2, "--output-tokens", 2), True),
+            ("64 streams", ("--concurrency", 64, "--requests", 128), False),
+        ):
+            run, process = bench(server, *flags)
+            said = "The client was the limit" in process.stdout and run["client"]["limited"]
+            blamed, wanted = ("the client" if each else "the server" for each in (said, limited))
+            table.row(case, f"TTFT {run['ttft_ms']['p50']:.0f} ms, set by {blamed}", wanted, said == limited)
+
+
+def memory(table: Table, options: argparse.Namespace) -> None:
+    with mock_server(answer_tokens=4) as server, tempfile.TemporaryDirectory() as folder:
+        files = ("--jsonl", Path(folder, "requests.jsonl"), "--html", Path(folder, "report.html"))
+        run, process = bench(server, "--concurrency", 64, "--requests", options.requests, *files)
+    figure = f"{process.rss:.0f} MB, {process.cpu / run['requests'] * 1e6:.0f} µs of CPU each"
+    table.row(f"{run['latency_ms']['count']:,} requests", figure, "under 200 MB", process.rss < 200)
+
+
+def prepare_aiperf() -> None:
+    python = peer_python("aiperf", AIPERF)
+    if not (TOKENIZER / "tokenizer.json").exists():
+        fetch = (
+            "import sys, transformers as t; t.AutoTokenizer.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[2])"
+        )
+        run_client([python, "-c", fetch, TOKENIZER_MODEL, TOKENIZER])
+
+
+CASES = {case.__name__: case for case in (accuracy, streams, overload, memory)}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; all by default")
+    parser.add_argument("--no-peer", dest="peer", action="store_false", help="leave aiperf out")
+    parser.add_argument("--steps", type=int, nargs="+", default=OUR_STEPS, help="the numbers of streams to try")
+    parser.add_argument("--peer-steps", type=int, nargs="+", default=PEER_STEPS, help="the same, for aiperf")
+    parser.add_argument("--requests", type=int, default=1_000_000, help="how many the memory case sends")
+    options = parser.parse_args()
+    chosen = options.cases or list(CASES)
+    if unknown := set(chosen) - CASES.keys():
+        parser.error(f"no such case: {', '.join(unknown)}")
+    if options.peer and {"accuracy", "streams"} & set(chosen):
+        prepare_aiperf()
+    isolate()
+    table = Table()
+    for name in chosen:
+        CASES[name](table, options)
+    return 1 if table.missed else 0
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,82 @@
+"""The options of a benchmark."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, field
+
+from streamflow.errors import ConfigError
+from streamflow.options import Count, Natural, Options, Positive, about
+from streamflow.providers.options import ModelOptions
+
+_Length = Annotated[int, Meta(ge=1, le=10_000_000)]
+_Rate = Annotated[float, Meta(gt=0, le=1_000_000)]
+
+
+class TargetOptions(ModelOptions, frozen=True, kw_only=True):
+    """One endpoint. With `endpoints`, what they all have unless they say otherwise."""
+
+    model: Annotated[str | None, about("PROVIDER:NAME, or a bare name with --base-url.")] = None
+    parameters: Annotated[
+        dict[str, Any], about("A request parameter, as KEY=JSON, such as ignore_eos=true.", flag="--param")
+    ] = field(default_factory=dict)
+    endpoints: Annotated[
+        dict[str, dict[str, Any]],
+        about("An endpoint to compare, as NAME=JSON with its model, base_url and so on.", flag="--endpoint"),
+    ] = field(default_factory=dict)
+
+    # These would hide what a benchmark is there to show, so they are no flags.
+    max_retries: Annotated[Natural, about("Always 0.", secret=True)] = 0
+    rpm: Annotated[Positive | None, about("Never set.", secret=True)] = None
+    tpm: Annotated[Positive | None, about("Never set.", secret=True)] = None
+
+    def __post_init__(self) -> None:
+        if self.max_retries or self.rpm or self.tpm:
+            raise ConfigError("a benchmark neither retries nor paces itself: drop max_retries, rpm and tpm")
+
+
+class WorkOptions(Options, frozen=True, kw_only=True):
+    input_tokens: Annotated[_Length | None, about("The length of a synthetic prompt; 512 if not given.")] = None
+    output_tokens: Annotated[Count | None, about("The most tokens in a reply; 128 for synthetic prompts.")] = None
+    prefix_tokens: Annotated[Natural, about("How much of each synthetic prompt is a shared prefix.")] = 0
+    reuse_prompts: Annotated[bool, about("Send a prompt again unchanged, so that the server may cache it.")] = False
+
+
+class LoadOptions(Options, frozen=True, kw_only=True):
+    concurrency: Annotated[
+        Count | tuple[Count, ...], about("Requests kept in flight, such as 8 or 1,8,64; 1 if no load is given.")
+    ] = ()
+    rate: Annotated[_Rate | tuple[_Rate, ...], about("Requests started each second, such as 5 or 5,10,20.")] = ()
+    arrivals: Annotated[Literal["poisson", "constant"], about("How the starts of a --rate are spaced.")] = "poisson"
+    max_concurrency: Annotated[Count, about("The most requests in flight under a --rate or a --sweep.")] = 4096
+    requests: Annotated[Count | None, about("Measured requests at each load; by default ten for each stream.")] = None
+    duration: Annotated[Positive | None, about("Seconds for which to send measured requests at each load.")] = None
+    warmup: Annotated[Natural | None, about("Unmeasured requests before each round, in place of a ramp.")] = None
+    rounds: Annotated[Count, about("The turns that compared endpoints take at each load.")] = 4
+    slo: Annotated[
+        str | tuple[str, ...], about("An objective, such as ttft_p99=500ms or error_rate=1%. Repeat it for more.")
+    ] = ()
+    sweep: Annotated[bool, about("Search for the highest load that meets the --slo.")] = False
+    budget: Annotated[Positive | None, about("A hard cap on the spend, warm-up included, in USD.")] = None
+    seed: Annotated[int, about("Seeds the Poisson arrivals.")] = 0
+
+    def __post_init__(self) -> None:
+        if self.concurrency and self.rate:
+            raise ConfigError("give --concurrency or --rate, not both; --max-concurrency caps a rate")
+        if self.requests and self.duration:
+            raise ConfigError("give --requests or --duration, not both")
+        if self.sweep and not self.slo:
+            raise ConfigError("--sweep needs an objective to search by, such as --slo ttft_p99=500ms")
+        if self.sweep and len(self.levels) > 1:
+            raise ConfigError("--sweep chooses its own loads: give it only the one to start from")
+
+    @property
+    def levels(self) -> tuple[float, ...]:
+        """The loads asked for, each once."""
+        given = self.rate or self.concurrency or 1
+        return tuple(dict.fromkeys(given)) if isinstance(given, tuple) else (given,)
+
+
+class FileOptions(Options, frozen=True, kw_only=True):
+    json: Annotated[str | None, about("Write the report, with its formulas, as JSON.", path=True)] = None
+    jsonl: Annotated[str | None, about("Write each measured request as a line of JSON.", path=True)] = None
+    html: Annotated[str | None, about("Write the report as one page with charts.", path=True)] = None

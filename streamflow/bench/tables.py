@@ -1,0 +1,170 @@
+"""A report in tables and sentences, for the terminal and the page alike. A column with nothing in it is left out."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from streamflow.bench.report import Interval, Report, Run
+from streamflow.datasets.page import number
+
+Cell = str | float | None
+Table = tuple[list[str], list[list[Cell]]]
+
+TIMES = {
+    "ttft_ms": "TTFT",
+    "first_answer_ms": "First answer",
+    "tpot_ms": "TPOT",
+    "gap_ms": "Chunk gap",
+    "latency_ms": "Latency",
+    "scheduled_ttft_ms": "TTFT from schedule",
+    "scheduled_latency_ms": "Latency from schedule",
+    "conversation_ms": "Conversation",
+}
+_PERCENTILES = {"p50": "p50", "p90": "p90", "p95": "p95", "p99": "p99", "p99.9": "p999", "max": "max"}
+
+
+def label(report: Report, run: Run) -> str:
+    return f"{run.name}, {run.load}" if len(report.endpoints) > 1 else run.load
+
+
+def throughput(report: Report) -> Table:
+    return _by_run(
+        report,
+        {
+            "Requests": lambda run: run.requests,
+            "Failed": lambda run: run.failed,
+            "Req/s": lambda run: run.requests_per_s,
+            "Good/s": lambda run: run.goodput_per_s,
+            "Out tok/s": lambda run: run.output_tokens_per_s,
+            "Mean in": lambda run: run.input_tokens.mean,
+            "Mean out": lambda run: run.output_tokens.mean,
+            "Cached %": _cached_percent,
+            "USD": lambda run: run.cost_usd,
+            "SLO": lambda run: None if run.slo_met is None else "met" if run.slo_met else "MISSED",
+            "Client": lambda run: "THE LIMIT" if run.client.limited else "ok",
+        },
+    )
+
+
+def usual_times(report: Report) -> Table:
+    return _by_run(
+        report,
+        {
+            "TTFT p50": lambda run: run.ttft_ms.p50,
+            "TTFT p99": lambda run: run.ttft_ms.p99,
+            "TPOT p50": lambda run: run.tpot_ms.p50,
+            "TPOT p99": lambda run: run.tpot_ms.p99,
+            "Latency p50": lambda run: run.latency_ms.p50,
+            "Latency p99": lambda run: run.latency_ms.p99,
+            "p99 from schedule": lambda run: run.scheduled_latency_ms.p99,
+        },
+        heading="Milliseconds",
+    )
+
+
+def times(report: Report) -> Table:
+    """Grouped by figure, so that the runs can be compared down a column."""
+    rows: list[list[Cell]] = []
+    for name, title in TIMES.items():
+        if name == "first_answer_ms" and all(run.first_answer_ms == run.ttft_ms for run in report.runs):
+            continue
+        measured = [(run, figures) for run in report.runs if (figures := getattr(run, name)).count]
+        for place, (run, figures) in enumerate(measured):
+            values = [getattr(figures, field) for field in _PERCENTILES.values()]
+            rows.append(["" if place else title, label(report, run), *values, figures.count])
+    return ["Milliseconds", "Run", *_PERCENTILES, "Samples"], rows
+
+
+def intervals(report: Report) -> Table:
+    """Where two endpoints' intervals overlap, the benchmark has not told them apart."""
+    return _by_run(
+        report,
+        {
+            "TTFT p50, ms": lambda run: _between(run.ttft_ms.ci95["p50"]),
+            "TPOT p50, ms": lambda run: _between(run.tpot_ms.ci95["p50"]),
+            "Latency p50, ms": lambda run: _between(run.latency_ms.ci95["p50"]),
+            "Out tok/s": lambda run: _between(run.output_tokens_per_s_ci95),
+        },
+        heading="95% intervals",
+    )
+
+
+def client(report: Report) -> Table:
+    return _by_run(
+        report,
+        {
+            "CPU %": lambda run: round(run.client.cpu * 100),
+            "Mean loop lag, ms": lambda run: run.client.loop_lag_ms.mean,
+            "p99 loop lag, ms": lambda run: run.client.loop_lag_ms.p99,
+            "p99 send delay, ms": lambda run: run.client.send_delay_ms.p99,
+            "Most in flight": lambda run: run.client.peak_in_flight,
+        },
+    )
+
+
+def errors(report: Report) -> Table:
+    rows: list[list[Cell]] = [
+        [label(report, run), kind, failure.count, failure.example[:160]]
+        for run in report.runs
+        for kind, failure in run.errors.items()
+    ]
+    return ["Run", "Error", "Count", "Example"], rows
+
+
+def findings(report: Report) -> Iterator[tuple[str, str]]:
+    """Each as its kind and a sentence, the gravest first. What several runs share is said once."""
+    if report.stopped:
+        yield "Stopped early", report.stopped
+    for run in report.runs:
+        yield from (("The client was the limit", f"{label(report, run)}: {why}") for why in run.client.reasons)
+    for name, level in report.highest_load.items():
+        own = [run for run in report.runs if run.name == name]
+        if best := next((run for run in own if run.level == level), None):
+            more = "; no higher one was tried" if best is own[-1] else ""
+            yield "Highest load within the SLO", f"{name}: {best.load}, at {number(best.requests_per_s)} req/s{more}"
+        if missed := next((run for run in own if not run.slo_met), None):
+            yield "SLO missed", f"{label(report, missed)}: {'; '.join(_misses(missed))}"
+    warned: dict[str, list[Run]] = {}
+    for run in report.runs:
+        for warning in run.warnings:
+            warned.setdefault(warning, []).append(run)
+    for warning, runs in warned.items():
+        yield "Note", _where(report, runs) + warning
+
+
+def _where(report: Report, runs: list[Run]) -> str:
+    """The start of a sentence about `runs`. An endpoint's name stands for all of its own."""
+    if len(runs) == len(report.runs):
+        return ""
+    partly = {run.name for run in report.runs if run not in runs}
+    return "; ".join(dict.fromkeys(label(report, run) if run.name in partly else run.name for run in runs)) + ": "
+
+
+def _misses(run: Run) -> Iterator[str]:
+    for verdict in run.slo:
+        if verdict.met:
+            continue
+        if verdict.value is None:
+            yield f"{verdict.objective}, as too few requests gave that figure"
+        elif verdict.objective.startswith("error_rate"):
+            yield f"{verdict.objective}, at {verdict.value:.1%}"
+        else:
+            yield f"{verdict.objective}, at {number(verdict.value)} ms"
+
+
+def _by_run(report: Report, columns: dict[str, Callable[[Run], Cell]], heading: str = "Run") -> Table:
+    filled = {title: cells for title, read in columns.items() if _any(cells := [read(run) for run in report.runs])}
+    rows = [[label(report, run), *(cells[i] for cells in filled.values())] for i, run in enumerate(report.runs)]
+    return [heading, *filled], rows if filled else []
+
+
+def _any(cells: Sequence[Cell]) -> bool:
+    return any(cell is not None for cell in cells)
+
+
+def _cached_percent(run: Run) -> float | None:
+    if run.cached_tokens is None or not run.input_tokens.mean:
+        return None
+    return round(100 * run.cached_tokens / (run.input_tokens.mean * run.input_tokens.count), 1)
+
+
+def _between(interval: Interval | None) -> str | None:
+    return interval and f"{number(interval[0])} to {number(interval[1])}"

@@ -1,0 +1,52 @@
+import json
+
+from streamflow.cli.app import run
+
+
+def bench(*flags):
+    return run(["bench", "--requests", "5", *map(str, flags)])
+
+
+def test_it_prints_tables_and_writes_its_files(tmp_path, capsys):
+    files = {kind: tmp_path / f"out.{kind}" for kind in ("json", "jsonl", "html")}
+    assert bench("--model", "mock:echo", "--concurrency", "2,1", *(f"--{k}={v}" for k, v in files.items())) == 0
+    assert "TTFT" in capsys.readouterr().out
+    report = json.loads(files["json"].read_text())
+    assert [(each["name"], each["concurrency"]) for each in report["runs"]] == [("mock:echo", 1), ("mock:echo", 2)]
+    for name in ("ttft_ms", "tpot_ms", "latency_ms"):
+        figures = report["runs"][0][name]
+        assert 0 < figures["p50"] <= figures["p90"] <= figures["p99"]
+    assert {name for name in report["runs"][0] if name.endswith(("_ms", "_per_s"))} <= report["formulas"].keys()
+    lines = [json.loads(line) for line in files["jsonl"].read_text().splitlines()]
+    assert sorted((line["concurrency"], line["index"]) for line in lines) == [(c, i) for c in (1, 2) for i in range(5)]
+    assert all(part in files["html"].read_text() for part in ("against throughput", "Distributions", "Timeline"))
+    assert len(list(tmp_path.iterdir())) == 3
+
+
+def test_a_missed_slo_exits_with_3(capsys):
+    assert bench("--model", "mock:echo", "--slo", "ttft_p99=100s") == 0
+    assert bench("--model", "mock:echo", "--slo", "ttft_p99=100s", "--slo", "latency_p50=0ms") == 3
+    assert "SLO missed: 1 at once: latency_p50=0ms" in capsys.readouterr().out
+
+
+def test_endpoints_come_from_a_config_file_and_their_names_stay_text(tmp_path, capsys):
+    config = tmp_path / "compare.toml"
+    config.write_text(
+        'html = "out.html"\n[endpoints."<i>\\u001b[2J"]\nmodel = "mock:a"\n[endpoints.b]\nmodel = "mock:b"\n'
+    )
+    assert bench("--config", config) == 0
+    printed = "".join(capsys.readouterr())
+    assert "95% intervals" in printed
+    assert "\x1b" not in printed
+    assert "<i>" not in (tmp_path / "out.html").read_text()
+
+
+def test_a_pipeline_is_loaded_from_its_file(tmp_path, capsys):
+    (tmp_path / "benched.py").write_text("import streamflow\npipeline = streamflow.ChatPipeline('mock:echo')\n")
+    assert bench("--pipeline", tmp_path / "benched.py") == 0
+    assert "Conversation" in capsys.readouterr().out
+
+
+def test_with_no_model_it_says_what_to_give(capsys):
+    assert bench() == 2
+    assert "--model" in capsys.readouterr().err

@@ -1,0 +1,91 @@
+"""The formulas, on models that tell the listener made-up times, so that no test depends on the machine's speed."""
+
+from time import perf_counter
+
+import pytest
+
+from streamflow.bench import run_bench
+from streamflow.bench.report import Figures
+from streamflow.bench.tally import Round
+from streamflow.datasets.histogram import Histogram
+from streamflow.llm.messages import AssistantMessage
+from streamflow.llm.model import Reply
+from streamflow.llm.usage import Usage
+
+
+class Timed:
+    """Each chunk is its milliseconds since the request was sent, its text and its reasoning."""
+
+    def __init__(self, chunks, usage=None):
+        self.chunks, self.usage = chunks, usage
+
+    async def complete(self, request, listen=None):
+        sent = perf_counter() - self.chunks[-1][0] / 1000
+        listen.sent(sent)
+        for ms, text, thinking in self.chunks:
+            listen.chunk(sent + ms / 1000, text, thinking)
+        return Reply(AssistantMessage("".join(text for _, text, _ in self.chunks)), usage=self.usage)
+
+
+async def measure(chunks, usage=None, **options):
+    (run,) = (await run_bench(Timed(chunks, usage), requests=3, warmup=0, **options)).runs
+    return run
+
+
+async def test_reasoning_counts_as_the_first_token_but_not_as_the_answer():
+    run = await measure([(100, "", "hm"), (2000, "yes", "")], Usage(5, 20, reasoning_tokens=19))
+    assert (run.ttft_ms.p50, run.first_answer_ms.p50, run.tpot_ms.p50) == pytest.approx((100, 2000, 100), rel=0.003)
+    assert (run.output_tokens.mean, run.reasoning_tokens) == (20, 57)
+
+
+async def test_tpot_counts_tokens_and_gaps_count_chunks():
+    run = await measure([(50 + 40 * i, "a b c d", "") for i in range(11)], Usage(5, 41))
+    assert (run.tpot_ms.p50, run.gap_ms.p50) == pytest.approx((10, 40), rel=0.003)
+    assert (run.tpot_ms.count, run.gap_ms.count) == (3, 30)
+
+
+async def test_reasoning_that_was_not_streamed_does_not_lower_tpot():
+    run = await measure([(900, "a", ""), (1000, "b", "")], Usage(5, 511, reasoning_tokens=500))
+    assert run.tpot_ms.p50 == pytest.approx(10, rel=0.003)
+
+
+async def test_what_is_missing_is_none():
+    run = await measure([(100, "", "only thought")], Usage(5, 9))
+    assert (run.first_answer_ms.count, run.first_answer_ms.p50, run.tpot_ms.p99, run.gap_ms.mean) == (0, *[None] * 3)
+    assert run.cached_tokens is run.cost_usd is run.goodput_per_s is run.slo_met is run.scheduled_ttft_ms.p50 is None
+    assert any("one piece" in warning for warning in run.warnings)
+
+
+async def test_counts_that_the_server_did_not_give_are_called_estimates():
+    run = await measure([(10, "four", ""), (20, "more", "")])
+    assert (run.estimated_requests, run.output_tokens.mean) == (3, 2)
+    assert any("no token counts" in warning for warning in run.warnings)
+
+
+async def test_short_replies_and_large_chunks_are_noted():
+    run = await measure([(10, "a", ""), (20, "b", "")], Usage(5, 40, cached_tokens=2), output_tokens=100)
+    assert run.cached_tokens == 6
+    assert [("ignore_eos" in each, "large chunks" in each) for each in run.warnings] == [(True, False), (False, True)]
+
+
+@pytest.mark.parametrize(
+    ("spans", "peak", "per_second"),
+    [
+        pytest.param([(i // 4, i // 4 + 1) for i in range(8)], 4, 4, id="in waves"),
+        pytest.param([(i / 4, i / 4 + 1) for i in range(8)], 4, 4, id="staggered"),
+        pytest.param([(0, i + 1) for i in range(8)], 8, 1, id="queued for one slot"),
+        pytest.param([(i / 2, i + 1) for i in range(100)], 50, 1, id="a rate past capacity"),
+        pytest.param([(0, 0.5)], 1, 2, id="alone"),
+    ],
+)
+def test_throughput_leaves_out_filling_and_draining(spans, peak, per_second):
+    stretch = Round()
+    stretch.peak = peak
+    for span in spans:
+        stretch.add(*span)
+    assert len(spans) / stretch.seconds == pytest.approx(per_second)
+
+
+def test_an_interval_is_given_only_where_there_are_enough_values():
+    figures = Figures.of(Histogram(range(1, 101)))
+    assert figures.ci95 == {"p50": (40, 61), "p90": (84, 97), "p99": None}
