@@ -12,6 +12,7 @@ from streamflow.llm.messages import Content, ImagePart, ImageURL, Message, TextP
 
 _URL = re.compile(r"https?://|data:image/", re.IGNORECASE)
 _IMAGE = re.compile(rb"(?P<png>\x89PNG)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF....WEBP)", re.DOTALL)
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 _KINDS = {type(None): "null", bool: "true or false", str: "text", list: "a list", dict: "an object"}
 
 
@@ -87,14 +88,15 @@ def _to_message(value: Any, called: dict[str, str], folder: ImageFolder) -> Mess
         raise ValueError(f"it must be an object with a role and content, not {kind_of(value)}")
     # Parquet gives every message the keys of all of them, as nulls.
     fields = {key: item for key, item in value.items() if item is not None and key != "opaque"}
-    role, content = fields.get("role"), fields.setdefault("content", None)
+    role, content = str(fields.get("role", "")).strip().lower(), fields.setdefault("content", None)
+    if role not in _ROLES:
+        raise ValueError(f"its role must be system, user, assistant or tool, not {role[:40]!r}")
+    fields["role"] = _ROLES[role]
     if role == "user":
         return UserMessage(_to_content(content, folder))
     if type(content) is list:
         fields["content"] = text_of(msgspec.convert(content, tuple[TextPart, ...]))
-    if role == "developer":
-        fields["role"] = "system"
-    elif role == "tool":
+    if role == "tool":
         fields.setdefault("name", called.get(str(fields.get("tool_call_id"))))
     elif is_list_of(fields.get("tool_calls"), "function"):
         fields["tool_calls"] = [_with_text_arguments(call) for call in fields["tool_calls"]]

@@ -9,7 +9,7 @@ from streamflow.jobs.inputs.json_rows import read_document, read_lines
 from streamflow.jobs.inputs.options import TOO_LONG, Format
 from streamflow.jobs.inputs.parquet import read_parquet
 from streamflow.jobs.inputs.rows import PromptMaker
-from streamflow.jobs.inputs.source import BLOCK, NOT_TEXT, OVERLONG, UNDECODABLE, Source, decode, split_lines
+from streamflow.jobs.inputs.source import BLOCK, FRAME, NOT_TEXT, OVERLONG, UNDECODABLE, Source, decode, split_lines
 from streamflow.jobs.inputs.tables import HEADER_SEARCH, is_header, read_header, read_table
 from streamflow.jobs.prompt import InputError, Prompt
 
@@ -54,7 +54,9 @@ def read_source(source: Source, maker: PromptMaker) -> Iterator[Prompt]:
     start = _first_lines(chunks)
     chunks = chain([start], chunks)
     start = start.lstrip()
-    if kind is None and "\0" in start:
+    if fence := FRAME.match(start):
+        start = start[fence.end() :].lstrip()
+    if kind is None and "\0" in start and suffix != ".txt":
         raise InputError(f"{source.name} is not text; if it is, name its --encoding and --format")
     kind = kind or _guess(start, maker, named_text=suffix == ".txt")
     if kind == "text":
@@ -105,5 +107,5 @@ def _read_text(lines: Iterable[str], maker: PromptMaker) -> Iterator[Prompt]:
     for number, line in enumerate(lines, 1):
         if UNDECODABLE in line or line == OVERLONG:
             yield maker.failed(number, TOO_LONG if line == OVERLONG else NOT_TEXT)
-        elif text := line.strip("\ufeff\x1a").strip():
+        elif (text := line.lstrip("\ufeff").strip()) and not FRAME.fullmatch(text):
             yield maker.from_json(text, number)

@@ -1,19 +1,20 @@
 """Prompts from JSON Lines, from a JSON array and from a run of indented objects."""
 
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator
 
 import msgspec
 
-from streamflow.jobs.inputs.options import LINE_LIMIT, TOO_LONG
+from streamflow.jobs.inputs.options import LINE_LIMIT, TOO_DEEP, TOO_LONG
 from streamflow.jobs.inputs.rows import PromptMaker, UnusableError
-from streamflow.jobs.inputs.source import BLOCK, NOT_TEXT, OVERLONG, UNDECODABLE
+from streamflow.jobs.inputs.source import BLOCK, FRAME, NOT_TEXT, OVERLONG, UNDECODABLE
 from streamflow.jobs.prompt import InputError, Prompt
 
 _BAD_JSON = (msgspec.DecodeError, UnicodeError, RecursionError)
 _decode = msgspec.json.Decoder().decode
-_GAP = re.compile(r"[\s,\ufeff]*")
+_GAP = re.compile(rf"(?:[\s,\ufeff]++|{FRAME.pattern})*+")
 _TOKEN = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?|[][{},]')
 
 
@@ -25,7 +26,7 @@ def read_lines(lines: Iterable[str], maker: PromptMaker) -> Iterator[Prompt]:
             row = _decode(line)
         except _BAD_JSON:
             # Files that were joined end to end have a byte order mark at each seam.
-            if line := line.lstrip("\ufeff").rstrip("\x1a").strip():
+            if (line := line.lstrip("\ufeff").strip()) and not FRAME.fullmatch(line):
                 yield _parse(line, number, maker)
         else:
             yield make(row, number)
@@ -34,28 +35,30 @@ def read_lines(lines: Iterable[str], maker: PromptMaker) -> Iterator[Prompt]:
 def _parse(text: str, line: int, maker: PromptMaker) -> Prompt:
     try:
         row = _decode(text)
-    except _BAD_JSON as error:
-        return maker.failed(line, _fault(text, error))
+    except _BAD_JSON:
+        return _diagnose(text, line, maker)
     return maker.from_json(row, line)
 
 
-def _fault(text: str, error: Exception) -> str | UnusableError:
-    if text == OVERLONG:
-        return TOO_LONG
-    if UNDECODABLE in text:
-        return NOT_TEXT
-    # The standard library's parser is slower, but says better what is wrong.
+def _diagnose(text: str, line: int, maker: PromptMaker) -> Prompt:
+    """Parse with the standard library, which says better what is wrong, and knows the NaN of a missing value."""
+    if text == OVERLONG or UNDECODABLE in text:
+        return maker.failed(line, TOO_LONG if text == OVERLONG else NOT_TEXT)
     try:
-        json.dumps(json.loads(text), ensure_ascii=False, allow_nan=False).encode()
-    except json.JSONDecodeError as found:
-        return UnusableError(f"not valid JSON: {found.msg.removesuffix(' at')} at character {found.pos + 1}")
-    except UnicodeError:
-        return r"the text holds half of a surrogate pair, such as \ud83d, which is no character"
+        return maker.from_python(json.loads(text, parse_float=_finite, parse_constant=_finite), line)
+    except json.JSONDecodeError as error:
+        reason = f"not valid JSON: {error.msg.removesuffix(' at')} at character {error.pos + 1}"
+        return maker.failed(line, UnusableError(reason))
     except RecursionError:
-        return "the row is nested too deeply"
+        return maker.failed(line, TOO_DEEP)
     except ValueError:
-        return "a number is NaN, infinite or too long for JSON; write null or text instead"
-    return f"not valid JSON: {error}"
+        return maker.failed(line, "a number is infinite or too long for JSON; write it as text")
+
+
+def _finite(text: str) -> float:
+    if math.isinf(value := float(text)):
+        raise ValueError(text)
+    return value
 
 
 def read_document(chunks: Iterator[str], maker: PromptMaker) -> Iterator[Prompt]:

@@ -8,6 +8,7 @@ from streamflow.options import Count, Options, about
 Format = Literal["jsonl", "json", "csv", "tsv", "parquet", "text"]
 
 LINE_LIMIT = 64 * 2**20
+TOO_DEEP = "the row is nested too deeply"
 TOO_LONG = "the row is larger than the limit of 64 MiB"
 
 

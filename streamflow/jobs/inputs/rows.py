@@ -17,7 +17,7 @@ from streamflow.jobs.inputs.content import (
     to_messages,
     to_turns,
 )
-from streamflow.jobs.inputs.options import LINE_LIMIT, TOO_LONG, InputOptions
+from streamflow.jobs.inputs.options import LINE_LIMIT, TOO_DEEP, TOO_LONG, InputOptions
 from streamflow.jobs.prompt import InputError, Prompt
 from streamflow.llm.messages import Content, Message, Record, SystemMessage, TextPart, UserMessage, text_of
 from streamflow.llm.templates import TemplateError, compile_template, template_fields
@@ -84,7 +84,7 @@ class PromptMaker:
         except (ValueError, msgspec.ValidationError) as error:
             return self.failed(line, error, _metadata(row))
         except RecursionError:
-            return self.failed(line, "the row is nested too deeply")
+            return self.failed(line, TOO_DEEP)
 
     def from_python(self, value: object, line: int) -> Prompt:
         """The prompt of any value, which is checked as the JSON that it would be written as, and left untouched."""
@@ -102,7 +102,7 @@ class PromptMaker:
         except UnicodeError:
             return self.failed(line, "the text holds half of a surrogate pair, which is no character")
         except RecursionError:
-            return self.failed(line, "the row is nested too deeply")
+            return self.failed(line, TOO_DEEP)
         except (TypeError, ValueError, OverflowError, msgspec.MsgspecError) as error:
             return self.failed(line, error)
         return self.from_json(row, line)

@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import os
+import re
 import select
 import stat
 import zlib
@@ -24,6 +25,9 @@ NOT_TEXT = (
     "the row's bytes are not in the file's encoding: save the file as UTF-8, "
     "or name its code page, as in --encoding cp1252 (Windows in Western Europe and America)"
 )
+
+# What stands around rows without being one: a code fence copied from a chat, or the end-of-file mark of DOS.
+FRAME = re.compile(r"```\w*|\x1a")
 
 _POLL_MS = 50
 

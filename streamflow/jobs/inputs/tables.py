@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from streamflow.jobs.inputs.options import LINE_LIMIT, TOO_LONG
 from streamflow.jobs.inputs.rows import PromptMaker
-from streamflow.jobs.inputs.source import NOT_TEXT, OVERLONG, UNDECODABLE
+from streamflow.jobs.inputs.source import FRAME, NOT_TEXT, OVERLONG, UNDECODABLE
 from streamflow.jobs.prompt import InputError, Prompt
 
 HEADER_SEARCH = 30
@@ -100,7 +100,7 @@ def read_table(lines: Iterator[str], maker: PromptMaker) -> Iterator[Prompt]:
         if not text.isascii() and (UNDECODABLE in text or OVERLONG in text):
             yield maker.failed(line, TOO_LONG if OVERLONG in text else NOT_TEXT)
             continue
-        if not text or text.isspace() or text == "\x1a":
+        if not text or text.isspace() or (len(cells) == 1 and FRAME.fullmatch(text)):
             continue
         row = dict(zip(names, cells, strict=False))
         if len(cells) != width and (len(cells) < needed or "".join(cells[width:]).strip()):

@@ -1,0 +1,211 @@
+import csv
+import gzip
+import io
+import json
+
+import msgspec
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from streamflow.jobs.inputs import source
+from streamflow.jobs.prompt import InputError
+from tests.inputs.reading import asked, read, read_file
+
+ROWS = [{"id": "007", "prompt": "Café, why?"}, {"id": "1.50", "prompt": 'Say "hi"\nin two lines'}]
+CSV = 'id,prompt\n007,"Café, why?"\n1.50,"Say ""hi""\nin two lines"\n'
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+CLEAN = {
+    "a.jsonl": JSONL,
+    "lines.json": JSONL,
+    "array.json": json.dumps(ROWS),
+    "array.jsonl": json.dumps(ROWS),
+    "indented.json": json.dumps(ROWS, indent=2, ensure_ascii=False),
+    "objects.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "jsonl-unnamed": JSONL,
+    "a.csv": CSV,
+    "csv-unnamed": CSV,
+    "a.tsv": 'id\tprompt\n007\tCafé, why?\n1.50\t"Say ""hi""\nin two lines"\n',
+    "excel.txt": 'id\tprompt\n007\tCafé, why?\n1.50\t"Say ""hi""\nin two lines"\n',
+    "semicolons.csv": 'sep=;\nid;prompt\n007;Café, why?\n1.50;"Say ""hi""\nin two lines"\n',
+    "header.csv": CSV.replace("prompt", " Prompt "),
+    "key.jsonl": JSONL.replace('"prompt"', '"Prompt"'),
+    "titled.csv": "Our prompts,\n\n" + CSV + ",\n",
+    "repeated.csv": CSV.replace("1.50", "id,prompt\n1.50"),
+    "spaced.csv": 'id, prompt\n007, "Café, why?"\n1.50, "Say ""hi""\nin two lines"\n',
+    "padded.csv": 'id,prompt,,\n007,"Café, why?",,\n1.50,"Say ""hi""\nin two lines"\n',
+}
+SAVINGS = {
+    "as it is": str.encode,
+    "BOM": lambda text: text.encode("utf-8-sig"),
+    "UTF-16": lambda text: text.encode("utf-16"),
+    "UTF-16 with no BOM": lambda text: text.encode("utf-16-be"),
+    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "CR": lambda text: text.replace("\n", "\r").encode(),
+    "no last newline": lambda text: text.rstrip("\n").encode(),
+    "blank lines": lambda text: f"\n{text}\n \n".encode(),
+    "fenced": lambda text: f"```data\n{text}\n```\n".encode(),
+    "gzip": lambda text: gzip.compress(text.encode()),
+}
+
+
+@pytest.mark.parametrize("name", CLEAN)
+async def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name):
+    for how, save in SAVINGS.items():
+        prompts = await read_file(tmp_path, name, save(CLEAN[name]))
+        assert asked(prompts) == [row["prompt"] for row in ROWS], how
+        assert [prompt.metadata for prompt in prompts] == [{"id": "007"}, {"id": "1.50"}], how
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "indented.json", "a.csv"])
+@pytest.mark.parametrize("block", [4, 5, 7])
+async def test_blocks_may_end_anywhere(tmp_path, monkeypatch, name, block):
+    expected = await read_file(tmp_path, name, CLEAN[name])
+    monkeypatch.setattr(source, "BLOCK", block)
+    assert await read_file(tmp_path, name, CLEAN[name].replace("\n", "\r\n").encode("utf-16")) == expected
+
+
+TEXT = st.text("a7é😀 \n\t,;|\"'\\[]{}\u2028", max_size=20)
+
+
+@settings(derandomize=True, max_examples=40, deadline=None, database=None)
+@given(st.lists(st.tuples(TEXT, TEXT), min_size=1, max_size=5), st.sampled_from(",;\t|"))
+async def test_any_text_survives_a_table_and_an_array(tmp_path_factory, cells, delimiter):
+    rows = [{"prompt": f"{text}?", "note": note} for text, note in cells]
+    writer = csv.DictWriter(table := io.StringIO(), ["prompt", "note"], delimiter=delimiter)
+    writer.writeheader()
+    writer.writerows(rows)
+    for name, content in [("a.csv", table.getvalue()), ("a.json", json.dumps(rows, ensure_ascii=False))]:
+        prompts = await read_file(tmp_path_factory.getbasetemp(), name, content)
+        assert [{"prompt": prompt.turns[0], **prompt.metadata} for prompt in prompts] == rows
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        (b'{"prompt": "caf\xe9"}', "--encoding cp1252"),
+        (b'{"prompt": "cut', "not valid JSON"),
+        (b'{"prompt": "\\ud83d"}', "surrogate"),
+        (b'{"prompt": "a", "n": 1e999}', "infinite"),
+        (b'{"prompt": "a", "n": ' + b"[" * 100_000 + b"]" * 100_000 + b"}", "nested too deeply"),
+        (b'{"prompt": " "}', "empty"),
+        (b'{"prompt": 7}', "not a number"),
+        (b'{"question": "a"}', "'question'"),
+        (b"[1]", "not a list"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+@pytest.mark.parametrize("place", [0, 1])
+async def test_one_bad_line_fails_one_row(tmp_path, line, reason, place):
+    lines = ['{"prompt": "é"}'.encode()] * 2
+    lines.insert(place, line)
+    prompts = await read_file(tmp_path, "a.jsonl", b"\n".join(lines))
+    bad = prompts.pop(place)
+    assert asked(prompts) == ["é", "é"]
+    assert str(bad.error).startswith(f"{tmp_path / 'a.jsonl'}:{place + 1}: ")
+    assert reason in str(bad.error)
+    msgspec.json.encode([str(bad.error), bad.metadata])
+
+
+async def test_nan_is_a_missing_value(tmp_path):
+    (prompt,) = await read_file(tmp_path, "a.jsonl", '{"prompt": "a", "score": NaN}')
+    assert prompt.metadata == {"score": None}
+
+
+async def test_a_bad_element_of_an_array_fails_one_row(tmp_path):
+    prompts = await read_file(tmp_path, "a.json", '[\n"a",\n{"prompt": oops, "x": [1, "]"]},\n3,\n{"prompt": "b"}\n]')
+    assert [(prompt.line, turn) for prompt, turn in zip(prompts, asked(prompts), strict=True)] == [
+        (2, "a"),
+        (3, None),
+        (4, None),
+        (5, "b"),
+    ]
+
+
+async def test_a_bad_row_of_a_table_costs_no_other(tmp_path):
+    content = b'id,prompt\n1,"never closed\n2,b\n3,"c\nd"\n4,e,f\n5\n6,caf\xe9\n7,g\n'
+    prompts = await read_file(tmp_path, "a.csv", content)
+    assert asked(prompts) == [None, "b", "c\nd", None, None, None, "g"]
+    assert [prompt.line for prompt in prompts] == [2, 3, 4, 6, 7, 8, 9]
+    assert prompts[3].metadata == {"id": "4", "prompt": "e"}
+
+
+async def test_a_code_page_is_named_and_never_guessed(tmp_path):
+    content = "prompt\nZażółć\nplain\n".encode("cp1250")
+    prompts = await read_file(tmp_path, "a.csv", content)
+    assert asked(prompts) == [None, "plain"]
+    assert "--encoding" in str(prompts[0].error)
+    assert asked(await read_file(tmp_path, "a.csv", content, encoding="cp1250")) == ["Zażółć", "plain"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options", "expected"),
+    [
+        ("a.txt", 'One, two\n\n"Three" {4}\nfive\u2028six', {}, ["One, two", '"Three" {4}', "five\u2028six"]),
+        ("unnamed", "What is 2+2, and why?\nHi", {}, ["What is 2+2, and why?", "Hi"]),
+        ("a.txt", "Answer\nBe fast, prompt, and kind", {}, ["Answer", "Be fast, prompt, and kind"]),
+        ("unnamed", "a,b", {"format": "text"}, ["a,b"]),
+        ("a.csv", 'prompt\nOne, two; three\n"Four, five"\n', {}, ["One, two; three", "Four, five"]),
+        ("a.tsv", 'prompt\tid\n"Hi" he said\t1\n', {}, ['"Hi" he said']),
+        ("a.csv", "id^Question\n1^a", {"delimiter": "^", "prompt_field": "question"}, ["a"]),
+        ("a.csv", "Saved,today\nid,prompt\n1,a", {"header_line": 2}, ["a"]),
+        ("a.csv", "Title\nFirst Name,Topic\nAl,x", {"template": "{{ first_name }}: {{ topic }}"}, ["Al: x"]),
+        ("a.csv", "First name,n\nAl,1", {"template": "{{ row['First name'] }}"}, ["Al"]),
+        ("a.csv", "prompt,id\n" + "x" * 200_000 + ",1", {}, ["x" * 200_000]),
+        ("a.json", json.dumps(["x" * 600_000, "y"]), {}, ["x" * 600_000, "y"]),
+        ("a.jsonl", '"a"\n\ufeff"b"\n{oops', {"limit": 2}, ["a", "b"]),
+        ("a.csv", "id,prompt\n", {}, []),
+        ("a.json", "[]", {}, []),
+        ("a.jsonl", "", {}, []),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+async def test_other_forms(tmp_path, name, content, options, expected):
+    assert asked(await read_file(tmp_path, name, content, **options)) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "id,question\n1,a\n", r"a.csv:1: .*\('id', 'question'\); use --prompt-field"),
+        ("a.jsonl", '{"id": 1, "question": "a"}\n' * 5000, r"a.jsonl:1: .*\('id', 'question'\)"),
+        ("a.json", '{\n "data": [{"prompt": "a"}]\n}', "'data'"),
+        ("a.csv", "id,kind\n1,prompt\n2,answer\n", "--header-line 2"),
+        ("a.csv", "prompt,id,id\na,1,2\n", "two columns are named 'id'"),
+        ("unnamed", "id,question\n1,a\n", "--format text"),
+        ("a.json", '[{"prompt": "a"}, {"pro', "cut short"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-9], "incomplete gzip"),
+        ("a.xlsx", b"PK\x03\x04rest", "save the sheet as CSV"),
+        ("a.bin", b"abcd\0\1\2", "is not text"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+async def test_trouble_with_the_whole_file_is_refused(tmp_path, name, content, message):
+    with pytest.raises(InputError, match=message):
+        await read_file(tmp_path, name, content)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("name", "header"), [("a.jsonl", b""), ("a.txt", b""), ("a.csv", b"prompt\n")])
+async def test_a_line_past_the_limit_fails_alone(tmp_path, name, header):
+    prompts = await read_file(tmp_path, name, header + b'"a"\n"' + b"x" * 2**26 + b'"\n"b"\n')
+    assert [prompt.error is None for prompt in prompts] == [True, False, True]
+    assert "64 MiB" in str(prompts[1].error)
+
+
+@pytest.mark.full
+async def test_parquet(tmp_path):
+    from datetime import date
+
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    image = {"bytes": b"\x89PNG", "path": None}
+    columns = {"Prompt": ["a", None], "id": ["007", "8"], "day": [date(2024, 1, 2)] * 2, "images": [[image], []]}
+    pq.write_table(pa.table(columns), path := tmp_path / "a.parquet", row_group_size=1)
+    for prompts in await read(path), await read_file(tmp_path, "packed", gzip.compress(path.read_bytes())):
+        assert prompts[0].metadata == {"id": "007", "day": "2024-01-02"}
+        assert prompts[0].turns[0][1].image_url.url == "data:image/png;base64,iVBORw=="
+        assert ":2: the prompt is empty" in str(prompts[1].error)
+    with pytest.raises(InputError, match="cannot be read as Parquet"):
+        await read_file(tmp_path, "cut.parquet", path.read_bytes()[:-9])
