@@ -1,0 +1,117 @@
+"""A job's rows, from its files once it has finished and from its journal until then."""
+
+import asyncio
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack
+from pathlib import Path
+from typing import BinaryIO, Literal, TypeVar
+
+import msgspec
+
+from streamflow.atomic import StrPath, atomic_write, beside, same_file
+from streamflow.errors import ConfigError, ConflictError
+from streamflow.flow import CancelToken
+from streamflow.jobs.files import JobFiles, locked
+from streamflow.jobs.journal.reader import END, JournalReader, read_journal
+
+T = TypeVar("T")
+State = Literal["running", "stopped", "finished"]
+
+_ROWS_PER_CHECK = 1024
+
+
+class DatasetError(ConfigError):
+    """There is no such dataset or row, or a file holds something else than a dataset's rows."""
+
+    code = "bad_dataset"
+
+
+class Dataset:
+    """One unchanging view of a dataset, even while its job runs. Reading it blocks, and holds one row at a time."""
+
+    def __init__(self, path: Path, journal: StrPath | None, stack: ExitStack, token: CancelToken) -> None:
+        self.path = path
+        self.files = JobFiles(
+            path.absolute(), Path(journal or beside(path, ".journal")).absolute(), beside(path, ".errors")
+        )
+        self._token = token
+        self.journal: JournalReader | None = None
+        if self.files.journal.is_file():
+            self.journal = stack.enter_context(read_journal(self.files.journal))
+        elif journal or not path.is_file():
+            raise DatasetError(f"there is no dataset or journal at {journal or path}")
+        self.job = self.journal.job if self.journal else None
+        self.state: State = "finished"
+        if self.journal and not (self.job and self.job.finished):
+            self.state = "running" if _is_held(self.files.locks[-1]) else "stopped"
+        whole = self.state == "finished" and path.is_file()
+        self._file = stack.enter_context(path.open("rb", buffering=2**18)) if whole else None
+        self._stack = stack
+
+    def rows(self, kind: type[T], start: int = 0, stop: int = END) -> Iterator[tuple[T, bytes]]:
+        """Each accepted row as a `kind`, with its line. Rows outside the indexes `start` to `stop` may be skipped."""
+        if self._file is not None:
+            self._file.seek(0)
+            return self._decoded(self._file, kind, self.path)
+        assert self.journal is not None
+        return self._decoded(self.journal.accepted_lines(start, stop), kind, self.files.journal)
+
+    def errors(self, kind: type[T], start: int = 0, stop: int = END) -> Iterator[tuple[T, bytes]]:
+        """The failed and rejected rows, likewise."""
+        if self._file is not None and self.files.errors.is_file():
+            return self._decoded(self._stack.enter_context(self.files.errors.open("rb")), kind, self.files.errors)
+        return self._decoded(self.journal.error_lines(start, stop) if self.journal else (), kind, self.files.journal)
+
+    def write_beside(self, path: Path) -> AbstractContextManager[BinaryIO]:
+        """An atomic file for something made of the dataset. If new, it is as private as the dataset is."""
+        files = self.files
+        kept = [self.path, files.journal, files.errors, files.partial, self.job and self.job.source]
+        kept += [beside(files.journal, suffix) for suffix in ("-wal", "-shm")]
+        if any(same_file(path, Path(own)) for own in kept if own) or beside(path, ".journal").exists():
+            raise ConflictError(f"{path} is one of a job's own files; choose another name")
+        if not path.resolve().parent.is_dir():
+            raise ConfigError(f"there is no folder {path.parent}")
+        return atomic_write(path, like=next(known for known in (path, self.path, files.journal) if known.exists()))
+
+    def _decoded(self, lines: Iterable[bytes], kind: type[T], source: Path) -> Iterator[tuple[T, bytes]]:
+        decode = msgspec.json.Decoder(kind).decode
+        for number, line in enumerate(lines, 1):
+            if number % _ROWS_PER_CHECK == 1:
+                self._token.raise_if_cancelled()
+                line = line.removeprefix(b"\xef\xbb\xbf")
+            try:
+                row = decode(line)
+            except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+                if line.strip():
+                    raise DatasetError(f"{source}:{number}: not a row of a dataset in UTF-8: {error}") from None
+            else:
+                yield row, line
+
+
+async def with_dataset(path: StrPath, journal: StrPath | None, work: Callable[[Dataset], T]) -> T:
+    """Open a dataset, named by its file or its journal, and do `work` in a thread. Cancelling ends that first."""
+    token, output = CancelToken(), Path(path)
+    if journal is None and output.suffix in (".journal", ".partial"):
+        journal, output = output.with_suffix(".journal"), output.with_suffix("")
+
+    def run() -> T:
+        with ExitStack() as stack:
+            return work(Dataset(output, journal, stack, token))
+
+    thread = asyncio.get_running_loop().run_in_executor(None, run)
+    try:
+        return await asyncio.shield(thread)
+    finally:
+        token.cancel()
+        await asyncio.gather(thread, return_exceptions=True)
+
+
+def _is_held(lock: Path) -> bool:
+    """Whether a job holds `lock`. One that was killed leaves the file behind, but not held."""
+    if not lock.exists():
+        return False
+    try:
+        with locked(lock):
+            return False
+    except (ConflictError, PermissionError):
+        return True

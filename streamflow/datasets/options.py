@@ -1,0 +1,44 @@
+"""The options of `export` and `inspect`."""
+
+from typing import Annotated, Literal
+
+from streamflow.errors import ConfigError
+from streamflow.options import Natural, Options, about
+
+Format = Literal["trl", "openai", "sharegpt", "parquet"]
+Thinking = Literal["field", "inline", "drop"]
+
+_JOURNAL = about("The job's journal, if it is not beside the dataset.", path=True)
+_USUAL_THINKING: dict[Format, Thinking] = {"trl": "field", "openai": "drop", "sharegpt": "inline", "parquet": "field"}
+
+
+class ExportOptions(Options, frozen=True, kw_only=True):
+    format: Annotated[Format, about("The format to write.")]
+    output: Annotated[str, about("The file to write. It is replaced only when whole.", flag="--output -o", path=True)]
+    thinking: Annotated[
+        Thinking | None,
+        about("Where reasoning goes. By default: a field in trl and parquet, inline in sharegpt, dropped in openai."),
+    ] = None
+    journal: Annotated[str | None, _JOURNAL] = None
+
+    def __post_init__(self) -> None:
+        if self.thinking == "field" and _USUAL_THINKING[self.format] != "field":
+            raise ConfigError(f"the {self.format} format has no field for reasoning; use --thinking inline or drop")
+        if self.output == "-":
+            raise ConfigError("an export is written whole or not at all, so -o must name a file")
+
+    @property
+    def reasoning(self) -> Thinking:
+        """`thinking`, or the format's default."""
+        return self.thinking or _USUAL_THINKING[self.format]
+
+
+class InspectOptions(Options, frozen=True, kw_only=True):
+    row: Annotated[Natural | None, about("Show the conversation of the row with this index, counted from 0.")] = None
+    json: Annotated[bool, about("Print JSON, for scripts.")] = False
+    html: Annotated[str | None, about("Also write a page with charts and sample conversations.", path=True)] = None
+    journal: Annotated[str | None, _JOURNAL] = None
+
+    def __post_init__(self) -> None:
+        if self.row is not None and self.html is not None:
+            raise ConfigError("give --row or --html, not both")

@@ -1,0 +1,67 @@
+"""Writing Parquet, with one schema whatever the rows hold."""
+
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO
+
+from streamflow.errors import MissingExtraError
+from streamflow.llm.usage import Usage
+
+try:
+    import pyarrow as pa
+    import pyarrow.json
+    import pyarrow.parquet
+except ImportError:
+    raise MissingExtraError("Writing Parquet", "parquet") from None
+
+_GROUP_BYTES = 8 * 2**20
+
+_TEXT = pa.string()
+_CALL = pa.struct({"id": _TEXT, "type": _TEXT, "function": pa.struct({"name": _TEXT, "arguments": _TEXT})})
+_MESSAGE = pa.struct(
+    {
+        "role": _TEXT,
+        "content": _TEXT,
+        "parts": _TEXT,
+        "thinking": _TEXT,
+        "tool_calls": pa.list_(_CALL),
+        "tool_call_id": _TEXT,
+        "name": _TEXT,
+        "is_error": pa.bool_(),
+    }
+)
+_USAGE = pa.struct({name: pa.int64() if name.endswith("tokens") else pa.float64() for name in Usage.__struct_fields__})
+_SCHEMA = pa.schema(
+    {
+        "index": pa.int64(),
+        "messages": pa.list_(_MESSAGE),
+        "tools": _TEXT,
+        "model": _TEXT,
+        "usage": _USAGE,
+        "metadata": _TEXT,
+    }
+)
+
+
+def write_parquet(lines: Iterable[bytes], file: BinaryIO) -> int:
+    """Write rows, given as JSON, a group at a time. Returns their number."""
+    # Arrow parses JSON several times faster than it converts Python's objects.
+    parsing = pyarrow.json.ParseOptions(explicit_schema=_SCHEMA, unexpected_field_behavior="ignore")
+    count = 0
+    with pyarrow.parquet.ParquetWriter(file, _SCHEMA, compression="zstd") as writer:
+        for group in _groups(lines):
+            reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(group) + 1)
+            table = pyarrow.json.read_json(pa.BufferReader(group), reading, parsing)
+            writer.write_table(table)
+            count += table.num_rows
+    return count
+
+
+def _groups(lines: Iterable[bytes]) -> Iterator[bytearray]:
+    group = bytearray()
+    for line in lines:
+        group += line
+        if len(group) >= _GROUP_BYTES:
+            yield group
+            group = bytearray()
+    if group:
+        yield group

@@ -1,0 +1,212 @@
+"""What a dataset holds, from one pass over it in bounded memory."""
+
+import re
+from collections import Counter
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from streamflow.datasets.dataset import Dataset, State
+from streamflow.datasets.histogram import Distribution, Histogram
+from streamflow.datasets.transcript import passages
+from streamflow.llm.messages import AssistantMessage, Message
+from streamflow.llm.usage import Usage
+
+MEASURES = {
+    "duration_ms": ("Latency", "ms"),
+    "prompt_tokens": ("Prompt length", "tokens"),
+    "completion_tokens": ("Completion length", "tokens"),
+    "answer_chars": ("Answer length", "characters"),
+    "messages": ("Conversation length", "messages"),
+}
+OTHER = "(other)"
+
+_BATCH = 512
+_BATCH_BYTES = 2**20
+_MOST_NAMES = 200
+_MOST_SAMPLES = 200
+_SAMPLE_CHARS = 4000
+_SAMPLE_PASSAGES = 40
+_EXAMPLES = 5
+# What differs among messages of one cause: counts, places and request ids.
+_PARTICULARS = re.compile(r"[\w.-]*\d[\w.-]*")
+
+
+class Failure(Struct):
+    """Rows that failed or were rejected for one reason. `message` is the first's, and `rows` the first few indexes."""
+
+    status: str
+    code: str
+    message: str
+    count: int
+    rows: list[int]
+
+
+class Summary(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """`usage` and `distributions` are of the accepted rows; `spent` also counts what bought no accepted row.
+
+    `pending` counts the unfinished rows among those that the job is known to have read.
+    """
+
+    path: str
+    state: State
+    job_id: str | None = None
+    accepted: int
+    rejected: int
+    failed: int
+    pending: int
+    usage: Usage
+    spent: Usage
+    failures: list[Failure]
+    models: dict[str, int]
+    stop_reasons: dict[str, int]
+    tool_calls: dict[str, int]
+    distributions: dict[str, Distribution]
+
+
+class Sample(NamedTuple):
+    """An accepted row, cut to a size that a page can hold."""
+
+    number: int
+    passages: list[tuple[str, str]]
+    completion_tokens: int | None
+    duration_ms: float | None
+
+
+class _Facts(Struct, gc=False):
+    index: int | None = None
+    job_id: str | None = None
+    model: str | None = None
+    stop_reason: str | None = None
+    duration_ms: float | None = None
+    usage: Usage | None = None
+
+
+class _Row(Struct, gc=False):
+    messages: list[Message]
+    metadata: _Facts = msgspec.field(default_factory=_Facts)
+
+
+class _Error(Struct, gc=False):
+    index: int
+    status: str
+    code: str
+    message: str
+    line: int | None = None
+    metadata: _Facts | None = None
+
+
+class Survey:
+    """Reads all of a dataset. Besides the `summary` it keeps `histograms`, and evenly spread `samples`."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self.histograms = {name: Histogram() for name in MEASURES}
+        self.samples: list[Sample] = []
+        self._stride = 1
+        self._count = 0
+        self._job_id = dataset.job.job_id if dataset.job else None
+        self._usage = Usage()
+        self._models, self._stops, self._calls = Counter[str](), Counter[str](), Counter[str]()
+        batch, size = [], 0
+        for row, line in dataset.rows(_Row):
+            batch.append(row)
+            size += len(line)
+            if len(batch) == _BATCH or size > _BATCH_BYTES:
+                self._add(batch)
+                batch, size = [], 0
+        self._add(batch)
+        self.summary = self._summarise(dataset)
+
+    def _add(self, rows: list[_Row]) -> None:
+        """Count a batch column by column, which leaves most of the work to C."""
+        facts = [row.metadata for row in rows]
+        usages = [fact.usage for fact in facts if fact.usage is not None]
+        used = dict(zip(Usage.__struct_fields__, zip(*map(msgspec.structs.astuple, usages), strict=True), strict=False))
+        known = {name: [value for value in values if value is not None] for name, values in used.items()}
+        self._usage += Usage(**{name: sum(values) for name, values in known.items() if values})
+        lasts = [row.messages[-1] for row in rows if row.messages]
+        measured: dict[str, list[Any]] = {
+            "duration_ms": [fact.duration_ms for fact in facts],
+            "answer_chars": [len(last.content or "") for last in lasts if type(last) is AssistantMessage],
+            "messages": [len(row.messages) for row in rows],
+            **known,
+        }
+        for name, histogram in self.histograms.items():
+            for value, times in Counter(measured.get(name, ())).items():
+                if value is not None:
+                    histogram.add(value, times)
+        answers = [m for row in rows for m in row.messages if type(m) is AssistantMessage and m.tool_calls]
+        _tally(self._calls, [call.function.name for answer in answers for call in answer.tool_calls])
+        _tally(self._models, [fact.model for fact in facts])
+        _tally(self._stops, [fact.stop_reason for fact in facts])
+        self._job_id = self._job_id or (facts[0].job_id if facts else None)
+        self._sample(rows)
+        self._count += len(rows)
+
+    def _sample(self, rows: list[_Row]) -> None:
+        while (place := len(self.samples) * self._stride) < self._count + len(rows):
+            if len(self.samples) == _MOST_SAMPLES:
+                del self.samples[1::2]
+                self._stride *= 2
+            row = rows[place - self._count]
+            facts = row.metadata
+            shown = [(label, _clipped(text, _SAMPLE_CHARS)) for label, text in passages(row.messages)]
+            if len(shown) > _SAMPLE_PASSAGES:
+                shown[_SAMPLE_PASSAGES - 2 : -1] = [("system", "[the middle of the conversation is not shown]")]
+            tokens = facts.usage.completion_tokens if facts.usage else None
+            self.samples.append(Sample(place if facts.index is None else facts.index, shown, tokens, facts.duration_ms))
+
+    def _summarise(self, dataset: Dataset) -> Summary:
+        failures, wasted = _group_failures(dataset)
+        rejected = sum(failure.count for failure in failures if failure.status == "rejected")
+        failed = sum(failure.count for failure in failures) - rejected
+        pending = 0
+        if dataset.journal and dataset.job and dataset.state != "finished":
+            read = max(dataset.job.rows, dataset.journal.counts().total())
+            pending = max(0, read - self._count - rejected - failed)
+        return Summary(
+            path=str(dataset.path),
+            state=dataset.state,
+            job_id=self._job_id,
+            accepted=self._count,
+            rejected=rejected,
+            failed=failed,
+            pending=pending,
+            usage=self._usage,
+            spent=dataset.journal.spend.usage if dataset.journal else self._usage + wasted,
+            failures=failures,
+            models=dict(self._models.most_common()),
+            stop_reasons=dict(self._stops.most_common()),
+            tool_calls=dict(self._calls.most_common()),
+            distributions={name: d for name, values in self.histograms.items() if (d := values.distribution())},
+        )
+
+
+def _group_failures(dataset: Dataset) -> tuple[list[Failure], Usage]:
+    """The reasons, commonest first, and what those rows used."""
+    groups: dict[tuple[str, ...], Failure] = {}
+    usage = Usage()
+    for error, _ in dataset.errors(_Error):
+        message = _clipped(error.message.partition(f":{error.line}: ")[2] or error.message, 300)
+        key: tuple[str, ...] = (error.status, error.code, _PARTICULARS.sub("#", message))
+        if key not in groups and len(groups) >= _MOST_NAMES:
+            key, message = key[:2], "various other reasons"
+        if (group := groups.get(key)) is None:
+            group = groups[key] = Failure(error.status, error.code, message, 0, [])
+        group.count += 1
+        if group.count <= _EXAMPLES:
+            group.rows.append(error.index)
+        if error.metadata is not None:
+            usage += error.metadata.usage
+    return sorted(groups.values(), key=lambda group: -group.count), usage
+
+
+def _tally(counts: Counter[str], names: list[str] | list[str | None]) -> None:
+    for name, times in Counter(names).items():
+        if name is not None:
+            counts[name if name in counts or len(counts) < _MOST_NAMES else OTHER] += times
+
+
+def _clipped(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[:most]}… [{len(text) - most:,} more characters]"
