@@ -20,9 +20,9 @@ from streamflow.wire.codec import Codec, Stream
 from streamflow.wire.errors import refused
 
 if TYPE_CHECKING:
-    from aiohttp import ClientResponse
+    from aiohttp import ClientSession
 
-    from streamflow.providers.transport import Transport
+    from streamflow.providers.route import Response, Route
 
 # How long a finished stream may take to end its body, which is what lets the connection be used again.
 _LINGER = 1.0
@@ -30,12 +30,12 @@ _SHAPING = ("provider_order", "provider_only", "provider_sort", "pin_provider")
 
 
 class _Link(msgspec.Struct):
-    """What an open endpoint holds. `headers` is None until an ephemeral key has been made."""
+    """What an open endpoint holds. `route` is None until an ephemeral key has been made."""
 
-    transport: "Transport"
+    session: "ClientSession"
     deadlines: Deadlines
     key: str | EphemeralKey | None
-    headers: dict[str, str] | None = None
+    route: "Route | None" = None
 
 
 class Endpoint(ManagedModel):
@@ -66,21 +66,20 @@ class Endpoint(ManagedModel):
         }
 
     async def open(self, stack: AsyncExitStack) -> None:
-        from streamflow.providers.transport import Transport
+        from streamflow.providers.transport import open_session
 
         self.access.check()  # this may be another process, which knows none of the secrets yet
         key: str | EphemeralKey | None = self.access.read_key()
-        transport = Transport(self.access.url(self.codec.path), self.label)
-        await stack.enter_async_context(transport.session)
+        session = await stack.enter_async_context(open_session(self.access.url(self.codec.path)))
         deadlines = Deadlines(min(self._timeout, self._idle_timeout))
         stack.callback(deadlines.close)
         if self._key_hours is not None:
-            key = EphemeralKey(transport, self.access, self._key_hours)
+            key = EphemeralKey(session, self.access, self._key_hours)
             stack.push_async_callback(key.delete)
-        link = self._link = _Link(transport, deadlines, key)
+        link = self._link = _Link(session, deadlines, key)
         stack.callback(delattr, self, "_link")
         if not isinstance(key, EphemeralKey):
-            link.headers = self.access.headers_with(key, self.codec.headers)
+            self._route(link, key)
 
     async def key(self) -> str | None:
         """The key that requests carry, made now if it is ephemeral. Other processes can share it as their `api_key`."""
@@ -90,26 +89,24 @@ class Endpoint(ManagedModel):
     async def complete(self, request: Request, listen: Listener | None = None) -> Reply:
         """Make one attempt, raising a `ProviderError` if it fails. Cancelling it closes its connection."""
         link = self._link or self._opened_link()
-        if link.headers is None:
-            link.headers = self.access.headers_with(await self.key(), self.codec.headers)
-        transport, codec = link.transport, self.codec
+        route, codec = link.route or self._route(link, await self.key()), self.codec
         body = codec.encode(request)
         now = perf_counter()
         watch = link.deadlines.start(now + self._timeout, now + self._idle_timeout if request.stream else inf)
         on_sent = None if listen is None else listen.sent
         response = stream = None
         try:
-            response = await transport.send("POST", transport.url, link.headers, body, on_sent)
+            response = await route.post(body, on_sent)
             headers = response.headers
             if response.status >= 300:
-                raise self._refusal(response, await transport.read(response), request)
+                raise self._refusal(response, await response.read(), request)
             # A server may answer a streamed request with plain JSON, above all to report an error.
             kind = headers.get("Content-Type", "")
             if "event-stream" in kind or (request.stream and "json" not in kind):
                 stream = codec.stream(request, listen, headers)
-                await transport.stream(response, partial(self._take, stream, watch))
+                await response.stream(partial(self._take, stream, watch))
                 return stream.finish()
-            body = await transport.read(response)
+            body = await response.read()
             if listen is None or not request.stream:
                 return codec.decode(body, request, headers)
             now = perf_counter()
@@ -117,20 +114,20 @@ class Endpoint(ManagedModel):
             listen.chunk(now, reply.text, reply.message.thinking or "")
             return reply
         except BaseException as error:
-            status = None
-            if response is not None:
-                status = response.status
-                response.close()
+            from streamflow.providers.transport import BROKEN, translate
+
             if isinstance(error, ProviderError):
                 failure = error
-            elif isinstance(error, transport.BROKEN):
-                failure = transport.translate(error, status)
+            elif isinstance(error, BROKEN):
+                failure = translate(error, self.access.url(codec.path), self.label)
             elif isinstance(error, asyncio.CancelledError) and watch.timed_out():
-                failure = self._overdue(watch, status)
+                failure = self._overdue(watch)
             else:
                 raise
         finally:
             link.deadlines.stop(watch)
+            if response is not None:
+                response.release()
         if stream is not None:
             if stream.done and failure.code in ("connection_lost", "timeout", "idle_timeout"):
                 return stream.finish()
@@ -139,6 +136,13 @@ class Endpoint(ManagedModel):
             failure.status = response.status
             failure.limits = {k.lower(): v for k, v in response.headers.items() if "ratelimit" in k.lower()}
         raise failure
+
+    def _route(self, link: _Link, key: str | None) -> "Route":
+        from streamflow.providers.route import Route
+
+        headers = self.access.headers_with(key, self.codec.headers)
+        link.route = link.route or Route(link.session, self.access.url(self.codec.path), headers)
+        return link.route
 
     def _take(self, stream: Stream[Any], watch: Watch, data: bytes, at: float) -> None:
         if stream.feed(data, at):
@@ -151,15 +155,15 @@ class Endpoint(ManagedModel):
             raise ConfigError(f"{self.name} is not open: call it inside `async with model:`")
         return self._link
 
-    def _refusal(self, response: "ClientResponse", body: bytes, request: Request) -> ProviderError:
+    def _refusal(self, response: "Response", body: bytes, request: Request) -> ProviderError:
         error = refused(response.status, body, request, response.headers)
         if error.code == "auth" and self._opened_link().key is None:
             error.args = (f"{error}; none was sent to {self.label}, so name its variable with --api-key-env",)
         return error
 
-    def _overdue(self, watch: Watch, status: int | None) -> ProviderError:
+    def _overdue(self, watch: Watch) -> ProviderError:
         if watch.until <= watch.quiet_until:
             code, why = "timeout", f"gave no whole reply in {self._timeout:g} s; --timeout allows more"
         else:
             code, why = "idle_timeout", f"streamed no output for {self._idle_timeout:g} s; --idle-timeout allows more"
-        return ProviderError(f"{self.label} {why}", disposition=Disposition.RETRY, code=code, status=status)
+        return ProviderError(f"{self.label} {why}", disposition=Disposition.RETRY, code=code)

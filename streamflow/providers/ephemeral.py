@@ -16,7 +16,7 @@ from streamflow.providers.access import Access
 from streamflow.wire.errors import UNREADABLE, refused
 
 if TYPE_CHECKING:
-    from streamflow.providers.transport import Transport
+    from aiohttp import ClientSession
 
 _SECONDS = 15
 _DELETE_DELAYS = (0.0, 0.2, 1.0)
@@ -34,8 +34,8 @@ class _Created(Struct):
 class EphemeralKey:
     """Made by the first call that needs it, however many race. `access` holds the management key."""
 
-    def __init__(self, transport: "Transport", access: Access, hours: float) -> None:
-        self._transport = transport
+    def __init__(self, session: "ClientSession", access: Access, hours: float) -> None:
+        self._session = session
         self._access = access
         self._headers = access.headers_with(access.read_key(), {})
         self._lifetime = timedelta(hours=hours)
@@ -108,13 +108,15 @@ class EphemeralKey:
         raise ProviderError(f"the ephemeral key {created.data.hash} stays until it expires: {failure}")
 
     async def _call(self, method: str, path: str, body: bytes) -> bytes:
-        transport = self._transport
+        from streamflow.providers.transport import BROKEN, read_body, translate
+
+        url = self._access.url(path)
+        request = self._session.request(method, url, data=body, headers=self._headers, allow_redirects=False)
         try:
-            async with asyncio.timeout(_SECONDS):
-                async with await transport.send(method, self._access.url(path), self._headers, body) as response:
-                    reply = await transport.read(response)
-        except transport.BROKEN as error:
-            raise transport.translate(error, None) from None
+            async with asyncio.timeout(_SECONDS), request as response:
+                reply = await read_body(response.content, response.content_length)
+        except BROKEN as error:
+            raise translate(error, url, self._access.shown(path)) from None
         except TimeoutError:
             raise ProviderError(f"no reply in {_SECONDS} s", disposition=Disposition.RETRY, code="timeout") from None
         if response.status >= 300:

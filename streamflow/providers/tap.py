@@ -1,11 +1,8 @@
-"""The moments at which a request's bytes leave and a reply's arrive, before any wait for the event loop."""
+"""The moment at which a reply's bytes arrive, before any wait for the event loop."""
 
 import asyncio
 from collections.abc import Callable
 from time import perf_counter
-
-from aiohttp import BytesPayload
-from aiohttp.abc import AbstractStreamWriter
 
 
 class Tap(asyncio.Protocol):
@@ -38,15 +35,3 @@ class Tap(asyncio.Protocol):
 
     def resume_writing(self) -> None:
         self._protocol.resume_writing()
-
-
-class TimedBody(BytesPayload):
-    """Tells `on_sent` when it is written, which is after the connection has been made."""
-
-    def __init__(self, body: bytes, on_sent: Callable[[float], None]) -> None:
-        super().__init__(body)
-        self._on_sent = on_sent
-
-    async def write_with_length(self, writer: AbstractStreamWriter, content_length: int | None) -> None:
-        self._on_sent(perf_counter())
-        await super().write_with_length(writer, content_length)
