@@ -1,0 +1,108 @@
+import asyncio
+import json
+
+import pytest
+
+from streamflow.cli.app import run
+from streamflow.datasets import DatasetError, export_dataset
+from streamflow.errors import ConfigError, ConflictError
+from tests.datasets.samples import PLAIN, TOOLS, WITH_IMAGE, WITH_TOOLS, add, assistant, job, read, running, user, write
+
+
+async def export(folder, rows, kind, **options):
+    result = await export_dataset(write(folder / "in.jsonl", rows), folder / f"out.{kind}", format=kind, **options)
+    return result if kind == "parquet" else (read(result.path), result.left_out)
+
+
+async def test_trl(tmp_path):
+    (plain, row), left_out = await export(tmp_path, [PLAIN, WITH_TOOLS], "trl")
+    assert plain == {"messages": PLAIN["messages"]}
+    assert json.loads(row["tools"]) == TOOLS
+    calls = [add("c1", {"a": "12"}), add("c2", {})]
+    assert row["messages"][2] == assistant("", thinking="Add.", reasoning_content="Add.", tool_calls=calls)
+    assert left_out == {"the is_error mark of a tool's result": 1, "metadata": 2}
+
+
+async def test_openai(tmp_path):
+    (row, image), left_out = await export(tmp_path, [WITH_TOOLS, WITH_IMAGE], "openai")
+    assert row["tools"] == TOOLS
+    assert row["messages"][2:4] == [
+        assistant(None, tool_calls=WITH_TOOLS["messages"][2]["tool_calls"]),
+        {"role": "tool", "tool_call_id": "c1", "content": "12"},
+    ]
+    assert image == {"messages": WITH_IMAGE["messages"]}
+    assert left_out["reasoning (--thinking inline keeps it)"] == 1
+
+
+async def test_sharegpt(tmp_path):
+    (row,), left_out = await export(tmp_path, [WITH_TOOLS, WITH_IMAGE], "sharegpt")
+    calls = '[{"name": "add", "arguments": {"a": "12"}}, {"name": "add", "arguments": {}}]'
+    assert [(turn["from"], turn["value"]) for turn in row["conversations"]] == [
+        ("human", "Sum?"),
+        ("function_call", f"<think>\nAdd.\n</think>\n\n{calls}"),
+        ("observation", "12\nno a"),
+        ("gpt", "12"),
+    ]
+    assert (row["system"], json.loads(row["tools"])) == ("Be brief.", [TOOLS[0]["function"]])
+    assert left_out["whole rows with images"] == 1
+
+
+@pytest.mark.parametrize(("thinking", "content"), [("inline", "<think>\nHm.\n</think>\n\nYes"), ("drop", "Yes")])
+async def test_reasoning_can_go_inline_or_be_dropped(tmp_path, thinking, content):
+    rows = [{"messages": [user("So?"), assistant("Yes", thinking="Hm.")]}]
+    (row,), _ = await export(tmp_path, rows, "trl", thinking=thinking)
+    assert row["messages"][1] == assistant(content)
+    with pytest.raises(ConfigError, match="no field for reasoning"):
+        await export(tmp_path, rows, "openai", thinking="field")
+
+
+async def test_a_row_that_the_format_cannot_hold_is_reported(tmp_path):
+    unfit = [{"messages": [user("a"), assistant(None, tool_calls=[add("c", "{oops")])]}, {"messages": [user("a")]}]
+    rows, left_out = await export(tmp_path, [*unfit, PLAIN], "trl")
+    assert len(rows) == 1
+    assert [count for what, count in left_out.items() if what.startswith("whole rows")] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [([PLAIN, {"prompt": "a"}], r"in\.jsonl:2: not a row"), ([PLAIN | {"metadata": 3}], ":1: "), ([], "no rows")],
+)
+async def test_a_failed_export_leaves_the_earlier_one(tmp_path, rows, message):
+    (tmp_path / "out.trl").write_text("earlier")
+    with pytest.raises(DatasetError, match=message):
+        await export(tmp_path, rows, "trl")
+    assert (tmp_path / "out.trl").read_text() == "earlier"
+    assert {path.name for path in tmp_path.iterdir()} == {"in.jsonl", "out.trl"}
+
+
+async def test_a_cancelled_export_leaves_nothing(tmp_path):
+    (path := tmp_path / "in.jsonl").write_text(f"{json.dumps(WITH_TOOLS)}\n" * 100_000)
+    task = asyncio.create_task(export_dataset(path, tmp_path / "out", format="trl"))
+    await asyncio.sleep(0)
+    task.cancel()
+    await asyncio.wait([task])
+    assert list(tmp_path.iterdir()) == [path]
+
+
+async def test_a_job_s_files_are_never_overwritten(tmp_path):
+    await job(path := tmp_path / "d.jsonl", write(tmp_path / "prompts.jsonl", ["a"]))
+    for name in "d.jsonl", "d.jsonl.journal", "d.jsonl.errors", "prompts.jsonl":
+        with pytest.raises(ConflictError):
+            await export_dataset(path, tmp_path / name, format="trl")
+
+
+async def test_an_unfinished_job_gives_its_accepted_rows(tmp_path):
+    path, out = tmp_path / "d.jsonl", tmp_path / "out"
+    async with running(path):
+        assert (await export_dataset(path, out, format="trl")).state == "running"
+    assert [row["messages"][1]["content"] for row in read(out)] == ["On a", "On b"]
+    result = await export_dataset(tmp_path / "d.jsonl.journal", out, format="openai")
+    assert (result.state, result.rows) == ("stopped", 2)
+
+
+def test_the_command_says_what_it_left_out(tmp_path, capsys):
+    path = write(tmp_path / "in.jsonl", [WITH_TOOLS])
+    assert run(["export", str(path), "--format", "openai", "-o", str(tmp_path / "out")]) == 0
+    said = capsys.readouterr().err
+    assert all(words in said for words in ("Wrote 1 row to", "Left out: reasoning", "at least 10"))
+    assert run(["export", str(tmp_path / "absent"), "--format", "trl", "-o", str(tmp_path / "out")]) == 2

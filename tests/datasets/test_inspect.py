@@ -1,0 +1,63 @@
+import json
+
+import pytest
+
+from streamflow.cli.app import run
+from streamflow.datasets import DatasetError, inspect_dataset, read_row
+from tests.datasets.samples import WITH_TOOLS, assistant, job, running, user, write
+
+
+@pytest.mark.parametrize("deleted", ["nothing", "d.jsonl.journal", "d.jsonl"])
+async def test_a_finished_job(tmp_path, deleted):
+    result = await job(path := tmp_path / "d.jsonl", ["a", "fail 17", "dull", "fail 4", "", "bc"])
+    (tmp_path / deleted).unlink(missing_ok=True)
+    summary = await inspect_dataset(path)
+    assert (summary.state, summary.job_id) == ("finished", result.job_id)
+    assert (summary.accepted, summary.rejected, summary.failed, summary.pending) == (2, 1, 3, 0)
+    assert [(failure.message, failure.rows) for failure in summary.failures] == [
+        ("request 17 was refused", [1, 3]),
+        ("too dull", [2]),
+        ("the prompt is empty", [4]),
+    ]
+    assert (summary.usage.completion_tokens, summary.spent) == (4, result.usage)
+    assert summary.distributions["answer_chars"].mean == 4.5
+    assert (await read_row(path, 5))["messages"][1]["content"] == "On bc"
+    assert (await read_row(path, 2))["status"] == "rejected"
+    with pytest.raises(DatasetError, match="no row 6"):
+        await read_row(path, 6)
+
+
+async def test_a_job_that_runs_and_then_stops(tmp_path):
+    async with running(path := tmp_path / "d.jsonl"):
+        summary = await inspect_dataset(path)
+        assert (summary.state, summary.accepted, summary.pending) == ("running", 2, 1)
+        assert (await read_row(path, 2))["messages"][1]["content"] == "On b"
+    (tmp_path / ".d.jsonl.journal.lock").touch()  # as a kill leaves it
+    assert (await inspect_dataset(path)).state == "stopped"
+
+
+async def test_figures_cover_every_row_and_the_sample_is_bounded(tmp_path):
+    metadata = ({"duration_ms": n, "model": f"m{n}", "usage": {"cost_usd": 0.5}} for n in range(1, 3001))
+    path = write(tmp_path / "d.jsonl", ({"messages": [user("a"), assistant("b")], "metadata": m} for m in metadata))
+    summary = await inspect_dataset(path, html=tmp_path / "d.html")
+    assert summary.distributions["duration_ms"].p99 == pytest.approx(2970, rel=0.002)
+    assert (summary.spent.cost_usd, summary.spent.prompt_tokens) == (1500, None)
+    assert (len(summary.models), sum(summary.models.values())) == (201, 3000)
+    assert "188 conversations" in (tmp_path / "d.html").read_text()
+
+
+def test_the_command_keeps_text_as_text(tmp_path, capsys):
+    coloured = {"messages": [user("a"), assistant("\x1b[31mred\x9b")], "metadata": {"index": 9, "model": "\x1b[2J"}}
+    path = str(write(tmp_path / "d.jsonl", [WITH_TOOLS, coloured]))
+
+    def shown(*flags):
+        assert run(["inspect", path, *flags]) == 0
+        text = capsys.readouterr().out
+        assert "\x1b" not in text and "\x9b" not in text
+        return text
+
+    assert "add (2)" in shown()
+    assert 'call\n    add({"a": "12"})' in shown("--row", "7")
+    assert r"\x1b[31mred" in shown("--row", "9")
+    assert json.loads(shown("--row", "9", "--json")) == coloured
+    assert json.loads(shown("--json"))["accepted"] == 2
