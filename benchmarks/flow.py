@@ -266,6 +266,19 @@ def latency(table, pythons):
     table.row("ordered map, log-normal latency", f"{ratio:.2f}x; seconds: {figures}", target, ratio <= 1.1)
 
 
+def fully_staffed(chain, workers, items):
+    """Workers start on demand, so the first calls wait until all of them have."""
+    staffed = asyncio.Event()
+
+    async def work(x):
+        if x == workers - 1:
+            staffed.set()
+        await (staffed.wait() if x < workers else asyncio.sleep(0))
+        return x
+
+    return chain(items, work, workers)
+
+
 def scaling(table, _):
     consume, chains = flow_chains()
 
@@ -281,7 +294,7 @@ def scaling(table, _):
         peaks = [peak_bytes(consume, chains[name], count) / 1e3 for count in (10**4, 10**6)]
         flat(f"{name}: 10^4 to 10^6 items", times, peaks, "KB at peak")
     for name in ("map, ordered", "map, unordered"):
-        sized = {workers: partial(chains[name], workers=workers) for workers in (10, 10_000)}
+        sized = {workers: partial(fully_staffed, chains[name], workers) for workers in (10, 10_000)}
         times = [microseconds(chain, 300_000, 2) for chain in sized.values()]
         peaks = [peak_bytes(consume, chain, 50_000) / 1e3 / workers for workers, chain in sized.items()]
         flat(f"{name}: 10 to 10,000 workers", times, peaks, "KB a worker")

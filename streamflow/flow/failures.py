@@ -61,7 +61,11 @@ def raise_first(errors: Iterable[BaseException]) -> None:
         _add_note(first, f"{_ALSO}{len(others) - _MOST_NOTED} more errors")
     if isinstance(first, asyncio.CancelledError):
         vars(first)[_OVERTAKEN] = others
-    raise first
+    context = first.__context__
+    try:
+        raise first
+    finally:
+        first.__context__ = context  # `raise` replaces it with whatever is being handled now
 
 
 def overtaken(error: BaseException) -> list[Exception]:

@@ -1,6 +1,7 @@
 """Stages that run in their reader's task, read nothing ahead and start no task."""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from contextlib import suppress
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
@@ -41,12 +42,11 @@ async def batch(upstream: Link, size: int) -> Items:
             if len(gathered) == size:
                 yield gathered
                 gathered = []
-    except Exception as error:
-        try:
-            if gathered:
+    except Exception:
+        if gathered:
+            with suppress(GeneratorExit):  # a reader that stops after this last batch still gets the failure
                 yield gathered
-        finally:
-            raise error  # even if the reader closes this stage after that last batch
+        raise
     if gathered:
         yield gathered
 

@@ -1,6 +1,7 @@
 """Random chains of operators, each with a plain sequential model of what it should give."""
 
 import asyncio
+import sys
 from collections import Counter
 from dataclasses import dataclass
 
@@ -63,7 +64,9 @@ class World:
                 yield await self.work(item)
         finally:
             self.unfinished -= 1
-            await self.work(None)
+            # A cancellation during this await would replace a failure here, before any Flow could see it.
+            if not isinstance(sys.exception(), Injected):
+                await self.work(None)
 
     def limiter(self, limit):
         self.limiters.append(ConcurrencyLimiter(limit))

@@ -120,17 +120,12 @@ def test_no_error_is_swallowed(chain, source, delays, faults, count):
         world.assert_tidy()
         assert bool(caught) == bool(world.raised)
         assert not caught or "in Flow stage" in notes(caught)
-        assert all(mentions(caught, error) for error in world.raised)
+        replaced = [error.__context__ for error in world.raised]  # by a `finally` that failed as well
+        assert all(error is caught or repr(error) in notes(caught) or error in replaced for error in world.raised)
         if not any(operator == "sum" for operator, _, _ in chain):  # a batch cut short has another sum
             assert results == model(range(15), chain)[: len(results)]
 
     run(main())
-
-
-def mentions(raised, error):
-    return raised is not None and (
-        raised is error or repr(error) in notes(raised) or mentions(raised.__context__, error)
-    )
 
 
 async def interrupt_at(turn, how, world, flow):

@@ -201,3 +201,19 @@ async def test_a_cancelled_read_is_never_mistaken_for_the_end():
             await asyncio.wait_for(anext(items), 1)
         with pytest.raises(StreamflowError, match="a cancelled read has ended this Flow"):
             await anext(items)
+
+
+@pytest.mark.parametrize("read_ahead", [lambda flow: flow.batch(5), lambda flow: flow.buffer(5)])
+@virtual
+async def test_a_failure_that_the_consumer_never_reached_is_raised_with_its_context(read_ahead):
+    def source():
+        yield 1
+        try:
+            raise KeyError
+        finally:
+            raise OSError("disk")
+
+    with pytest.raises(OSError, match="disk") as caught:
+        async with read_ahead(Flow(source())).open() as items:
+            await anext(items)
+    assert isinstance(caught.value.__context__, KeyError)
