@@ -1,9 +1,11 @@
 """Pipelines: what is done with one prompt."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack
-from inspect import iscoroutinefunction
+from inspect import iscoroutinefunction, signature
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -12,6 +14,7 @@ from streamflow.errors import ConfigError, hide_credentials
 from streamflow.flow import CancelToken
 from streamflow.jobs.environments import Environment
 from streamflow.jobs.environments.options import EnvironmentOptions, take_environment
+from streamflow.jobs.errors import RecordError
 from streamflow.jobs.inputs import to_prompt
 from streamflow.jobs.records import Transcript, from_custom, from_loop
 from streamflow.jobs.rows import Row
@@ -21,13 +24,22 @@ from streamflow.llm.context import RunContext
 from streamflow.llm.hooks import resolved
 from streamflow.llm.loop import run_loop
 from streamflow.llm.messages import Record
-from streamflow.llm.model import ManagedModel, Model, ProviderTool
+from streamflow.llm.model import Listener, ManagedModel, Model, ProviderTool, Reply, Request
 from streamflow.llm.options import LoopOptions
 from streamflow.llm.resource import Resource
+from streamflow.llm.usage import current_meter
 from streamflow.options import refuse_unknown
 from streamflow.providers.factory import get_model
 
 _USUAL_CAPACITY = 64
+
+
+def describe_tools(config: LoopConfig) -> list[dict[str, Any]]:
+    """The tools as a record lists them."""
+    return [
+        spec.spec if isinstance(spec, ProviderTool) else {"type": "function", "function": msgspec.to_builtins(spec)}
+        for spec in config.specs
+    ]
 
 
 class Pipeline(Resource, ABC):
@@ -35,6 +47,9 @@ class Pipeline(Resource, ABC):
 
     environment: str | Environment = "current-directory"
     """Where its rows run, unless a job says otherwise."""
+
+    rows_are_light = True
+    """Whether a job may start further rows while others wait to retry."""
 
     def __init__(self, name: str, model: str | Model | None, config: LoopConfig) -> None:
         if not isinstance(name, str) or not name:
@@ -50,19 +65,13 @@ class Pipeline(Resource, ABC):
     @property
     def description(self) -> dict[str, Any]:
         """The metadata that all of its records share."""
-        tools = [
-            each.spec
-            if isinstance(each, ProviderTool)
-            else {"type": "function", "function": msgspec.to_builtins(each.spec)}
-            for each in self.config.tools
-        ]
-        optional = {"parameters": dict(self.config.parameters), "tools": tools}
-        shared = {
-            name: hide_credentials(value) if name == "parameters" else value
-            for name, value in optional.items()
-            if value
+        known = {
+            "pipeline": self.name,
+            "model": self.model and self.model.name,
+            "parameters": hide_credentials(dict(self.config.parameters)),
+            "tools": describe_tools(self.config),
         }
-        return {"pipeline": self.name, "model": self.model and self.model.name, **shared}
+        return {name: value for name, value in known.items() if value}
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -103,10 +112,14 @@ class Pipeline(Resource, ABC):
         """
         token, environment = token or CancelToken(), take_environment(options, self.environment)
         refuse_unknown(options, EnvironmentOptions.__struct_fields__)
+        outer = current_meter.get()  # within a row of another pipeline, that row and its job pay for this
         async with environment, self:
-            runner = Runner(self, self.config, token, environment=environment)
+            account = outer.account if outer else None
+            runner = Runner(self, self.config, token, account=account, environment=environment)
             with token.scope():
                 outcome = await runner.run(Row(b"", 0, to_prompt(prompt)))
+        if outer is not None and outcome.usage is not None:
+            outer.usage = outcome.usage + outer.usage
         if outcome.record is None:
             assert outcome.error is not None
             raise outcome.error
@@ -150,10 +163,16 @@ class FunctionPipeline(Pipeline):
         config: LoopConfig,
         close: Callable[[], Any] | None,
     ) -> None:
-        if not iscoroutinefunction(function):
+        if not (iscoroutinefunction(function) and _takes_one(function)):
             raise ConfigError(f"the pipeline {name!r} must be an `async def` of one argument, the context")
         super().__init__(name, model, config)
         self.function, self._close = function, close
+
+    def __getstate__(self) -> dict[str, Any]:
+        # As a decorator, this has taken the name under which pickle would look for the function.
+        if getattr(sys.modules.get(self.function.__module__), getattr(self.function, "__qualname__", ""), None) is self:
+            self.function.__qualname__ += ".function"
+        return self.__dict__
 
     @property
     def user_code(self) -> list[object]:
@@ -165,7 +184,28 @@ class FunctionPipeline(Pipeline):
             stack.push_async_callback(lambda: resolved(close()))
 
     async def respond(self, context: RunContext) -> Transcript:
-        return from_custom(await self.function(context), context)
+        if self.model is None:
+            context.model = _NoModel()
+        returned = await self.function(context)
+        try:
+            return from_custom(returned, context)
+        except RecordError as error:
+            code = getattr(self.function, "__code__", None)
+            place = f" ({Path(code.co_filename).name}:{code.co_firstlineno})" if code else ""
+            raise RecordError(f"pipeline {self.name!r}{place}: {error}") from None
+
+
+class _NoModel:
+    async def complete(self, request: Request, listen: Listener | None = None) -> Reply:
+        raise ConfigError("this pipeline has no model to call: give it one, as in @as_pipeline(name, model)")
+
+
+def _takes_one(function: Callable[..., Any]) -> bool:
+    try:
+        signature(function).bind(None)
+    except TypeError:
+        return False
+    return True
 
 
 def as_pipeline(
@@ -174,9 +214,21 @@ def as_pipeline(
     tools: Iterable[Any] = (),
     close: Callable[[], Any] | None = None,
     *,
-    hooks: Any = (),
+    environment: str | Environment = Pipeline.environment,
     **options: Any,
 ) -> Callable[[Callable[[RunContext], Awaitable[Any]]], Pipeline]:
-    """Make a pipeline of an `async def (context)`, in which `run_loop(context)` uses these tools, hooks and options."""
-    config = LoopConfig(LoopOptions.parse(options), tools=tools, hooks=hooks)
-    return lambda function: FunctionPipeline(function, name, model, config, close)
+    """Make a pipeline of an `async def (context)`, in which `run_loop(context)` uses these tools and options.
+
+    `options` are those of `ChatPipeline`. `close` is called when the pipeline closes, before its model does.
+    """
+    if callable(name):
+        raise ConfigError('as_pipeline needs a name: write @as_pipeline("name", model)')
+    parts = {part: options.pop(part) for part in ("hooks", "output_schema", "approver", "redact") if part in options}
+    config = LoopConfig(LoopOptions.parse(options), tools=tools, **parts)
+
+    def make(function: Callable[[RunContext], Awaitable[Any]]) -> Pipeline:
+        pipeline = FunctionPipeline(function, name, model, config, close)
+        pipeline.environment = environment
+        return pipeline
+
+    return make

@@ -57,8 +57,8 @@ class Lease:
         """The environment variables that every command gets."""
         return {name: os.environ[name] for name in _INHERITED if name in os.environ}
 
-    def share(self, path: Path, at: str) -> str:
-        """Let later commands read `path`, and return their name for it, which is `at` if they have their own root."""
+    def share(self, path: Path, at: str, *, writable: bool = False) -> str:
+        """Let later commands use `path`, and return their name for it, which is `at` if they have their own root."""
         return str(path)
 
     async def release(self, ending: Ending) -> Path | None:

@@ -47,7 +47,7 @@ class Sandbox(Filesystem):
         if (program := shutil.which("bwrap")) is None:
             raise ConfigError(f"the sandbox needs bubblewrap, on Linux: apt install bubblewrap. {_UNCONFINED}")
         words = [program, "--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
-        words += ["--hostname", "sandbox", "--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
+        words += ["--as-pid-1", "--hostname", "sandbox", "--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
         if self.shares_network:
             words += ["--share-net", "--ro-bind-try", "/etc/resolv.conf", "/etc/resolv.conf"]
         programs = [Path(prefix, name) for prefix in ("/", "/usr", "/usr/local") for name in _PROGRAMS]
@@ -75,12 +75,12 @@ class Confined(Workspace):
         self._command = [*sandbox.command, "--bind", str(cwd), "/workspace", "--chdir", "/workspace"]
 
     def wrap(self, arguments: list[str]) -> list[str]:
-        # bubblewrap would report a missing program as exit code 1.
-        return [*self._command, "--remount-ro", "/", "--", "/bin/sh", "-c", 'exec "$@"', "sh", *arguments]
+        # The shell is process 1, where bubblewrap would show `ps` this machine's paths, and it reaps orphans.
+        return [*self._command, "--remount-ro", "/", "--", "/bin/sh", "-c", '"$@"; exit', "sh", *arguments]
 
     def variables(self) -> dict[str, str]:
         return {"PATH": "/usr/local/bin:/usr/bin:/bin", "HOME": "/tmp", "LANG": "C.UTF-8"}
 
-    def share(self, path: Path, at: str) -> str:
-        self._command += ["--ro-bind", str(path), at]
+    def share(self, path: Path, at: str, *, writable: bool = False) -> str:
+        self._command = [*self._command, "--bind" if writable else "--ro-bind", str(path), at]  # a copy keeps its own
         return at

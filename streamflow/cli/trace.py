@@ -1,0 +1,40 @@
+"""`streamflow trace`."""
+
+from msgspec.structs import asdict
+
+from streamflow.cli.command import command
+from streamflow.cli.models import ModelChoice, chosen_model
+from streamflow.cli.runner import OutputOptions, run_command
+from streamflow.cli.tools import ToolOptions, open_tools
+from streamflow.jobs.environments.options import EnvironmentOptions
+from streamflow.jobs.inputs.options import InputOptions
+from streamflow.jobs.options import JobOptions
+from streamflow.jobs.pi import PiTracePipeline
+from streamflow.jobs.pi.options import TraceOptions
+
+
+@command
+async def trace(
+    prompts: str,
+    /,
+    *,
+    output: OutputOptions,
+    model: ModelChoice,
+    agent: TraceOptions,
+    workspace: EnvironmentOptions,
+    tools: ToolOptions,
+    input_: InputOptions,
+    job: JobOptions,
+) -> int:
+    """Record the Pi coding agent at work, with one process and one sandboxed workspace for each row.
+
+    Example: streamflow trace tasks.jsonl -o traces.jsonl --model openai:gpt-4o-mini --workspace-from project
+
+    Parameters
+    ----------
+    prompts
+        A file of prompts, or - for stdin.
+    """
+    async with open_tools(tools) as offered:
+        pipeline = PiTracePipeline(chosen_model(model), tools=offered, **asdict(agent))
+        return await run_command(prompts, pipeline, output, input_, job, workspace)

@@ -1,0 +1,166 @@
+import asyncio
+import json
+import os
+import pickle
+from pathlib import Path
+
+import pytest
+
+from streamflow import AbortedError, CancelToken, ChatPipeline, ConfigError, ToolError, as_pipeline, run_job, run_loop
+from streamflow.jobs.environments import Environment, Lease, get_environment
+from tests.environments.support import lease_of
+
+
+@as_pipeline("marks", "mock:demo")
+async def marks(context):
+    """Leaves a file named for the prompt, and then ends as the prompt says."""
+    (context.environment.cwd / context.prompt).touch()
+    if context.prompt == "failure":
+        raise ToolError("it failed")
+    if context.prompt == "aborted":
+        context.token.cancel()
+        await asyncio.Future()
+    return await run_loop(context)
+
+
+async def end_in_each_way(**options):
+    record = await marks.run("success", **options)
+    with pytest.raises(ToolError):
+        await marks.run("failure", **options)
+    with pytest.raises(AbortedError):
+        await marks.run("aborted", token=CancelToken(), **options)
+    return record
+
+
+async def test_the_default_is_the_current_directory_and_is_not_recorded(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "environment" not in (await marks.run("here")).metadata
+    assert (tmp_path / "here").exists()
+
+
+@pytest.mark.parametrize(
+    ("retain", "kept"),
+    [
+        (None, "aborted failure"),
+        ("never", ""),
+        ("always", "aborted failure success"),
+        ("success", "success"),
+        ("failure", "failure"),
+        (["success", "aborted"], "aborted success"),
+    ],
+)
+async def test_retain_says_which_workspaces_stay(retain, kept, workspaces):
+    record = await end_in_each_way(environment="filesystem", retain=retain)
+    assert sorted(file.name for file in workspaces.glob("*/workspace/*")) == kept.split()
+    assert len(list(workspaces.iterdir())) == len(kept.split())
+    places = [{"path": str(file.parent)} for file in workspaces.glob("*/workspace/success")] or [{}]
+    assert record.metadata["environment"] == {"name": "filesystem", **places[0]}
+
+
+async def test_the_user_is_told_where_a_workspace_is_kept(tmp_path, workspaces, caplog):
+    out = tmp_path / "out.jsonl"
+    await run_job(["failure", "no/folder"], out, marks, environment="filesystem", on_failure="skip")
+    typed, untyped = map(json.loads, Path(f"{out}.errors").read_text().splitlines())
+    (failed,) = workspaces.glob("*/workspace/failure")
+    assert typed["message"].endswith(f"it failed (the workspace is kept in {failed.parent})")
+    assert f"the workspace is kept in {workspaces}" in untyped["traceback"]
+    await end_in_each_way(environment="filesystem")
+    assert str(next(workspaces.glob("*/workspace/aborted")).parent) in caplog.text
+
+
+async def test_each_run_gets_a_private_copy_of_the_seed(seed):
+    (seed / "absolute").symlink_to(seed / "sub" / "note.txt")
+    (seed / "sub" / "note.txt").chmod(0o555)
+    os.mkfifo(seed / "pipe")
+    async with lease_of("filesystem", workspace_from=seed) as one, lease_of("filesystem", workspace_from=seed) as two:
+        (one.cwd / "absolute").write_text("changed")
+        texts = [(folder / "sub" / "note.txt").read_text() for folder in (one.cwd, two.cwd, seed)]
+        assert texts == ["changed", "seeded", "seeded"]
+        assert (one.cwd / "sub" / "note.txt").stat().st_mode & 0o777 == 0o755
+        assert one.cwd.parent.stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize(
+    "line", ["ln -s $OUT link; mkdir -p a/b; chmod 0 a", "cd ..; rmdir workspace; ln -s $OUT workspace"]
+)
+async def test_cleanup_follows_no_link(line, seed, workspaces):
+    async with lease_of("filesystem") as lease:
+        assert (await lease.run(line, env={"OUT": str(seed)})).exit_code == 0
+    assert not list(workspaces.iterdir())
+    assert (seed / "sub" / "note.txt").read_text() == "seeded"
+
+
+async def test_a_lease_that_is_cancelled_while_it_is_made_leaves_nothing(seed, workspaces):
+    leasing = asyncio.create_task(get_environment("filesystem", workspace_from=seed).lease(None))
+    await asyncio.sleep(0)
+    leasing.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await leasing
+    assert not list(workspaces.iterdir())
+
+
+class Logged(Environment):
+    def __init__(self):
+        self.log = []
+
+    async def open(self, stack):
+        self.log.append("open")
+        stack.callback(self.log.append, "close")
+
+    async def lease(self, context):
+        log = self.log
+
+        class Own(Lease):
+            async def release(self, ending):
+                await asyncio.sleep(0.001)
+                log.append(ending)
+                raise OSError("the cleanup failed")
+
+        return Own(Path(os.environ["TMPDIR"]), {"for": context.prompt})
+
+
+async def test_a_users_environment_hears_each_ending_and_its_failure_hides_nothing(caplog):
+    own = Logged()
+    record = await end_in_each_way(environment=own)
+    assert record.metadata["environment"] == {"for": "success"}
+    assert own.log == [word for ending in ("success", "failure", "aborted") for word in ("open", ending, "close")]
+    assert caplog.text.count("the cleanup failed") == 3
+
+
+async def test_a_job_opens_its_environment_once(tmp_path):
+    own = Logged()
+    await run_job(["a", "b"], tmp_path / "out.jsonl", marks, environment=own)
+    assert own.log == ["open", "success", "success", "close"]
+
+
+async def test_a_job_is_not_continued_in_another_environment(tmp_path):
+    await run_job(["a"], tmp_path / "out.jsonl", ChatPipeline("mock:demo"))
+    with pytest.raises(ConfigError, match="environment: not set, now 'filesystem'"):
+        await run_job(["a", "b"], tmp_path / "out.jsonl", ChatPipeline("mock:demo"), environment="filesystem")
+
+
+async def test_an_environment_can_be_pickled(seed):
+    copied = pickle.loads(pickle.dumps(get_environment("filesystem", workspace_from=seed, retain="always")))
+    path = (await marks.run("a", environment=copied)).metadata["environment"]["path"]
+    assert Path(path, "sub", "note.txt").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"environment": "docker"}, "environment"),
+        ({"retain": "always"}, "need --environment filesystem or sandbox"),
+        ({"environment": "filesystem", "retain": "sometimes"}, "retain"),
+        ({"environment": "filesystem", "retain": ["never", "failure"]}, "never cannot"),
+        ({"environment": "filesystem", "sandbox_network": "none"}, "need --environment sandbox"),
+        ({"environment": "filesystem", "workspace_from": "no-such-folder"}, "is not a folder"),
+        ({"environment": "filesystem", "workspace_from": "/"}, "set TMPDIR elsewhere"),
+        ({"environment": Logged(), "retain": "always"}, "has its own settings"),
+        ({"environment": "sandbox"}, "--environment filesystem .* unconfined"),
+        ({"retian": "always"}, "did you mean 'retain'"),
+    ],
+)
+async def test_a_wrong_setting_or_a_missing_bubblewrap_is_refused(options, said, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(ConfigError, match=said):
+        await marks.run("a", **options)

@@ -1,0 +1,54 @@
+import pytest
+
+from streamflow import ConfigError, Tool
+from streamflow.jobs.errors import JobStoppedError
+from streamflow.jobs.pi import PiTracePipeline
+
+
+def program(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+    return path
+
+
+@pytest.fixture
+def broken_pi(tmp_path):
+    package = tmp_path / "node_modules" / "@earendil-works" / "pi-coding-agent"
+    script = program(package / "cli.js", "console.error('it is broken'); process.exit(4)")
+    (package / "package.json").write_text('{"version": "1.0.0"}')
+    return script
+
+
+async def test_a_missing_or_old_program_comes_with_the_way_to_install_it(tmp_path, monkeypatch, broken_pi):
+    monkeypatch.setenv("PATH", str(tmp_path))
+
+    async def refused(said, **options):
+        with pytest.raises(ConfigError, match=said):
+            await PiTracePipeline("mock:a", **options).run("a", environment="filesystem")
+
+    await refused("not found.*npm install -g @earendil-works/pi-coding-agent")
+    program(tmp_path / "pi", "")
+    await refused("is not the Pi that npm installs")
+    await refused(r"Node 22\.19 or newer.*nodejs", pi=broken_pi)
+    program(tmp_path / "node", "echo 22.9.0 /node")
+    await refused(r"Node 22\.19 or newer.*this is 22\.9\.0", pi=broken_pi)
+
+
+async def test_a_trace_is_refused_without_bubblewrap(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(ConfigError, match=r"needs bubblewrap.*--environment filesystem.*unconfined"):
+        await PiTracePipeline("mock:a").run("a")
+
+
+def test_tool_names_are_checked():
+    with pytest.raises(ConfigError, match="pi_tools"):
+        PiTracePipeline("mock:a", pi_tools=["browse"])
+    with pytest.raises(ConfigError, match="Pi has a tool named 'read'"):
+        PiTracePipeline("mock:a", tools=[Tool("read", "", {})])
+
+
+@pytest.mark.full
+async def test_a_pi_that_never_starts_stops_the_job(broken_pi):
+    with pytest.raises(JobStoppedError, match=r"Pi does not start.*code 4: it is broken"):
+        await PiTracePipeline("mock:a", pi=broken_pi).run("a")
