@@ -1,0 +1,16 @@
+"""Traces of Pi, each marked with whether the project's check passes afterwards. It needs Pi, Node and bubblewrap.
+
+streamflow run examples/checked_traces.py examples/tasks.jsonl -o traces.jsonl --workspace-from examples/project
+"""
+
+from streamflow import Record, RunContext
+from streamflow.jobs.pi import PiTracePipeline
+
+
+class Check:
+    async def after_run(self, context: RunContext, record: Record) -> None:
+        checked = await context.environment.run("sh check.sh", timeout=60)
+        record.metadata["passed"] = checked.exit_code == 0
+
+
+pipeline = PiTracePipeline("mock:demo", hooks=Check())
