@@ -68,7 +68,8 @@ def aiperf(server: Server, streams: int) -> Reading:
         }
         switches = ["--streaming", "--use-server-token-count", "--no-gpu-telemetry", "--no-server-metrics"]
         program = Path(peer_python("aiperf", AIPERF)).with_name("aiperf")
-        run_client([program, "profile", *(word for pair in flags.items() for word in pair), *switches], server)
+        command = [program, "profile", *(word for pair in flags.items() for word in pair), *switches]
+        run_client(command, server, {"HF_HUB_OFFLINE": ""})  # in offline mode, it takes no folder as its tokenizer
         found = json.loads(Path(folder, "profile_export_aiperf.json").read_text())
     return Reading.of(found["time_to_first_token"]["p50"], found["inter_token_latency"]["p50"])
 
@@ -122,12 +123,11 @@ def memory(table: Table, options: argparse.Namespace) -> None:
 
 
 def prepare_aiperf() -> None:
+    """Install it and save its tokenizer, while there is still a network."""
     python = peer_python("aiperf", AIPERF)
     if not (TOKENIZER / "tokenizer.json").exists():
-        fetch = (
-            "import sys, transformers as t; t.AutoTokenizer.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[2])"
-        )
-        run_client([python, "-c", fetch, TOKENIZER_MODEL, TOKENIZER])
+        fetch = "from transformers import AutoTokenizer as T; T.from_pretrained({!r}).save_pretrained({!r})"
+        run_client([python, "-c", fetch.format(TOKENIZER_MODEL, str(TOKENIZER))])
 
 
 CASES = {case.__name__: case for case in (accuracy, streams, overload, memory)}

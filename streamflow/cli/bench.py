@@ -12,7 +12,7 @@ from streamflow.bench.run import run_bench
 from streamflow.cli import exits
 from streamflow.cli.command import command
 from streamflow.cli.display import money
-from streamflow.cli.inspect import _table as table
+from streamflow.cli.inspect import table
 from streamflow.cli.process import on_interrupt, prepare_for_load
 from streamflow.cli.terminal import printable, say
 from streamflow.datasets.page import number
