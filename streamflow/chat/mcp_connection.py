@@ -82,7 +82,7 @@ class Connection:
     async def _client(self) -> Client:
         if self._closed:
             raise ConfigError(f"MCP server {self.name!r} is closed: use its tools inside `async with open_mcp(...)`")
-        if self._leave.is_set() and self._ready.done() and self._used:
+        if self._leave.is_set() and self._used:
             logger.warning("connecting again to MCP server %r", self.name)
             self.start()
         ready = await asyncio.shield(self._ready)

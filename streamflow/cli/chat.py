@@ -16,7 +16,7 @@ from streamflow.cli.models import ModelChoice, chosen_model
 from streamflow.cli.process import on_interrupt
 from streamflow.cli.terminal import printable, say
 from streamflow.cli.tools import ToolOptions, open_tools
-from streamflow.errors import AbortedError, StreamflowError
+from streamflow.errors import AbortedError, ConfigError, StreamflowError
 from streamflow.flow import CancelToken
 from streamflow.llm import events
 from streamflow.llm.messages import ToolCall
@@ -43,6 +43,8 @@ async def chat(*, model: ModelChoice, history: HistoryOptions, tools: ToolOption
     Example: streamflow chat --model openai:gpt-4o-mini --tools tools.py --save chat.json
     """
     path = None if history.save is None else Path(history.save)
+    if path is not None and not path.parent.is_dir():
+        raise ConfigError(f"there is no folder {path.parent} to save the chat in; create it")
     async with open_tools(tools) as offered:
         settings = {"tools": offered, **asdict(conversation)}
         if path is not None and path.exists():

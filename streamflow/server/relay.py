@@ -24,7 +24,7 @@ class Relay(Listener):
 
     def __init__(self, http: web.Request, request: Request, chunks: Chunks) -> None:
         self._http, self._request, self._chunks = http, request, chunks
-        self._response = web.StreamResponse(headers=_HEADERS)
+        self._response: web.StreamResponse | None = None
         self._unsent: deque[tuple[str, str]] = deque()
         self._news = asyncio.Event()
         self._heard: set[str] = set()
@@ -65,12 +65,15 @@ class Relay(Listener):
         try:
             ending = self._ending(run.result())
         except Exception as error:
-            if not self._response.prepared:
+            if self._response is None:
                 raise
             ending = _event(HTTPError.of(error).body)
         while len(self._unsent) > 1:
             await self._write(self._next())
-        await self._response.write_eof(await self._opening() + (self._next() if self._unsent else b"") + ending)
+        last = self._next() + ending if self._unsent else ending
+        if self._response is None:  # it all came at once, so it leaves in one write
+            return web.Response(body=_event(self._chunks.opening()) + last, headers=_HEADERS)
+        await self._response.write_eof(last)
         return self._response
 
     def _ending(self, reply: Reply) -> bytes:
@@ -96,13 +99,11 @@ class Relay(Listener):
         return _event(self._chunks.delta({field: text}))
 
     async def _write(self, event: bytes) -> None:
-        await self._response.write(await self._opening() + event)
-
-    async def _opening(self) -> bytes:
-        if self._response.prepared:
-            return b""
-        await self._response.prepare(self._http)
-        return _event(self._chunks.opening())
+        if self._response is None:
+            self._response = web.StreamResponse(headers=_HEADERS)
+            await self._response.prepare(self._http)
+            event = _event(self._chunks.opening()) + event
+        await self._response.write(event)
 
 
 def _event(body: Json) -> bytes:

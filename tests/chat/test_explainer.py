@@ -90,10 +90,10 @@ async def test_no_citation_means_insufficient_evidence(replies, evidence, reason
 
 async def test_evidence_is_trimmed_to_the_window_and_what_was_left_out_cannot_be_cited():
     model = ScriptedModel([answer("It logs [20]."), answer("It logs [1].")])
-    result = await Explainer(get_model(model, context_window=2000)).explain(evidence=LONG)
+    result = await Explainer(get_model(model, context_window=2100)).explain(evidence=LONG)
     [cut] = result.meta.shortened
     assert (result.explanation, result.meta.omitted) == ("It logs [1].", tuple(range(cut + 1, 21)))
-    assert 1000 < estimate_request(model.requests[1]) < 2000 - 256
+    assert 1000 < estimate_request(model.requests[1]) < 2100 - 256
     tiny = await Explainer(get_model(model, context_window=600)).explain(evidence=LONG)
     assert ("none of the evidence fits" in tiny.meta.reason, len(tiny.meta.omitted)) == (True, 20)
 

@@ -141,9 +141,9 @@ async def test_a_real_local_model_calls_a_tool_and_then_answers():
         return "shipped"
 
     settings = {"parameters": {"temperature": 0}, "max_tokens": 50}
-    async with ChatSession(f"local:{MODEL}", tools=[order_status, draw], **settings) as chat:
-        async with chat.stream("What is the status of order 12?") as events:
-            streamed = "".join([event.text async for event in events if event.type == "text.delta"])
+    chat = ChatSession(f"local:{MODEL}", tools=[order_status, draw], **settings)
+    async with chat.stream("What is the status of order 12?") as events:
+        streamed = "".join([event.text async for event in events if event.type == "text.delta"])
     assert (chat.history[1].tool_calls[0].function.arguments, chat.history[2].content) == (
         '{"order_id": "12"}',
         "shipped",

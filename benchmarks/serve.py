@@ -1,0 +1,139 @@
+"""`streamflow serve` on one core in front of the mock: its rate, and its memory with slow readers.
+
+Run it as `python -m benchmarks.serve`. The mock and the load share the other core.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from benchmarks.harness import CLIENT_CORE, SERVER_CORE, STREAMFLOW, Server, Table, isolate, mock_server
+
+TARGET = 2500
+CONNECTIONS = 128
+READERS = 100
+TOKENS = 8000
+FLAT = 1.1
+
+
+@contextmanager
+def endpoint(mock: Server) -> Iterator[Server]:
+    flags = ["--model", "m", "--base-url", mock.url, "--port", "0"]
+    command = ["taskset", "-c", str(CLIENT_CORE), STREAMFLOW, "serve", *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield Server(process.stdout.readline().strip(), process)
+        finally:
+            process.kill()
+
+
+def request(stream: bool) -> bytes:
+    body = json.dumps({"model": "m", "messages": [{"role": "user", "content": "Hello"}], "stream": stream})
+    return (
+        f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+    )
+
+
+async def read_reply(reader: asyncio.StreamReader) -> bytes:
+    head = await reader.readuntil(b"\r\n\r\n")
+    length = re.search(rb"Content-Length: (\d+)", head)
+    body = await (reader.readexactly(int(length[1])) if length else reader.readuntil(b"\r\n0\r\n\r\n"))
+    if b'"finish_reason":"stop"' not in body:
+        raise SystemExit(f"a request failed: {head + body[-300:]!r}")
+    return body
+
+
+async def load(server: Server, stream: bool, seconds: float) -> int:
+    """How many answers come in `seconds`, with one request in flight on each connection."""
+    message, end = request(stream), time.perf_counter() + seconds
+
+    async def ask() -> int:
+        reader, writer = await asyncio.open_connection("127.0.0.1", urlsplit(server.url).port)
+        answered = 0
+        while time.perf_counter() < end:
+            writer.write(message)
+            await read_reply(reader)
+            answered += 1
+        writer.close()
+        return answered
+
+    return sum(await asyncio.gather(*(ask() for _ in range(CONNECTIONS))))
+
+
+def measure_rate(table: Table, mock: Server, stream: bool, seconds: float) -> None:
+    mock.configure(answer_tokens=20)
+    with endpoint(mock) as server:
+        asyncio.run(load(server, stream, 0.5))
+        start, cpu = time.perf_counter(), server.cpu()
+        answered = asyncio.run(load(server, stream, seconds))
+        rate, cost = answered / (time.perf_counter() - start), (server.cpu() - cpu) / answered
+    figure = f"{rate:,.0f} requests/s, {cost * 1e6:.0f} µs of CPU each"
+    table.row(f"{'streamed' if stream else 'plain'}, 20 tokens", figure, f"{TARGET:,}/s", rate >= TARGET)
+
+
+def rss(server: Server) -> float:
+    return int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1]) / 1000
+
+
+async def read_slowly(server: Server, mock: Server) -> float:
+    """The server's memory once the model has finished answers that nobody has read. Then each must arrive whole."""
+    before, sockets = mock.stats()["answered"], []
+    for _ in range(READERS):
+        client = socket.socket()
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        # Small segments keep the kernel from growing a send buffer that would hold the whole answer, out of sight.
+        client.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 536)
+        client.connect(("127.0.0.1", urlsplit(server.url).port))
+        client.sendall(request(True))
+        sockets.append(client)
+    cpu = None
+    while mock.stats()["answered"] < before + READERS or cpu != server.cpu():
+        cpu = server.cpu()
+        await asyncio.sleep(0.2)
+    stalled = rss(server)
+    for client in sockets:
+        reader, writer = await asyncio.open_connection(sock=client, limit=2**26)
+        if (await read_reply(reader)).count(b" mock") < TOKENS - 3:
+            raise SystemExit("a slow reader lost text")
+        writer.close()
+    return stalled
+
+
+def measure_memory(table: Table, mock: Server, waves: int) -> None:
+    mock.configure(answer_tokens=TOKENS, token_rate=TOKENS / 2)
+    with endpoint(mock) as server:
+        idle = rss(server)
+        sizes = [asyncio.run(read_slowly(server, mock)) for _ in range(waves)]
+    figure = f"{idle:.0f} MB idle; {sizes[0]:.0f} MB in the first wave, {sizes[-1]:.0f} MB in the last"
+    case = f"{waves} waves of {READERS} stalled readers, {TOKENS:,} tokens each"
+    table.row(case, figure, "flat", sizes[-1] <= FLAT * sizes[0])
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=5.0)
+    parser.add_argument("--waves", type=int, default=4)
+    arguments = parser.parse_args()
+    isolate()
+    os.sched_setaffinity(0, {SERVER_CORE})
+    table = Table()
+    with mock_server() as mock:
+        for stream in (False, True):
+            measure_rate(table, mock, stream, arguments.seconds)
+        if arguments.waves:
+            measure_memory(table, mock, arguments.waves)
+    return table.missed
+
+
+if __name__ == "__main__":
+    sys.exit(main())
