@@ -78,7 +78,7 @@ def three_endpoints(table: Table, rows: int = 16_000, slots: int = 50, killed_at
     table.row("three endpoints of unequal speed, one killed midway", figure, "90%", share >= 0.9)
 
 
-def money(table: Table, rows: int = 20_000) -> None:
+def money(table: Table, rows: int = 10_000) -> None:
     plain = ("--concurrency", 256, "--max-tokens", 256)
     priced = (*plain, "--price", "0.15,0.6")
     jobs = {"plain": plain, "auto": plain[2:], "priced": priced, "budgeted": (*priced, "--budget", 100)}

@@ -50,11 +50,11 @@ class Gate:
         self._on_recovery = on_recovery
         self._clock = asyncio.get_running_loop().time
         self._metered = Metered(endpoint, price)
-        self._rpm = self._tpm = None
+        self.rpm = self.tpm = None
         if options.rpm:
-            self._rpm = RateLimiter(options.rpm / 60, max(1.0, options.rpm / 60 * _BURST_SECONDS))
+            self.rpm = RateLimiter(options.rpm / 60, max(1.0, options.rpm / 60 * _BURST_SECONDS))
         if options.tpm:
-            self._tpm = RateLimiter(options.tpm / 60, options.tpm / 60)
+            self.tpm = RateLimiter(options.tpm / 60, options.tpm / 60)
         self._sent = 0
         self._requests, self._tokens = Allowance("requests"), Allowance("tokens")
         self._headers_due = -math.inf
@@ -63,7 +63,7 @@ class Gate:
 
     @property
     def is_paced(self) -> bool:
-        return (self.throttle.limiter or self._rpm or self._tpm) is not None
+        return (self.throttle.limiter or self.rpm or self.tpm) is not None
 
     @property
     def ready_at(self) -> float:
@@ -78,13 +78,19 @@ class Gate:
             return min(capacity, self.in_flight + int(2 * limiter.rate) + _SPARE_ROWS)
         return capacity
 
+    @property
+    def backlog(self) -> float:
+        """The requests queued for its limiters, in seconds of a measured rate limit, or else in windows."""
+        limiter = self.throttle.limiter
+        return self.queued / (self.window.size if limiter is None else limiter.rate)
+
     async def take(self, request: Request) -> float | None:
         """Wait for the rate limiters, and return the tokens charged.
 
         If the gate has closed meanwhile, what was taken is given back and the result is None.
         """
-        tokens = self._estimate(request) if self._tpm else 0.0
-        charges = ((self._tpm, tokens), (self._rpm, 1.0), (self.throttle.limiter, 1.0))
+        tokens = self._estimate(request) if self.tpm else 0.0
+        charges = ((self.tpm, tokens), (self.rpm, 1.0), (self.throttle.limiter, 1.0))
         taken = []
         self.queued += 1
         try:
@@ -178,5 +184,5 @@ class Gate:
             return
         if usage.completion_tokens is not None:
             self._output += (usage.completion_tokens - self._output) / 8
-        if self._tpm is not None and usage.total_tokens is not None:
-            self._tpm.refund(charged - usage.total_tokens)
+        if self.tpm is not None and usage.total_tokens is not None:
+            self.tpm.refund(charged - usage.total_tokens)

@@ -18,10 +18,11 @@ RATE_LIMIT = "the rate limit"
 OUTAGE = "the endpoint to recover"
 RETRY = "a retry"
 
-_MOST_IN_FLIGHT = 4096
+MOST_IN_FLIGHT = 4096
 # Each request holds a socket. The rest of the limit is left to other models, tools and the job's own files.
 _SHARE_OF_FILES = 0.7
-_LONGEST_NAP = 1.0
+_SHORTEST_NAP, _LONGEST_NAP = 0.001, 1.0
+_BACKLOG_NAP = 0.05
 
 
 class Pool:
@@ -35,8 +36,8 @@ class Pool:
         self._recovered = asyncio.Event()
         self._in_line = 0
         self._slots: dict[tuple[int, int], ConcurrencyLimiter] = {}
-        self._ceiling = int(min(_MOST_IN_FLIGHT * len(endpoints), _file_limit() * _SHARE_OF_FILES))
-        each = min(self._ceiling, _MOST_IN_FLIGHT)
+        self._ceiling = int(min(MOST_IN_FLIGHT * len(endpoints), _file_limit() * _SHARE_OF_FILES))
+        each = min(self._ceiling, MOST_IN_FLIGHT)
         self.gates = [Gate(endpoint, options, price, each, self._recovered.set) for endpoint in endpoints]
         self._only = self.gates[0] if len(self.gates) == 1 else None
 
@@ -95,7 +96,9 @@ class Pool:
             if gate.ready_at <= now:
                 if gate.health.down:  # its probe is due
                     return gate
-                if (share := (gate.in_flight + gate.queued + 1) / gate.window.size) < lowest:
+                backlog = gate.backlog if gate.queued and self._only is None else 0.0
+                # A request that is queued at one gate cannot move to another, so no gate may hoard them.
+                if backlog < 1 and (share := backlog + (gate.in_flight + 1) / gate.window.size) < lowest:
                     best, lowest = gate, share
         return best
 
@@ -108,7 +111,9 @@ class Pool:
                     check(delay)
                     self._recovered.clear()
                     with suppress(TimeoutError):
-                        async with asyncio.timeout(min(max(delay, 0.001), _LONGEST_NAP)):
+                        async with asyncio.timeout(
+                            min(max(delay, _SHORTEST_NAP), _LONGEST_NAP) if delay > 0 else _BACKLOG_NAP
+                        ):
                             await self._recovered.wait()
                 return gate
         finally:

@@ -8,6 +8,7 @@ from streamflow.errors import ConfigError
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.model import Listener, Load, ManagedModel, Reply, Request
 from streamflow.llm.usage import current_meter
+from streamflow.providers.gate import Gate
 from streamflow.providers.options import ModelOptions
 from streamflow.providers.pool import Pool
 from streamflow.providers.prices import Price, listing
@@ -33,6 +34,11 @@ class Stack(ManagedModel):
     def price(self) -> Price | None:
         """The user's price, or else the list price, if it is known."""
         return self._given_price or next(filter(None, (listing(each).price for each in self.endpoints)), None)
+
+    @property
+    def gates(self) -> Sequence[Gate]:
+        """One for each endpoint, while it is open."""
+        return () if self._pool is None else self._pool.gates
 
     @cached_property
     def context_window(self) -> int | None:  # type: ignore[override]

@@ -14,7 +14,8 @@ from streamflow.flow import Backoff, RateLimiter
 _MARGIN = 0.97
 _LOWEST_RATE = 0.2
 _FIRST_GUESS = 8.0
-_FEWEST_ACCEPTED = 10  # a measurement that has seen fewer goes on through the next episode
+# A measurement that has seen less confirms nothing, and goes on through the next episode.
+_FEWEST_ACCEPTED, _SHORTEST_SPAN = 10, 0.3
 _PRIOR = 3  # the former estimate weighs as much as this many accepted requests
 _AGREEMENT = 1.4
 _CLEARLY_MORE = 1.08
@@ -31,13 +32,14 @@ _TOLERATED_RUN = 12
 
 
 class _Episode(Struct):
-    """The refusals of what was sent up to request `last`. They come in one by one, and each revises the counts.
+    """The refusals of requests `first` to `last`. They come in one by one, and each revises the counts.
 
-    `accepted` counts from the time `since`, and `newly_accepted` from the episode before. `blind` episodes in a row
-    before this one accepted nothing. `rate` is the pace that met the refusal, and None if there was none.
+    `accepted` counts from the time `since`, and `newly_accepted` from `first`. `blind` episodes in a row before this
+    one accepted nothing. `rate` is the pace that met the refusal, and None if there was none.
     """
 
     at: float
+    first: int
     last: int
     since: float
     accepted: int
@@ -47,6 +49,10 @@ class _Episode(Struct):
     rate: float | None = None
     blind: int = 0
     refusals: int = 0
+
+    @property
+    def is_scant(self) -> bool:
+        return self.accepted < _FEWEST_ACCEPTED or self.at - self.since < _SHORTEST_SPAN
 
     def estimate(self) -> float:
         if self.newly_accepted <= 0:
@@ -60,7 +66,7 @@ class _Episode(Struct):
         change = self.estimate() / self.former_estimate
         if not 1 / _AGREEMENT < change < _AGREEMENT:
             return _QUICKEST_CLIMB
-        if change > _CLEARLY_MORE or self.newly_accepted <= 0:
+        if change > _CLEARLY_MORE or self.newly_accepted <= 0 or self.is_scant:
             return self.former_climb
         return min(self.former_climb * 2, _SLOWEST_CLIMB)
 
@@ -113,7 +119,7 @@ class Throttle:
         self.limiter: RateLimiter | None = None
         self.due = -math.inf
         self._estimate, self._climb, self._climbing_since = _FIRST_GUESS, _QUICKEST_CLIMB, 0.0
-        self._episode = _Episode(0.0, 0, 0.0, 0, 0, self._estimate, self._climb)
+        self._episode = _Episode(0.0, 0, 0, 0.0, 0, 0, self._estimate, self._climb)
         self._noise = _Noise()
         # Times, a second or so apart, each with the number sent by then.
         self._recent = self._earlier = (-math.inf, 0)
@@ -134,6 +140,8 @@ class Throttle:
                 return 0.0
             self._episode = self._next_episode(sent, now)
         episode = self._episode
+        if number < episode.first:  # it has been overtaken, and says nothing of the present pace
+            return 0.0
         episode.refusals += 1
         episode.accepted -= 1
         episode.newly_accepted -= 1
@@ -146,12 +154,13 @@ class Throttle:
     def _next_episode(self, sent: int, now: float) -> _Episode:
         if self.limiter is None:
             since, before = self._earlier
-            return _Episode(now, sent, since, sent - before, sent - before, self._estimate, self._climb)
+            return _Episode(now, before + 1, sent, since, sent - before, sent - before, self._estimate, self._climb)
         former = self._episode
         new = sent - former.last
         blind = former.blind + 1 if former.newly_accepted <= 0 else 0
-        episode = _Episode(now, sent, former.at, new, new, self._estimate, self._climb, self.limiter.rate, blind)
-        if former.accepted < _FEWEST_ACCEPTED and former.rate is not None:
+        episode = _Episode(now, former.last + 1, sent, former.at, new, new, self._estimate, self._climb)
+        episode.rate, episode.blind = self.limiter.rate, blind
+        if former.is_scant and former.rate is not None:
             episode.since, episode.accepted = former.since, former.accepted + new
         return episode
 

@@ -18,7 +18,7 @@ _UNQUEUED = 0.9  # the share of requests in flight that are being served
 _MOST_SLOWDOWN = 4.0
 _FEWEST_SAMPLES = 4
 # Anything quicker is timed as this, since below it our own event loop is the queue, and a longer one does no harm.
-_SHORTEST = 0.02
+_SHORTEST = 0.03
 # The first burst must fit in the timeout even on a server that takes requests one by one, at this many seconds each.
 _SLOW_REQUEST = 5.0
 # A queue cannot be told from a model that has become slower, except by emptying it now and then.

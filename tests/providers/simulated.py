@@ -18,7 +18,6 @@ from streamflow.providers.stack import stack
 from tests.flow.clock import now
 
 USAGE = Usage(10, 20, 30)
-ROUND_TRIP = 0.002
 
 
 def ask(text="hi", **parameters):
@@ -75,6 +74,7 @@ class Server(ManagedModel):
     """`latency` is seconds or a function that gives them. `fault` gets the prompt, and may return an error to raise."""
 
     name = "simulated"
+    refusal_delay = staticmethod(lambda: 0.002)
 
     def __init__(self, latency=0.1, *, sigma=0.0, slots=None, limit=None, fault=None, timeout=None, seed=0):
         self.latency, self.sigma, self.limit, self.fault, self.timeout = latency, sigma, limit, fault, timeout
@@ -93,7 +93,7 @@ class Server(ManagedModel):
             headers = self.limit and self.limit()
         except ProviderError:
             self.errors += 1
-            await asyncio.sleep(ROUND_TRIP)
+            await asyncio.sleep(self.refusal_delay())
             raise
         self.active += 1
         self.peak = max(self.peak, self.active)

@@ -24,6 +24,15 @@ async def test_an_unannounced_limit_is_reached_with_few_refusals(rate, rows, ret
     assert rows / now() > 0.95 * rate and refused_share(server) < 0.1
 
 
+@pytest.mark.parametrize("seed", range(3))
+@virtual
+async def test_refusals_that_arrive_out_of_order_do_not_upset_the_estimate(seed):
+    server = Server(0.001, limit=Bucket(100), seed=seed)
+    server.refusal_delay = lambda: server.random.uniform(0, 0.2)
+    await job(stacked(server), 600)
+    assert now() < 6.5
+
+
 @virtual
 async def test_a_limit_that_starts_afresh_each_minute_is_used_every_minute():
     server = Server(1, limit=FixedWindow(100, 60, retry_after=True))
@@ -187,7 +196,8 @@ async def test_outside_a_job_a_dead_endpoint_is_set_aside():
     assert dead.errors < 15
 
 
+@pytest.mark.parametrize("retry_after", [False, True])
 @virtual
-async def test_each_key_has_a_limit_of_its_own():
-    await job(stacked(*(Server(0.05, limit=Bucket(rate)) for rate in (10, 40))), 1000)
-    assert 1000 / now() > 0.9 * 50
+async def test_each_key_has_a_limit_of_its_own_and_a_slow_one_hoards_no_rows(retry_after):
+    await job(stacked(*(Server(0.05, limit=Bucket(rate, retry_after=retry_after)) for rate in (4, 60))), 700)
+    assert 700 / now() > 0.9 * 64
