@@ -64,21 +64,24 @@ def spread(title: str, values: Histogram, x_label: str, y_label: str = "rows") -
     buckets = values.buckets()
     log = values.min > 0 and values.max > 12 * values.percentile(50)
     whole = all(value == int(value) for value, _ in buckets)
-    x = _Axis(values.min, values.max + whole, _LEFT, _RIGHT, log=log, whole=whole)
-    width = (_RIGHT - _LEFT) / _BINS
-    if whole and not log:  # bins that held unequal numbers of integers would show a comb
+    margin = whole and not log
+    low = values.min - (margin and values.min != 0)
+    x = _Axis(low, values.max + margin, _LEFT, _RIGHT, log=log, whole=whole)
+    width, start = (_RIGHT - _LEFT) / _BINS, float(_LEFT)
+    if margin:  # bins that held unequal numbers of integers would show a comb
         unit = x(1) - x(0)
-        width = unit * math.ceil(width / unit)
+        width, start = unit * math.ceil(width / unit), start - unit / 2
     bins: dict[int, list[tuple[float, int]]] = {}
     for value, count in buckets:
-        bins.setdefault(int((min(x(value), _RIGHT - 1e-3) - _LEFT) / width + 1e-9), []).append((value, count))
+        bins.setdefault(int((min(x(value), _RIGHT - 1e-3) - start) / width), []).append((value, count))
     heights = {place: sum(count for _, count in held) for place, held in bins.items()}
     y = _Axis(0, max(heights.values()), _BOTTOM, _TOP, whole=True)
     marks = _frame(x, y, x_label + " (log scale)" * log, y_label)
     for place, count in heights.items():
         top = min(y(count), _BOTTOM - 1.5)
         hint = tag("title", f"{number(bins[place][0][0])} to {number(bins[place][-1][0])} {x_label}: {count:,}")
-        marks.append(tag("rect", hint, x=_LEFT + place * width, y=top, width=width - 1, height=_BOTTOM - top))
+        left, right = max(start + place * width, _LEFT), start + (place + 1) * width - 1
+        marks.append(tag("rect", hint, x=left, y=top, width=right - left, height=_BOTTOM - top))
     for percent, anchor in ((50, "end"), (99, "start")):
         at = x(values.percentile(percent))
         marks.append(tag("line", x1=at, x2=at, y1=_TOP - 4, y2=_BOTTOM, class_="mark"))

@@ -10,6 +10,7 @@ from msgspec import Struct
 from streamflow.datasets.dataset import Dataset, State
 from streamflow.datasets.histogram import Distribution, Histogram
 from streamflow.datasets.transcript import passages
+from streamflow.jobs.options import JobOptions
 from streamflow.llm.messages import AssistantMessage, Message
 from streamflow.llm.usage import Usage
 
@@ -163,7 +164,8 @@ class Survey:
         failed = sum(failure.count for failure in failures) - rejected
         pending = 0
         if dataset.journal and dataset.job and dataset.state != "finished":
-            read = max(dataset.job.rows, dataset.journal.counts().total())
+            first, step = JobOptions(shard=dataset.job.settings[-1].get("shard")).stride
+            read = max(len(range(first, dataset.job.rows, step)), dataset.journal.counts().total())
             pending = max(0, read - self._count - rejected - failed)
         return Summary(
             path=str(dataset.path),

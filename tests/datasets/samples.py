@@ -75,7 +75,7 @@ async def running(path):
     try:
         while not task.done():
             await asyncio.sleep(0.02)
-            if path.with_name(path.name + ".journal").exists() and (await inspect_dataset(path)).accepted == 2:
+            if path.with_name(path.name + ".journal-wal").exists() and (await inspect_dataset(path)).accepted == 2:
                 break
         yield
     finally:

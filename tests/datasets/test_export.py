@@ -76,7 +76,7 @@ async def test_a_failed_export_leaves_the_earlier_one(tmp_path, rows, message):
 
 
 async def test_a_cancelled_export_leaves_nothing(tmp_path):
-    (path := tmp_path / "in.jsonl").write_text(f"{json.dumps(WITH_TOOLS)}\n" * 100_000)
+    (path := tmp_path / "in.jsonl").write_text(f"{json.dumps(WITH_TOOLS)}\n" * 40_000)
     task = asyncio.create_task(export_dataset(path, tmp_path / "out", format="trl"))
     await asyncio.sleep(0)
     task.cancel()

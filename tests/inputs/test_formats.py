@@ -172,6 +172,7 @@ async def test_other_forms(tmp_path, name, content, options, expected):
         ("a.json", '{\n "data": [{"prompt": "a"}]\n}', "'data'"),
         ("a.csv", "id,kind\n1,prompt\n2,answer\n", "--header-line 2"),
         ("a.csv", "prompt,id,id\na,1,2\n", "two columns are named 'id'"),
+        ("a.csv", "id,énoncé\n1,a\n".encode("cp1252"), "--encoding"),
         ("unnamed", "id,question\n1,a\n", "--format text"),
         ("a.json", '[{"prompt": "a"}, {"pro', "cut short"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-9], "incomplete gzip"),

@@ -65,7 +65,8 @@ def _find_header(lines: Iterator[str], maker: PromptMaker) -> Header | None:
         if header.width > (widest.width if widest else 0) and not re.fullmatch(r"sep=.|#.*", text):
             widest = header
     if widest is not None:
-        raise InputError(f"{maker.source}:{widest.line}: {maker.no_column(filter(None, widest.names))}")
+        reason = NOT_TEXT if UNDECODABLE in "".join(widest.names) else maker.no_column(filter(None, widest.names))
+        raise InputError(f"{maker.source}:{widest.line}: {reason}")
     if chosen or any(text.strip() for text in lines):
         raise InputError(f"{maker.source}:{first}: there is no header here; give its line with --header-line")
     return None
