@@ -18,7 +18,7 @@ async def main() -> None:
             concurrency=[4, 16],
             requests=32,
             rounds=2,
-            slo="ttft_p90=60ms",
+            slo="ttft_p90=100ms",
             html="comparison.html",
         )
     for run in report.runs:

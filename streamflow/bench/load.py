@@ -83,7 +83,8 @@ class Load:
     def run(self, tokens_asked: int | None) -> Run:
         """The figures so far. An endpoint's own cap on replies replaces `tokens_asked`."""
         own = self._target.parameters.get("max_tokens")
-        return self.tally.run(self._cap, own if tokens_asked and isinstance(own, int) else tokens_asked)
+        asked = own if tokens_asked and isinstance(own, int) else tokens_asked
+        return self.tally.run(self._cap, asked, complete=self._rig.stop is None)
 
     async def send_round(self) -> None:
         rig, target, tally = self._rig, self._target, self.tally

@@ -86,11 +86,15 @@ class Failure(Struct):
 
 
 class Run(Struct, frozen=True, kw_only=True):
-    """One endpoint at one load, without its warm-up. `FORMULAS` defines the figures."""
+    """One endpoint at one load, without its warm-up. `FORMULAS` defines the figures.
+
+    It is not `complete` if the benchmark stopped during it.
+    """
 
     name: str
     concurrency: int | None
     rate: float | None
+    complete: bool
     rounds: int
     seconds: float
     requests: int

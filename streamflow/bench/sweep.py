@@ -33,7 +33,7 @@ def highest_met(runs: Sequence[Run]) -> float | None:
     """The highest load that met the SLO, with none below it that missed."""
     highest = None
     for run in sorted(runs, key=lambda run: run.level):
-        if not run.slo_met:
+        if not (run.slo_met and run.complete):
             break
         highest = run.level
     return highest

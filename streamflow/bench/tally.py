@@ -90,7 +90,7 @@ class Tally:
         self.rounds[-1].output_tokens += sample.output_tokens or 0
         self.points.add(sample)
 
-    def run(self, cap: int, tokens_asked: int | None) -> Run:
+    def run(self, cap: int, tokens_asked: int | None, complete: bool) -> Run:
         """`cap` is the limit on prompts in flight, and `tokens_asked` the length set for replies."""
         figures = {name: Figures.of(values) for name, values in self.values.items()}
         rounds = [each for each in self.rounds if each.seconds]
@@ -108,6 +108,7 @@ class Tally:
             name=self.name,
             concurrency=self.concurrency,
             rate=self.rate,
+            complete=complete,
             rounds=len(rounds),
             seconds=round(seconds, 6),
             requests=self.requests,

@@ -45,6 +45,8 @@ def check_client(monitor: Monitor, figures: dict[str, Figures], delay: Figures, 
 def warnings_for(run: Run, tokens_asked: int | None) -> Iterator[str]:
     """What else a reader must know about `run`."""
     succeeded, written, lag = run.latency_ms.count, run.output_tokens.mean or 0, run.client.loop_lag_ms.mean
+    if not run.complete:
+        yield "this run was cut short"
     if run.failed:
         yield f"{run.failed:,} of {run.requests:,} requests failed, and the percentiles cover only the others"
     if run.estimated_requests:
@@ -63,7 +65,7 @@ def warnings_for(run: Run, tokens_asked: int | None) -> Iterator[str]:
         yield f"replies came in about {number(chunks)} large chunks, so TPOT may be {1 / chunks:.0%} too low"
     if _matters(lag, run.gap_ms.mean, _USUAL_MS, 0.4) and not run.client.limited:
         yield f"the client's event loop ran {number(lag)} ms late on average, which blurs the gaps between chunks"
-    if run.concurrency and run.client.peak_in_flight < run.concurrency:
+    if run.complete and run.concurrency and run.client.peak_in_flight < run.concurrency:
         yield f"at most {run.client.peak_in_flight:,} requests were in flight; raise --requests to reach this load"
 
 

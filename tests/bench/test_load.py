@@ -109,14 +109,14 @@ async def test_endpoints_take_turns_each_with_its_own_key_and_parameters(monkeyp
 async def test_the_budget_stops_it_and_keeps_what_was_measured():
     async with MockProvider(answer_tokens=100) as mock:
         options = {"base_url": mock.url, "price": "1,100", "output_tokens": 100, "concurrency": [2, 4]}
-        report = await run_bench("m", budget=0.15, requests=1000, **options)
+        report = await run_bench("m", budget=0.15, requests=1000, slo="ttft_p50=100s", **options)
         spent = (mock.stats.prompt_tokens + 100 * mock.stats.completion_tokens) / 1e6
         with pytest.raises(BudgetError):
             await run_bench("m", budget=0.001, **options)
     assert 0.1 < spent <= 0.15
     assert report.cost_usd == pytest.approx(spent)
     assert ("budget" in report.stopped, report.passed, len(report.runs)) == (True, False, 1)
-    assert report.runs[0].failed == 0
+    assert (report.runs[0].failed, report.runs[0].complete, report.highest_load) == (0, False, {"m": None})
 
 
 async def test_a_refused_key_or_a_closed_port_stops_it_after_one_request():

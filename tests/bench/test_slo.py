@@ -47,7 +47,7 @@ def search(capacity, client_limit=1e9, **options):
     plan, done = LoadOptions.parse({"sweep": True, "slo": "ttft_p99=1s", **options}), []
     while level := next_level(plan, done):
         client = SimpleNamespace(limited=level > client_limit)
-        done.append(SimpleNamespace(level=level, slo_met=level <= capacity, client=client))
+        done.append(SimpleNamespace(level=level, slo_met=level <= capacity, client=client, complete=True))
     assert len(done) < 20
     return highest_met(done)
 
