@@ -22,6 +22,7 @@ from streamflow.jobs.progress import JobResult, Tally
 from streamflow.jobs.rows import Outcome
 from streamflow.jobs.runner import Runner
 from streamflow.llm.errors import BudgetError
+from streamflow.llm.model import Load
 
 _GRACE_SECONDS = 2.0  # for answers already on their way when a key or a quota gives out
 _QUIET_SECONDS = 0.02  # long enough for finished rows to pass the remaining stages
@@ -53,6 +54,9 @@ class Job:
         self.environment = environment  # whoever runs the rows enters it
         self.keeps_answers = True  # before their verdicts; needless if no stage can delay or change them
         self.busy = 0  # rows inside a pipeline or a validator
+        # A stage that stands in for `generate` sets these, since the pipeline's own model then knows nothing.
+        self.load: Callable[[], Load] = pipeline.model.load if pipeline.model else Load
+        self.waiting_for: str | None = None
         self._start: Plan | None = start
         self._result: JobResult | None = None
         self._tasks: list[asyncio.Task[None]] = []
@@ -92,6 +96,10 @@ class Job:
 
     def runner(self) -> Runner:
         return Runner(self.pipeline, self.config, self.token, self.id, self.ledger, self.logger, self.environment)
+
+    def leaves_pending(self, error: BaseException) -> bool:
+        """Whether a row's `error` is about the job, which then has to stop, and not about the row."""
+        return _stops(error) or (isinstance(error, AbortedError) and (self.draining.cancelled or self.token.cancelled))
 
     async def hold(self, error: BaseException | None = None) -> NoReturn:
         """Leave the calling row pending while the job winds down, for `error` if it is not doing so already."""
@@ -159,10 +167,8 @@ async def guarded(job: Job | None, work: Awaitable[Outcome]) -> Outcome:
         outcome = await work
     finally:
         job.busy -= 1
-    if (error := outcome.error) is None:
-        return outcome
-    if _stops(error) or (isinstance(error, AbortedError) and (job.draining.cancelled or job.token.cancelled)):
-        await job.hold(error)
+    if outcome.error is not None and job.leaves_pending(outcome.error):
+        await job.hold(outcome.error)
     return outcome
 
 

@@ -59,7 +59,6 @@ async def run_job(
     watch = None
     try:
         async with opened as job, AsyncExitStack() as stack:
-            await stack.enter_async_context(job.environment)
             job.keeps_answers = bool(checks)
             if job.options.events:
                 await _log_events(job, Path(job.options.events), stack)

@@ -11,7 +11,6 @@ from streamflow.jobs.inputs import PromptReader
 from streamflow.jobs.job import Job
 from streamflow.jobs.progress import Progress
 from streamflow.llm.hooks import resolved
-from streamflow.llm.model import Load
 
 _LOOK_SECONDS = 0.02
 _PACE_SECONDS = 0.5
@@ -52,16 +51,14 @@ class Watch:
         await self._report(max(self._paces, key=self._paces.__getitem__, default=None))
 
     async def _report(self, pace: str | None) -> None:
-        job, tally, load = self._job, self._job.tally, self._load()
-        counts = (tally.read, tally.scheduled, tally.completed, tally.written, tally.rejected, tally.failed, job.busy)
+        job, tally, load = self._job, self._job.tally, self._job.load()
+        running = min(job.busy, len(job.journal.pending))  # the commit keeps a job busy too
+        counts = (tally.read, tally.scheduled, tally.completed, tally.written, tally.rejected, tally.failed, running)
         seconds = time.monotonic() - self._started
         progress = Progress(
             *counts, self._total(), job.journal.spend.usage, seconds, pace, load.retries, load.throttled
         )
         await resolved(self._callback(progress))
-
-    def _load(self) -> Load:
-        return self._model.load() if self._model else Load()
 
     def _total(self) -> int | None:
         options, tally = self._job.options, self._job.tally
@@ -73,12 +70,14 @@ class Watch:
 
     def _pace(self) -> str:
         """What has held the job back since the last call."""
-        job, load, report = self._job, self._load(), self._flow.report()
+        job, load, report = self._job, self._job.load(), self._flow.report()
         now, cpu = time.monotonic(), time.process_time()
         waits = {"the input": report["read"].starved, "the validators": report["generate"].blocked}
         shares = {cause: (total - self._waits.get(cause, 0)) / (now - self._stamp) for cause, total in waits.items()}
         cpu_share = (cpu - self._cpu) / (now - self._stamp)
         self._waits, self._stamp, self._cpu = waits, now, cpu
+        if job.waiting_for is not None:
+            return job.waiting_for
         if job.ledger.waiting:
             return "the budget"
         if load.waiting_for and load.waiting >= load.in_flight:

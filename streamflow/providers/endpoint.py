@@ -82,9 +82,13 @@ class Endpoint(ManagedModel):
             self._route(link, key)
 
     async def key(self) -> str | None:
-        """The key that requests carry, made now if it is ephemeral. Other processes can share it as their `api_key`."""
+        """The key that requests carry, made now if it is ephemeral."""
         key = self._opened_link().key
         return await key.secret() if isinstance(key, EphemeralKey) else key
+
+    def borrow(self, access: Access) -> None:
+        """Before it opens: use the URL and key of its twin in another process, which makes any ephemeral key."""
+        self.access, self.label, self._key_hours = access, access.shown(), None
 
     async def complete(self, request: Request, listen: Listener | None = None) -> Reply:
         """Make one attempt, raising a `ProviderError` if it fails. Cancelling it closes its connection."""

@@ -18,6 +18,7 @@ from streamflow.jobs.rows import SCHEMA_VERSION, Reason
 from streamflow.llm.messages import Record
 
 VERSION = 1
+LINE_END = b"}}\n"
 _APPLICATION = int.from_bytes(b"sflw")
 
 # `answer` is the record as the pipeline made it, and `result` as it is written: often the same one.
@@ -60,6 +61,24 @@ class JobNote(Struct):
     finished: bool = False
     revalidating: bool = False
     outputs: list[str] = []  # SHA-256 of each output file that may be replaced
+
+
+class Shard(Struct, frozen=True):
+    """The `shard` in the metadata of a shard's records, by which `merge` knows the shards that belong together.
+
+    `rows` is the length of the whole input. `input` and `settings` are digests.
+    """
+
+    index: int
+    count: int
+    rows: int
+    input: str
+    settings: str
+
+    @property
+    def ending(self) -> bytes:
+        """How each of its lines ends."""
+        return b',"shard":%b%b' % (_encode(self), LINE_END)
 
 
 class Problem(Struct, frozen=True):
@@ -105,10 +124,10 @@ def encode_answer(record: Record) -> bytes:
     return _encode(Record(record.messages, metadata))
 
 
-def output_line(position: int, sample: int | None, given: bytes, answer: bytes) -> bytes:
+def output_line(position: int, sample: int | None, given: bytes, answer: bytes, ending: bytes = LINE_END) -> bytes:
     if sample is None:
-        return b'%b,"index":%d,"input":%b}}\n' % (answer[:-2], position, given)
-    return b'%b,"index":%d,"sample":%d,"input":%b}}\n' % (answer[:-2], position, sample, given)
+        return b'%b,"index":%d,"input":%b%b' % (answer[:-2], position, given, ending)
+    return b'%b,"index":%d,"sample":%d,"input":%b%b' % (answer[:-2], position, sample, given, ending)
 
 
 def error_line(source: str, position: int, line: int, given: bytes, status: int, stored: bytes) -> bytes:

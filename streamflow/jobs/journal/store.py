@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from streamflow.jobs.journal.format import Problem, Status, decode_record, output_line
+from streamflow.jobs.journal.format import LINE_END, Problem, Status, decode_record, output_line
 from streamflow.jobs.journal.reader import JournalReader
 from streamflow.jobs.rows import Reason
 from streamflow.llm.messages import UserMessage
@@ -29,6 +29,8 @@ class Group(Struct):
 
 
 class Store(JournalReader):
+    line_end = LINE_END
+
     def last_answer(self) -> int:
         last: int = self.db.execute("SELECT coalesce(max(id), 0) FROM answers").fetchone()[0]
         return last
@@ -70,7 +72,7 @@ class Store(JournalReader):
                     changes.append((Status.DUPLICATE, problem, position))
                     duplicates += 1
                 else:
-                    lines.append(output_line(position, sample, given, body))
+                    lines.append(output_line(position, sample, given, body, self.line_end))
                     if status == Status.DUPLICATE:
                         changes.append((Status.ACCEPTED, b"", position))
                 size -= len(body)

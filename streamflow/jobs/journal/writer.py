@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 _GATHER_SECONDS = 0.04
 _LAG_SECONDS = 0.06  # with the gathering, the 100 ms within which an outcome is promised to be safe
-_UNENCODABLE = (TypeError, ValueError, RecursionError, msgspec.EncodeError)
+UNENCODABLE = (TypeError, ValueError, RecursionError, msgspec.EncodeError)
 
 _encode = msgspec.json.Encoder().encode
 
@@ -53,6 +53,7 @@ class Journal:
         self.pending: dict[int, Saved | None] = {}  # in input order
         self.horizon = 0  # the index after the last row that was scheduled or found finished
         self.frontier = 0
+        self.holds_output = False  # while set, the frontier stays where it is
         self.advanced = asyncio.Event()
         self._last_answer = last_answer
         self._group = Group()
@@ -72,8 +73,8 @@ class Journal:
             return outcome
         try:
             body = encode_answer(outcome.record)
-        except _UNENCODABLE as error:
-            return _unwritable(outcome, error)
+        except UNENCODABLE as error:
+            return unwritable(outcome, error)
         answer = self._append(body)
         self.pending[outcome.row.index] = Saved(Status.ANSWERED, answer, body)
         self._place(outcome, Status.ANSWERED, answer, None, None)
@@ -88,8 +89,8 @@ class Journal:
         answer, body = (saved.answer, saved.body) if saved else (None, None)
         try:
             final = None if outcome.record is None else encode_answer(outcome.record)
-        except _UNENCODABLE as error:
-            outcome, final = _unwritable(outcome, error), None
+        except UNENCODABLE as error:
+            outcome, final = unwritable(outcome, error), None
         if outcome.status != "accepted":
             if answer is None and final is not None:
                 answer = self._append(final)
@@ -126,7 +127,7 @@ class Journal:
             self._dirty.clear()
             group, self._group = self._group, Group()
             group.notes |= self.notes()
-            frontier = next(iter(self.pending), self.horizon)
+            frontier = self.frontier if self.holds_output else next(iter(self.pending), self.horizon)
             self._busy_since = monotonic()
             try:
                 await self.work(self.store.commit, group)
@@ -170,12 +171,12 @@ class Journal:
         metadata = {name: value for name, value in metadata.items() if name not in ("index", "input")}
         try:
             details = Raw(_encode(record.messages if record else outcome.transcript)), Raw(_encode(metadata))
-        except _UNENCODABLE:
+        except UNENCODABLE:
             details = Raw(b"[]"), Raw(b"{}")
         return _encode(Problem(reason, asked, *details, None if prompt.source == self.note.source else prompt.source))
 
 
-def _unwritable(outcome: Outcome, error: Exception) -> Outcome:
+def unwritable(outcome: Outcome, error: Exception) -> Outcome:
     problem = RecordError(f"the record cannot be written as JSON: {error}")
     transcript = outcome.record.messages if outcome.record else ()
     return Outcome(outcome.row, "failed", None, problem, outcome.usage, transcript)

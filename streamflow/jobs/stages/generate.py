@@ -1,6 +1,7 @@
 """Runs each row through the pipeline, as many at once as its model can take."""
 
 import asyncio
+import sys
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import Literal
@@ -20,25 +21,30 @@ _MOST_ASLEEP = 4  # rows in back-off that are made up for, per row of concurrenc
 def generate(
     pipeline: Pipeline, job: Job | None = None, *, concurrency: int | Literal["auto"] | None = None
 ) -> Callable[[AsyncIterable[Row]], AsyncIterator[Outcome]]:
-    """Yield each row's outcome as it finishes, in any order. The pipeline is open while the stage runs.
+    """Yield each row's outcome as it finishes, in any order. The pipeline and environment are open meanwhile.
 
     A row's failure is an outcome; an error that is about no one row is raised. With a job, its concurrency and budget
     apply, and each answer is journalled before any later stage sees it.
     """
-    if job is not None and job.pipeline is not pipeline:
-        raise ConfigError("generate needs the pipeline that the job was opened with, whose settings it has checked")
+    if job is not None:
+        check_pipeline(pipeline, job)
     options = job.options if job and concurrency is None else JobOptions.parse({"concurrency": concurrency or "auto"})
 
     async def stage(rows: AsyncIterable[Row]) -> AsyncIterator[Outcome]:
-        async with pipeline:
-            runner = Runner(pipeline, pipeline.config, CancelToken()) if job is None else job.runner()
-            with _admission(pipeline, runner, options.concurrency) as limiter:
+        runner = Runner(pipeline, pipeline.config, CancelToken()) if job is None else job.runner()
+        async with runner.environment, pipeline:
+            with admission(pipeline, runner, options.concurrency) as limiter:
                 answered = Flow(rows).map(_answer(runner, job), concurrency=limiter, ordered=False)
                 async with answered.open() as outcomes:
                     async for outcome in outcomes:
                         yield outcome
 
     return stage
+
+
+def check_pipeline(pipeline: Pipeline, job: Job) -> None:
+    if job.pipeline is not pipeline:
+        raise ConfigError("generate needs the pipeline that the job was opened with, whose settings it has checked")
 
 
 def _answer(runner: Runner, job: Job | None) -> Callable[[Row], Awaitable[Outcome]]:
@@ -52,14 +58,16 @@ def _answer(runner: Runner, job: Job | None) -> Callable[[Row], Awaitable[Outcom
 
 
 @contextmanager
-def _admission(pipeline: Pipeline, runner: Runner, concurrency: int | str) -> Iterator[ConcurrencyLimiter]:
-    """A limiter that follows the model, with room besides for rows that are not using it just now."""
+def admission(
+    pipeline: Pipeline, runner: Runner, concurrency: int | str, most: int = sys.maxsize
+) -> Iterator[ConcurrencyLimiter]:
+    """A limiter that follows the model up to `most`, with room besides for rows that are not using it just now."""
     limiter = ConcurrencyLimiter(1)
     timer: asyncio.TimerHandle
 
     def resize() -> None:
         nonlocal timer
-        wanted = concurrency if isinstance(concurrency, int) else pipeline.capacity()
+        wanted = concurrency if isinstance(concurrency, int) else min(pipeline.capacity(), most)
         asleep = min(pipeline.model.load().backing_off, wanted * _MOST_ASLEEP) if pipeline.model else 0
         in_tools = 0 if isinstance(concurrency, int) else min(runner.config.tools_running, wanted)
         limiter.resize(wanted + asleep + in_tools)

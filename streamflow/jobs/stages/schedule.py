@@ -2,8 +2,9 @@
 
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
 from functools import partial
-from hashlib import blake2b
+from hashlib import blake2b, sha256
 from itertools import count, islice
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -11,7 +12,7 @@ from msgspec.structs import replace
 from streamflow.errors import ConflictError
 from streamflow.flow import Flow
 from streamflow.jobs.job import Job
-from streamflow.jobs.journal.format import Status, decode_record
+from streamflow.jobs.journal.format import Shard, Status, decode_record
 from streamflow.jobs.journal.matching import Saved
 from streamflow.jobs.options import JobOptions
 from streamflow.jobs.prompt import InputError, Prompt
@@ -40,15 +41,25 @@ class Numbering:
         self._samples = [None] if options.samples == 1 else range(options.samples)
         self._first, self._step = options.stride
         self._serials = count()
+        self._whole = sha256(b"%d" % options.samples) if options.shard else None
 
     def rows(self, prompts: list[Prompt]) -> Iterator[Row]:
         for prompt in prompts:
+            if self._whole is not None:  # without the text of an error, whose path may differ among machines
+                self._whole.update(_encode((prompt.turns, prompt.messages, prompt.system, prompt.metadata)))
             asked = _encode(str(prompt.error) if prompt.error else (prompt.turns, prompt.messages, prompt.system))
             for sample in self._samples:
                 index, self.length = self.length, self.length + 1
                 if index % self._step == self._first:
                     key = blake2b(b"%b%d" % (asked, sample) if sample else asked, digest_size=16).digest()
                     yield Row(key, index, prompt, sample, None, next(self._serials))
+
+    def shard(self, settings: dict[str, Any]) -> Shard | None:
+        """What identifies this shard, if it is one, once the whole input has been numbered."""
+        if self._whole is None:
+            return None
+        shared = sha256(msgspec.json.encode(settings | {"shard": None}, order="sorted"))
+        return Shard(self._first, self._step, self.length, self._whole.hexdigest()[:16], shared.hexdigest()[:16])
 
 
 async def _every_row(batches: AsyncIterable[list[Prompt]]) -> AsyncIterator[Row]:
@@ -61,6 +72,7 @@ async def _every_row(batches: AsyncIterable[list[Prompt]]) -> AsyncIterator[Row]
 async def _unfinished_rows(job: Job, batches: AsyncIterable[list[Prompt]]) -> AsyncIterator[Row]:
     journal, tally, options = job.journal, job.tally, job.options
     numbering, known_length = Numbering(options), journal.note.rows
+    journal.holds_output = options.shard is not None  # each line will name the whole input
     async for prompts in batches:
         await job.begin(prompts[0].source)
         remaining = numbering.rows(prompts)
@@ -87,6 +99,8 @@ async def _unfinished_rows(job: Job, batches: AsyncIterable[list[Prompt]]) -> As
             "as it is. If that is intended, pass --allow-changes"
         )
     journal.note.rows = journal.horizon = numbering.length
+    if (shard := numbering.shard(journal.note.settings[-1])) is not None:
+        journal.store.line_end, journal.holds_output = shard.ending, False
 
 
 def _count_if_finished(job: Job, saved: Saved) -> bool:
