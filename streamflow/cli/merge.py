@@ -1,0 +1,26 @@
+"""`streamflow merge`."""
+
+from streamflow.cli.command import command
+from streamflow.cli.process import prepare_for_load
+from streamflow.cli.terminal import say
+from streamflow.datasets.merge import MergeOptions, merge_shards
+
+
+@command
+async def merge(shards: list[str], /, *, options: MergeOptions) -> None:
+    """Join the outputs of shards into input order. A missing, doubled or mismatched shard is refused by name.
+
+    Example: streamflow merge shard-*.jsonl -o dataset.jsonl
+
+    Parameters
+    ----------
+    shards
+        The output of each shard, in any order.
+    """
+    prepare_for_load()  # every shard's files are open at once
+    result = await merge_shards(shards, options.output, allow_changes=options.allow_changes)
+    say(f"Wrote {result.records:,} of {result.records + result.absent:,} rows to {options.output}.")
+    if result.errors_path is not None:
+        say(f"The reasons for other rows are in {options.output}.errors.")
+    elif result.absent:
+        say("The others failed or were rejected; each shard's .errors file says why.")
