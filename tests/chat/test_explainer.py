@@ -171,6 +171,7 @@ async def test_references_stand_for_citations_that_the_text_lacks():
 
 
 @pytest.mark.full
+@pytest.mark.timeout(600)
 async def test_a_real_local_model_gives_the_same_cited_answer_twice():
     from tests.llama import MODEL
 

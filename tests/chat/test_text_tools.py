@@ -132,6 +132,7 @@ async def test_the_constraint_allows_only_a_valid_call_or_the_answer():
 
 
 @pytest.mark.full
+@pytest.mark.timeout(600)
 async def test_a_real_local_model_calls_a_tool_and_then_answers():
     from tests.llama import MODEL
 
