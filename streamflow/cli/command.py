@@ -43,18 +43,21 @@ class Flag:
             hint = bool
         elif len(kinds) == 1 and isinstance(kinds[0], types.LiteralType):
             hint = Literal[kinds[0].values]
-        shown = f"{self.default:g}" if isinstance(self.default, float) else str(self.default)
+        defaults = self.default if isinstance(self.default, tuple) else [self.default]
+        shown = ",".join(f"{each:g}" if isinstance(each, float) else str(each) for each in defaults)
         details = Parameter(
             name=self.spellings,
             help=self.help + (" Required." if self.required else ""),
             group=group,
             metavar=self._metavar() if hint is not bool else None,
             negative=None if self.default is True else (),
+            negative_none=(),
             show_default=(lambda _: shown) if self.default and hint is not bool else False,
             allow_leading_hyphen=hint is str,
             json_list=False,
         )
-        return inspect.Parameter(self.name, _KEYWORD, default=self.default or "", annotation=Annotated[hint, details])
+        # Only the flags that are typed are handed over, so this default is never used.
+        return inspect.Parameter(self.name, _KEYWORD, default=None, annotation=Annotated[hint | None, details])
 
     def value(self, typed: Any) -> Any:
         if self._mapping:
