@@ -5,7 +5,7 @@ aiohttp does that once, and only the body differs. No redirect is followed.
 """
 
 import asyncio
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from time import perf_counter
 from typing import Any
 
@@ -13,7 +13,7 @@ import aiohttp
 from aiohttp.connector import Connection
 from yarl import URL
 
-from streamflow.providers.tap import Tap
+from streamflow.providers.tap import Take, Tap
 from streamflow.providers.transport import CONNECT_TIMEOUT, LONGEST_HEADER, StaleConnectionError, proxy_for, read_body
 
 _STALE_SECONDS = 5  # a server that hangs up later than this had taken the request
@@ -37,30 +37,8 @@ class Response:
         declared = self.headers.get("Content-Length", "")
         return await read_body(content, int(declared) if declared.isdecimal() else None)
 
-    async def stream(self, take: Callable[[bytes, float], None]) -> None:
-        """Give `take` each piece of the body, with the time at which it came, from the socket's own callback.
-
-        What `take` raises is raised here.
-        """
-        content, tap = self._content, self._tap
-
-        def hand_over(at: float) -> None:
-            try:
-                while data := content.read_nowait():
-                    take(data, at)
-            except Exception as error:
-                content.set_exception(error)
-
-        hand_over(tap.at)
-        if not (content.is_eof() or content.exception()):
-            tap.on_data = hand_over
-            try:
-                await content.wait_eof()
-            finally:
-                tap.on_data = None
-            hand_over(perf_counter())  # the end of a connection may release the last of a compressed body
-        if error := content.exception():
-            raise error
+    def stream(self, take: Take) -> Awaitable[None]:
+        return self._tap.stream(self._content, take)
 
     def release(self) -> None:
         """Keep the connection for another request if the whole reply was read, and otherwise close it."""

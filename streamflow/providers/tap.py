@@ -1,28 +1,62 @@
-"""The moment at which a reply's bytes arrive, before any wait for the event loop."""
+"""A reply's bytes at the moment that they arrive, before any wait for the event loop."""
 
 import asyncio
+import re
 from collections.abc import Callable
 from time import perf_counter
 
+from aiohttp import StreamReader
+
+Take = Callable[[bytes, float], None]
+
+_chunk_head = re.compile(rb"([1-9a-fA-F][0-9a-fA-F]{0,7})\r\n").match
+
 
 class Tap(asyncio.Protocol):
-    """Stands between a socket and aiohttp's `protocol`. `at` is when the latest bytes came.
+    """Stands between a socket and aiohttp's `protocol`, and reads streams with no task switch for each token.
 
-    `on_data` is called with that time once aiohttp has taken them, which saves a task switch for each token.
+    Nearly every read of a stream is whole HTTP chunks, and passing them through aiohttp costs more than decoding them.
+    Once aiohttp has made of such a read just what the chunks hold, it is known to be between chunks of a body that is
+    not compressed. It is then left there, until a read of any other kind, such as the last.
     """
 
-    __slots__ = ("_protocol", "at", "on_data")
+    __slots__ = ("_at", "_between_chunks", "_protocol", "_reader")
 
     def __init__(self, protocol: asyncio.Protocol) -> None:
         self._protocol = protocol
-        self.at = 0.0
-        self.on_data: Callable[[float], None] | None = None
+        self._at = 0.0
+        self._reader: tuple[StreamReader, Take] | None = None
+        self._between_chunks = False
+
+    async def stream(self, content: StreamReader, take: Take) -> None:
+        """Give `take` each piece of a body, with the time at which it came. What `take` raises is raised here."""
+        _hand_over(content, take, self._at)
+        if not (content.is_eof() or content.exception()):
+            self._reader, self._between_chunks = (content, take), False
+            try:
+                await content.wait_eof()
+            finally:
+                self._reader = None
+            _hand_over(content, take, perf_counter())  # the end of a connection may release more of a compressed body
+        if error := content.exception():
+            raise error
 
     def data_received(self, data: bytes) -> None:
-        at = self.at = perf_counter()
-        self._protocol.data_received(data)
-        if self.on_data is not None:
-            self.on_data(at)
+        at = self._at = perf_counter()
+        if self._reader is None:
+            self._protocol.data_received(data)
+            return
+        content, take = self._reader
+        held = _whole_chunks(data)
+        if held is None or not self._between_chunks:
+            self._protocol.data_received(data)
+            self._between_chunks = _hand_over(content, take, at) == [held]
+            return
+        try:
+            take(held, at)
+        except Exception as error:
+            self._between_chunks = False
+            content.set_exception(error)
 
     def eof_received(self) -> bool | None:
         return self._protocol.eof_received()
@@ -35,3 +69,29 @@ class Tap(asyncio.Protocol):
 
     def resume_writing(self) -> None:
         self._protocol.resume_writing()
+
+
+def _hand_over(content: StreamReader, take: Take, at: float) -> list[bytes]:
+    """Pass on what aiohttp holds, and return it. An exception is left on `content`, which wakes its reader."""
+    pieces = []
+    try:
+        while piece := content.read_nowait():
+            take(piece, at)
+            pieces.append(piece)
+    except Exception as error:
+        content.set_exception(error)
+    return pieces
+
+
+def _whole_chunks(data: bytes) -> bytes | None:
+    """What the chunks hold, if `data` is whole chunks and nothing else."""
+    pieces, start = [], 0
+    while head := _chunk_head(data, start):
+        first = head.end()
+        last = first + int(head[1], 16)
+        if not data.startswith(b"\r\n", last):
+            break
+        pieces.append(data[first:last])
+        if (start := last + 2) == len(data):
+            return b"".join(pieces)
+    return None

@@ -1,6 +1,7 @@
 """Streams are read and stamped in the socket's callback, whatever lies between the socket and the events."""
 
 import asyncio
+import random
 import ssl
 import subprocess
 import time
@@ -62,12 +63,17 @@ async def test_a_slow_listener_does_not_move_the_stamps_of_one_read():
     assert stamps == [stamps[0]] * 3
 
 
-async def test_a_listeners_exception_reaches_the_caller():
+@pytest.mark.parametrize("when", [1, 3])
+async def test_a_listeners_exception_reaches_the_caller(when):
     class Broken(Listener):
-        def chunk(self, at, text, thinking):
-            raise KeyError("mine")
+        heard = 0
 
-    async with serving([0, 1, 1]) as (model, _):
+        def chunk(self, at, text, thinking):
+            self.heard += 1
+            if self.heard == when:
+                raise KeyError("mine")
+
+    async with serving([0, 1, 1, 1, 1]) as (model, _):
         with pytest.raises(KeyError, match="mine"):
             await model.complete(REQUEST, Broken())
 
@@ -84,3 +90,29 @@ async def test_it_reads_through_tls(tmp_path, monkeypatch):
     async with serving([1, 30_000, 1], tls=tls) as (model, ports):
         assert [(await model.complete(REQUEST)).text.count("word") for _ in range(2)] == [30_002] * 2
     assert len(ports) == 1
+
+
+@pytest.mark.parametrize("chunked", [True, False])
+async def test_reads_may_hold_any_part_of_the_chunks(chunked):
+    """Some lines look like chunks, and without chunked encoding they must be left as they are."""
+    rng = random.Random(1)
+    events = [rng.choice([WORD.replace(b"word", b"%d" % n), b"4\r\n:x\n\n\r\n"]) for n in range(300)]
+    frames = [b"%x\r\n%b\r\n" % (len(each), each) if chunked else each for each in [*events, b"data: [DONE]\n\n"]]
+
+    async def answer(reader, writer):
+        await reader.readuntil(b"}")
+        writer.write(b"HTTP/1.1 200 OK\r\n%b\r\n\r\n" % (b"Transfer-Encoding: chunked" if chunked else b"X: y"))
+        for frame in frames:
+            cut = rng.randrange(len(frame)) if rng.random() < 0.3 else 0
+            for part in (frame[:cut], frame[cut:]):
+                writer.write(part)
+                for _ in range(rng.choice([0, 3, 3])):
+                    await asyncio.sleep(0)
+        writer.write(b"0\r\n\r\n" * chunked)
+        writer.close()
+
+    async with await asyncio.start_server(answer, "127.0.0.1", 0) as server:
+        url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1"
+        async with get_model("m", base_url=url, max_retries=0) as model:
+            reply = await model.complete(REQUEST)
+    assert reply.text.split() == [str(n) for n, event in enumerate(events) if event.startswith(b"data")]
