@@ -7,6 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from streamflow.chat.explainer import Explainer
+    from streamflow.chat.session import ChatSession
     from streamflow.errors import AbortedError, ConfigError, ConflictError, StreamflowError
     from streamflow.flow import CancelToken, Flow
     from streamflow.jobs.errors import IncompleteError, RowsFailedError
@@ -36,8 +38,10 @@ __all__ = [
     "AbortedError",
     "CancelToken",
     "ChatPipeline",
+    "ChatSession",
     "ConfigError",
     "ConflictError",
+    "Explainer",
     "Flow",
     "IncompleteError",
     "InputError",
@@ -78,6 +82,8 @@ __all__ = [
 ]
 
 _NAMES_BY_MODULE = {
+    "chat.explainer": "Explainer",
+    "chat.session": "ChatSession",
     "errors": "AbortedError ConfigError ConflictError StreamflowError",
     "flow": "CancelToken Flow",
     "jobs.errors": "IncompleteError RowsFailedError",
