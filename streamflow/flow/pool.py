@@ -56,8 +56,7 @@ class Pool(Pump):
         self._stamp = self._working = self._starved = self._blocked = 0.0
 
     def report(self) -> StageReport:
-        if self._clock is not None:
-            self._account(self._clock())
+        self._settle()
         queued = len(self._ready) + len(self._early)
         return StageReport(self._label, self._read, self._taken, queued, self._working, self._starved, self._blocked)
 
@@ -165,7 +164,7 @@ class Pool(Pump):
     def _take(self) -> Any:
         if not self._ready:
             return EMPTY
-        if self._clock is not None and self._held >= self._window:
+        if self._clock is not None and (self._stopped or self._held >= self._window):
             self._account(self._clock())
         self._taken += 1
         self._held -= 1
@@ -178,6 +177,7 @@ class Pool(Pump):
         self._room.set()
 
     def _stop_reading(self) -> None:
+        self._settle()
         self._poll = None
         super()._stop_reading()
 
@@ -199,24 +199,36 @@ class Pool(Pump):
             await super()._clean_up(upstream)
             await self._join_calls()
         finally:
-            self.report()
-            self._clock = None
             self._early.clear()
-            if self._limiter is not None:
-                for _ in range(self._busy):
-                    self._limiter.release()
+            self._free_slots()
 
     async def _join_calls(self) -> None:
         await self._workers.join()
         for calls in self._offloaded:
             await calls.aclose()
+        self._free_slots()
+
+    def _free_slots(self) -> None:
+        """Give back what the calls that failed or were cancelled still hold."""
+        self._settle()
+        busy, self._busy = self._busy, 0
+        if self._limiter is not None:
+            for _ in range(busy):
+                self._limiter.release()
+
+    def _settle(self) -> None:
+        if self._clock is not None:
+            self._account(self._clock())
 
     def _account(self, now: float) -> None:
         """Share out the time since the last change among the workers' states."""
         elapsed, self._stamp = now - self._stamp, now
+        if self._stopped and not self._busy:
+            self._blocked += elapsed if self._ready else 0.0
+            return
         limiter = self._limiter
         idle = 1 - (self._busy / self._most_busy if limiter is None else limiter.active / limiter.limit)
-        full = self._held >= self._window
+        full = self._stopped or self._held >= self._window  # either way, it wants no input
         if idle <= 0 or (full and not self._ready and self._busy):  # a straggler is this stage's own doing
             self._working += elapsed
             return

@@ -5,7 +5,7 @@ from pytest import approx
 
 from streamflow.flow import ConcurrencyLimiter, Flow, StageReport
 from tests.flow.clock import virtual
-from tests.flow.parts import Source, forever, nap, taking, through
+from tests.flow.parts import Source, forever, nap, stalling, taking, through
 
 
 async def finish(flow, pause=0):
@@ -45,8 +45,25 @@ async def test_an_inline_stage_s_time_is_split_three_ways():
 
 @virtual
 async def test_a_pool_s_time_is_the_average_over_its_workers():
-    stage = (await finish(Flow([8]).map(nap, concurrency=4, name="pool")))["pool"]
+    stage = (await finish(Flow(stalling([8])).map(nap, concurrency=4, name="pool").take(1)))["pool"]
     assert (stage.working, stage.starved, stage.blocked) == approx((2, 6, 0))
+
+
+@pytest.mark.parametrize("concurrency", [64, ConcurrencyLimiter(64)])
+@virtual
+async def test_a_pool_whose_input_has_ended_is_not_starved(concurrency):
+    report = await finish(Flow([8] * 10).map(nap, concurrency=concurrency, name="pool"))
+    assert (report.bottleneck, report["pool"].working, report["pool"].starved) == ("pool", 8, 0)
+
+
+@virtual
+async def test_a_pool_that_has_finished_its_calls_is_blocked_until_the_last_result_is_taken():
+    async with Flow([1] * 8).map(nap, concurrency=8, name="pool").open() as items:
+        async for _ in items:
+            await asyncio.sleep(5)
+    await asyncio.sleep(100)
+    report = items.report()
+    assert (report.bottleneck, report["pool"].working, report["pool"].blocked) == ("consumer", 1, 35)
 
 
 @virtual
