@@ -8,6 +8,7 @@ from streamflow.errors import StreamflowError
 _NOTE = "in Flow stage "
 _ALSO = "the Flow also failed with "
 _OVERTAKEN = "_flow_failures"
+_STRAY = "stray_cancellation"
 _MOST_NOTED = 10
 
 
@@ -40,9 +41,13 @@ class Blaming:
 
 
 def stray(cancellation: asyncio.CancelledError) -> StreamflowError:
-    error = StreamflowError("a stage was cancelled, but its Flow was not", code="stray_cancellation")
+    error = StreamflowError("a stage was cancelled, but its Flow was not", code=_STRAY)
     error.__cause__ = cancellation
     return error
+
+
+def is_stray(error: Exception) -> bool:
+    return isinstance(error, StreamflowError) and error.code == _STRAY
 
 
 def raise_first(errors: Iterable[BaseException]) -> None:

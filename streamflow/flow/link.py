@@ -23,10 +23,10 @@ SLICE = 0.002
 class Link:
     """An async iterator that is closed explicitly. Nothing runs until it is first read."""
 
-    __slots__ = ("_interrupted", "depth", "inputs", "items", "label", "poll", "raw", "resources", "runs")
+    __slots__ = ("depth", "inputs", "interrupted", "items", "label", "poll", "raw", "resources", "runs")
 
     def __init__(self, label: str, items: AsyncIterator[Any], *inputs: Link, owns: Iterable[object] = ()) -> None:
-        self._interrupted = False
+        self.interrupted = False
         self.label = label
         self.items = items
         self.inputs = inputs
@@ -40,11 +40,11 @@ class Link:
         self.runs: AsyncIterator[Iterator[Any]] | None = None
 
     def __aiter__(self) -> AsyncIterator[Any]:
-        return self.items
+        return self
 
     async def __anext__(self) -> Any:
         # A cancelled read ends the generators it passes through. The next must not look like the end of the data.
-        if self._interrupted:
+        if self.interrupted:
             raise StreamflowError(
                 "a cancelled read has ended this Flow; to wait with a deadline, keep one read pending in a task",
                 code="read_cancelled",
@@ -52,7 +52,7 @@ class Link:
         try:
             return await self.items.__anext__()
         except asyncio.CancelledError:
-            self._interrupted = True
+            self.interrupted = True
             raise
 
     async def release(self) -> list[BaseException]:

@@ -13,7 +13,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from streamflow.errors import AbortedError
 from streamflow.flow.cancel import CancelToken
-from streamflow.flow.failures import Blaming, overtaken
+from streamflow.flow.failures import Blaming, is_stray, overtaken
 from streamflow.flow.link import Link, adopt
 from streamflow.flow.operators import until_cancelled
 from streamflow.flow.pool import Pool
@@ -140,13 +140,15 @@ class RunningFlow(Generic[T_co]):
             raise
         finally:
             self._closed = self._clock()
-            if error is not None and (failures := overtaken(error)):
+            # A program that ends cancels every task, so its stages' cancellations were not stray after all.
+            if error is not None and (failures := [each for each in overtaken(error) if not is_stray(each)]):
                 # A cancellation has to pass through, and nobody reads its notes.
                 context = {"message": "A Flow failed while it was being cancelled", "exception": failures[0]}
                 asyncio.get_running_loop().call_exception_handler(context)
 
     def __aiter__(self) -> AsyncIterator[T_co]:
-        return self._entered().items
+        link = self._entered()
+        return link if link.interrupted else link.items
 
     def __anext__(self) -> Coroutine[Any, Any, T_co]:
         return self._entered().__anext__()

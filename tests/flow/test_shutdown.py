@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import pytest
 
 from streamflow.errors import AbortedError, StreamflowError
-from streamflow.flow import CancelToken, Flow
+from streamflow.flow import CancelToken, ConcurrencyLimiter, Flow
 from tests.flow.clock import now, virtual
-from tests.flow.parts import Source, forever, nap, notes, stalling, through
+from tests.flow.parts import Source, forever, listed, nap, notes, stalling, through
 
 either_way = pytest.mark.parametrize("concurrency", [1, 3])
 
@@ -201,6 +201,52 @@ async def test_a_cancelled_read_is_never_mistaken_for_the_end():
             await asyncio.wait_for(anext(items), 1)
         with pytest.raises(StreamflowError, match="a cancelled read has ended this Flow"):
             await anext(items)
+        with pytest.raises(StreamflowError, match="a cancelled read has ended this Flow"):
+            await listed(items)
+
+
+@virtual
+async def test_a_stage_s_cancelled_read_is_never_mistaken_for_the_end():
+    async def impatient(items):
+        reader = aiter(items)
+        with suppress(TimeoutError):
+            yield await asyncio.wait_for(anext(reader), 1)
+        async for item in reader:
+            yield item
+
+    with pytest.raises(StreamflowError, match="a cancelled read has ended this Flow"):
+        await Flow(Source(range(3), delay=2)).pipe(impatient).drain()
+
+
+@virtual
+async def test_cancelled_calls_free_their_slots_before_the_source_closes():
+    limiter = ConcurrencyLimiter(2)
+
+    async def pages():
+        try:
+            for page in range(9):
+                yield page
+        finally:
+            async with limiter:  # one more request, to free a cursor
+                await nap(1)
+
+    task = asyncio.create_task(Flow(pages()).map(forever, concurrency=limiter).drain(token=CancelToken.after(1)))
+    await nap(3)
+    stuck = limiter.active
+    limiter.resize(3)
+    with pytest.raises(AbortedError):
+        await task
+    assert not stuck
+
+
+@virtual
+async def test_cancelling_every_task_as_a_program_ends_is_not_a_failure():
+    task = asyncio.create_task(Flow(Source()).map(forever, concurrency=3).batch(5, timeout=1).drain())
+    await nap(1)
+    for each in asyncio.all_tasks() - {asyncio.current_task()}:
+        each.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
 
 
 @pytest.mark.parametrize("read_ahead", [lambda flow: flow.batch(5), lambda flow: flow.buffer(5)])
