@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import threading
 from collections.abc import Callable
 from time import perf_counter
 
@@ -12,7 +13,20 @@ Take = Callable[[bytes, float], None]
 _chunk_head = re.compile(rb"([1-9a-fA-F][0-9a-fA-F]{0,7})\r\n").match
 
 
-class Tap(asyncio.Protocol):
+class _Inbox(threading.local):
+    """What all of a thread's sockets read into.
+
+    asyncio would allocate this much for every read, which glibc may map and unmap each time, at twice a token's cost.
+    """
+
+    def __init__(self) -> None:
+        self.buffer = memoryview(bytearray(1 << 18))
+
+
+_inbox = _Inbox()
+
+
+class Tap(asyncio.BufferedProtocol):
     """Stands between a socket and aiohttp's `protocol`, and reads streams with no task switch for each token.
 
     Nearly every read of a stream is whole HTTP chunks, and passing them through aiohttp costs more than decoding them.
@@ -20,10 +34,11 @@ class Tap(asyncio.Protocol):
     not compressed. It is then left there, until a read of any other kind, such as the last.
     """
 
-    __slots__ = ("_at", "_between_chunks", "_protocol", "_reader")
+    __slots__ = ("_at", "_between_chunks", "_buffer", "_protocol", "_reader")
 
     def __init__(self, protocol: asyncio.Protocol) -> None:
         self._protocol = protocol
+        self._buffer = _inbox.buffer
         self._at = 0.0
         self._reader: tuple[StreamReader, Take] | None = None
         self._between_chunks = False
@@ -41,8 +56,12 @@ class Tap(asyncio.Protocol):
         if error := content.exception():
             raise error
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
         at = self._at = perf_counter()
+        data = self._buffer[:nbytes].tobytes()
         if self._reader is None:
             self._protocol.data_received(data)
             return
