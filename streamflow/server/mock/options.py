@@ -43,3 +43,14 @@ class MockOptions(Options, frozen=True, kw_only=True):
         tuple[str, ...], about("A prompt that contains this text always fails.", flag="--fail-prompt")
     ] = ()
     fail_status: Annotated[int, Meta(ge=400, le=599), about("The HTTP status of those failures.")] = 500
+
+    batch_delay: Annotated[_NotNegative, about("Seconds until a batch ends.")] = 0.0
+    batch_order: Annotated[Literal["shuffled", "reversed", "input"], about("The order of its results.")] = "shuffled"
+    batch_expire_after: Annotated[Natural | None, about("A batch expires after this many requests.")] = None
+    batch_queue: Annotated[Natural | None, about("The most requests that unfinished batches may hold.")] = None
+    batch_failure: Annotated[str | None, about("Refuse each OpenAI batch's whole file, with this code.")] = None
+    batch_failure_line: Annotated[Count | None, about("The line that such a refusal names.")] = None
+    batch_submit_fault: Annotated[
+        Literal["dropped", "unconfirmed"] | None,
+        about("Reset a submission's connection, before the batch is made or after."),
+    ] = None

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 from aiohttp import web
-from msgspec import Struct
+from msgspec import Raw, Struct
 from msgspec.json import decode, encode
 
 from streamflow.errors import ConfigError
@@ -18,10 +18,11 @@ from streamflow.llm.errors import ContextOverflowError, ProviderError
 from streamflow.llm.model import Reply, Request
 from streamflow.llm.resource import Resource, logger
 from streamflow.providers.scripted import Responder, as_reply, last_prompt, make_up
-from streamflow.server.completions import model_card
+from streamflow.server.completions import Json, model_card
 from streamflow.server.guard import LARGEST_REQUEST, refusal
 from streamflow.server.mock import chat, messages, responses, sending
 from streamflow.server.mock.api import Api, Events
+from streamflow.server.mock.batches import BatchServices, MockBatch
 from streamflow.server.mock.conditions import Conditions, retry_headers
 from streamflow.server.mock.options import MockOptions
 
@@ -34,6 +35,7 @@ class Stats(Struct):
     """Counts of model requests. One that is over was answered, throttled, failed, or dropped by its client.
 
     `in_flight` includes those that queue for a slot. Tokens are counted when an answer is made, delivered or not.
+    `batched` answers are those that were made in a batch.
     """
 
     requests: int = 0
@@ -44,6 +46,7 @@ class Stats(Struct):
     peak_in_flight: int = 0
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    batched: int = 0
 
 
 class Received(Struct, frozen=True):
@@ -57,7 +60,7 @@ class Received(Struct, frozen=True):
 
 
 class MockProvider(Resource):
-    """Serves OpenAI chat, Anthropic Messages and OpenAI Responses at `url` while it is open.
+    """Serves OpenAI chat, Anthropic Messages and OpenAI Responses, direct and in batches, at `url` while it is open.
 
     `options` are the fields of `MockOptions`. With `log`, every well-formed model request is kept in `self.log`.
     `respond`, sync or async, answers in place of the mock model with anything that a `ScriptedModel` takes; a
@@ -72,6 +75,12 @@ class MockProvider(Resource):
         self.log: list[Received] = []
         self._logging = log
         self._conditions = Conditions(MockOptions.parse(options))
+        self._batching = BatchServices(lambda: self.options, self._answer_in_batch)
+
+    @property
+    def batches(self) -> list[MockBatch]:
+        """Every batch that was made, oldest first."""
+        return list(self._batching.batches.values())
 
     @property
     def options(self) -> MockOptions:
@@ -103,12 +112,14 @@ class MockProvider(Resource):
         try:
             if reason := refusal(headers.get("Host"), headers.get("Origin")):
                 raise ProviderError(reason, status=403)
-            if api is None:
-                transport.write(sending.json_reply(200, encode(await self._manage(http))))
-            else:
+            if api is not None:
                 await self._serve(api, http, transport)
+            elif self._batching.serves(http.path):
+                await self._serve_batches(http, transport)
+            else:
+                transport.write(sending.json_reply(200, encode(await self._manage(http))))
         except ProviderError as error:
-            transport.write(_error_reply(api or chat, error))
+            transport.write(_error_reply(api or (messages if http.path.startswith("/v1/messages") else chat), error))
         return sending.KEEP_OPEN if http.keep_alive else sending.CLOSE
 
     async def _manage(self, http: web.BaseRequest) -> object:
@@ -125,6 +136,51 @@ class MockProvider(Resource):
                     raise ProviderError(str(error), status=400) from None
                 return {}
         raise ProviderError(f"no such route; POST to one of {', '.join(_APIS)}", status=404, code="unknown_url")
+
+    async def _serve_batches(self, http: web.BaseRequest, transport: asyncio.Transport) -> None:
+        self._check_key(http)
+        if (body := await self._batching.handle(http)) is None:
+            sending.reset(transport)
+        else:
+            transport.write(sending.json_reply(200, body))
+
+    async def _answer_in_batch(self, path: str, raw: Raw) -> tuple[int, Json]:
+        """No latency or rate limit applies, and any fault is a server error."""
+        api, stats, now = _APIS.get(path, chat), self.stats, self._loop.time()
+        stats.requests += 1
+        try:
+            model, request, prompt = self._parse(api, path, {}, raw, now)
+            if self._conditions.fault(now):
+                raise ProviderError("the mock was set to fail", status=500)
+            if request.stream:
+                raise ProviderError("a request in a batch cannot be streamed", status=400)
+            self._check_prompt(prompt)
+            reply = await self._reply(request, model, self.options.answer_tokens)
+        except ProviderError as error:
+            stats.failed += 1
+            return _error_body(api, error)
+        stats.answered += 1
+        stats.batched += 1
+        return 200, api.render(reply, stats.requests)
+
+    def _parse(
+        self, api: Api, path: str, headers: Mapping[str, str], raw: bytes | Raw, now: float
+    ) -> tuple[str, Request, str]:
+        """A body's model, request and prompt."""
+        try:
+            body = decode(raw)
+            model = body.pop("model")
+            request = api.parse(body)
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise ProviderError(f"the request is malformed: {error!r}", status=400) from None
+        prompt = last_prompt(request)
+        if self._logging:
+            self.log.append(Received(path, headers, decode(raw), prompt, now))
+        return model, request, prompt
+
+    def _check_prompt(self, prompt: str) -> None:
+        if any(text in prompt for text in self.options.fail_prompts):
+            raise ProviderError("the mock was set to fail this prompt", status=self.options.fail_status)
 
     def _check_key(self, http: web.BaseRequest) -> None:
         key, headers = self.options.require_key, http.headers
@@ -150,15 +206,7 @@ class MockProvider(Resource):
         options = conditions.options
         raw = await _read(http)
         now = self._loop.time()
-        try:
-            body = decode(raw)
-            model = body.pop("model")
-            request = api.parse(body)
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-            raise ProviderError(f"the request is malformed: {error!r}", status=400) from None
-        prompt = last_prompt(request)
-        if self._logging:
-            self.log.append(Received(http.path, http.headers, decode(raw), prompt, now))
+        model, request, prompt = self._parse(api, http.path, http.headers, raw, now)
         self._check_key(http)
 
         fault = conditions.fault(now)
@@ -171,8 +219,8 @@ class MockProvider(Resource):
         if not admitted:
             self.stats.throttled += 1
             return transport.write(_error_reply(api, ProviderError("rate limit reached", status=429), headers))
-        if options.fail_prompts and any(text in prompt for text in options.fail_prompts):
-            raise ProviderError("the mock was set to fail this prompt", status=options.fail_status)
+        if options.fail_prompts:
+            self._check_prompt(prompt)
 
         if slots := conditions.slots:
             await slots.acquire()
@@ -258,14 +306,19 @@ def _cut(frames: list[bytes]) -> list[bytes]:
     return [*kept, head + blank_line + body[: len(body) // 2]]
 
 
-def _error_reply(api: Api, error: ProviderError, headers: bytes = b"") -> bytes:
+def _error_body(api: Api, error: ProviderError) -> tuple[int, Json]:
     message, code = str(error), None if error.code == ProviderError.code else error.code
     status = error.status or 500
     if isinstance(error, ContextOverflowError):
         message, code, status = f"prompt is too long: {message}", "context_length_exceeded", error.status or 400
+    return status, api.error(status, message, code)
+
+
+def _error_reply(api: Api, error: ProviderError, headers: bytes = b"") -> bytes:
+    status, body = _error_body(api, error)
     if error.retry_after is not None:
         headers += retry_headers(error.retry_after)
-    return sending.json_reply(status, encode(api.error(status, message, code)), headers)
+    return sending.json_reply(status, encode(body), headers)
 
 
 async def _close(listener: asyncio.Server, server: web.Server) -> None:
