@@ -15,6 +15,7 @@ COMMANDS = {
     "generate": "Turn prompts into a dataset of conversations.",
     "run": "Run your own pipeline over prompts.",
     "trace": "Record the Pi coding agent at work.",
+    "cancel": "Cancel the batches that a job left running.",
     "inspect": "Show the counts, failures and cost of a job.",
     "export": "Write a dataset in a format that trainers load.",
     "merge": "Join the outputs of shards into input order.",

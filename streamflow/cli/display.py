@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 _REDRAW_SECONDS = 0.25
 _PLAIN_SECONDS = 10.0
+_MOST_BATCHES = 12
 _RATE_SAMPLES = 120  # half a minute on a terminal
 
 
@@ -43,7 +44,7 @@ class Display:
         if self._on_terminal:
             self._draw(progress, lines)
         else:
-            say("; ".join(lines))
+            say("; ".join(lines + _batches(progress)))
 
     def _draw(self, progress: Progress, lines: list[str]) -> None:
         from rich.console import Console, Group
@@ -55,6 +56,7 @@ class Display:
             self._live = Live(console=Console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False)
             self._live.start()
         texts = [Text(printable(line), style) for line, style in zip(lines, ("bold", "", "dim"), strict=True)]
+        texts += (Text(printable(line), "dim") for line in _batches(progress))
         bar = ProgressBar(progress.total, progress.finished, width=60, complete_style="cyan")
         self._live.update(Group(texts[0], bar, Text(), *texts[1:]), refresh=True)
 
@@ -87,10 +89,19 @@ def _lines(progress: Progress, rate: float) -> list[str]:
     heading = [f"{progress.finished:,}{total} rows", _rate(rate)]
     if progress.total is not None and rate:
         heading.append(f"{duration((progress.total - progress.finished) / rate)} left")
-    state = [f"{progress.running:,} running", *_troubles(progress)]
+    if progress.batches:  # rows end in bursts, so their rate foretells nothing
+        del heading[1:]
+    running = sum(batch.requests for batch in progress.batches)
+    state = [f"{running:,} in batches" if running else f"{progress.running:,} running", *_troubles(progress)]
     if progress.pace:
         state.append(f"waiting for {progress.pace}")
     return [", ".join(parts) for parts in (heading, _counts(progress), state)]
+
+
+def _batches(progress: Progress) -> list[str]:
+    shown, more = progress.batches[:_MOST_BATCHES], len(progress.batches) - _MOST_BATCHES
+    lines = [f"{batch.name}: {batch.state.replace('_', ' ')}, {batch.done:,} of {batch.requests:,}" for batch in shown]
+    return [*lines, f"and {more} more"] if more > 0 else lines
 
 
 def _counts(progress: Progress) -> list[str]:

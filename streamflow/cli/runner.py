@@ -52,7 +52,10 @@ async def run_command(
     drain, token, display = CancelToken(), CancelToken(), Display(output.progress)
 
     def finish_up() -> None:
-        say("Letting the requests in flight finish. Interrupt again to stop at once.")
+        doing = (
+            "Stopping, and leaving the batches running" if job.batch_api else "Letting the requests in flight finish"
+        )
+        say(f"{doing}. Interrupt again to stop at once.")
         drain.cancel("interrupted")
 
     prepare_for_load()

@@ -39,6 +39,10 @@ class Budget:
                 await self._wait_for_room(usd)
         finally:
             self.waiting -= 1
+        self.hold(usd)
+
+    def hold(self, usd: float) -> None:
+        """Reserve at once, whatever room there is. It is for the caller to journal it."""
         self._held += 1
         self.spend.reserved += usd
 

@@ -57,6 +57,7 @@ class Job:
         # A stage that stands in for `generate` sets these, since the pipeline's own model then knows nothing.
         self.load: Callable[[], Load] = pipeline.model.load if pipeline.model else Load
         self.waiting_for: str | None = None
+        self.has_batch_rows = False  # whether the journal holds unfinished rows that batches have worked on
         self._start: Plan | None = start
         self._result: JobResult | None = None
         self._tasks: list[asyncio.Task[None]] = []

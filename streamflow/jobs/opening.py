@@ -68,7 +68,12 @@ async def open_job(
         spend = store.spend if old and old.job_id == start.note.job_id else Spend()
         journal = Journal(store, work, start.note, spend, last_answer)
         tokens = (token or CancelToken(), drain or CancelToken())
-        return Job(files, chosen, journal, start, pipeline, environment, logger or default_logger, *tokens)
+        job = Job(files, chosen, journal, start, pipeline, environment, logger or default_logger, *tokens)
+        if chosen.batch_api or store.note("batches", msgspec.Raw) is not None:
+            from streamflow.jobs.batches.checks import check_resume
+
+            job.has_batch_rows = check_resume(store, start, chosen, pipeline, environment)
+        return job
 
     try:
         job = await work(acquire)

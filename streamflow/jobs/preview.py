@@ -17,6 +17,7 @@ from streamflow.llm.messages import UserMessage
 from streamflow.llm.model import Request
 from streamflow.llm.tokens import estimate_message, estimate_request
 from streamflow.llm.usage import Usage
+from streamflow.providers.prices import BATCH_SHARE
 
 _BAD_LINES_SHOWN = 10
 
@@ -66,6 +67,8 @@ async def preview_job(prompts: Any, output: StrPath, pipeline: Pipeline, **optio
                         preview.cost_usd = (preview.cost_usd or 0.0) + rows * price.cost(usage)
     if not start:
         raise InputError("the input has no prompts")
+    if job.options.batch_api and preview.cost_usd is not None:
+        preview.cost_usd *= BATCH_SHARE
     preview.completion_tokens = cap and cap * preview.requests
     return preview
 

@@ -8,11 +8,21 @@ from msgspec import Struct
 from streamflow.llm.usage import Usage
 
 
+class BatchProgress(Struct, frozen=True):
+    """A batch that is out. `state` is the service's own word, or else uploading, unconfirmed or downloading."""
+
+    name: str
+    state: str
+    requests: int
+    done: int
+
+
 class Tally:
     """A job's live counts. Rows that were read and have no verdict yet are pending."""
 
     def __init__(self) -> None:
         self.read = self.scheduled = self.completed = self.written = self.rejected = self.failed = 0
+        self.batches: tuple[BatchProgress, ...] = ()
         self.changed = asyncio.Event()
 
 
@@ -36,6 +46,7 @@ class Progress(Struct, frozen=True):
     pace: str | None
     retries: int
     throttled: int
+    batches: tuple[BatchProgress, ...] = ()
 
     @property
     def finished(self) -> int:

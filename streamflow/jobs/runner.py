@@ -13,7 +13,7 @@ import msgspec
 from streamflow.flow import CancelToken
 from streamflow.jobs.environments import CurrentDirectory, Environment, get_environment
 from streamflow.jobs.environments.leasing import leased
-from streamflow.jobs.records import checked
+from streamflow.jobs.records import Transcript, checked
 from streamflow.jobs.rows import SCHEMA_VERSION, Outcome, Row
 from streamflow.llm.config import LoopConfig
 from streamflow.llm.context import RunContext
@@ -54,22 +54,25 @@ class Runner:
             return Outcome(row, "failed", None, prompt.error)
         if row.state is not None:
             return Outcome(row, "accepted", row.state)
-        context, meter = self._context(row), Meter(self._account)
+        context, meter = self.context(row), Meter(self._account)
         bound = current_meter.set(meter)
         try:
             if self._shared_lease is not None:
-                return await self._answer(row, context, meter)
+                return await self.conclude(row, context, meter, time.time(), await self._pipeline.respond(context))
             return await leased(self.environment, context, lambda: self._answer(row, context, meter))
         except (Exception, asyncio.CancelledError) as error:
             if is_cancellation(error):
                 raise
-            return Outcome(row, "failed", None, error, meter.usage, tuple(map(without_opaque, context.messages)))
+            return failure(row, context, meter, error)
         finally:
             current_meter.reset(bound)
 
     async def _answer(self, row: Row, context: RunContext, meter: Meter) -> Outcome:
-        started = time.time()
-        messages, own = await self._pipeline.respond(context)
+        return await self.conclude(row, context, meter, time.time(), await self._pipeline.respond(context))
+
+    async def conclude(self, row: Row, context: RunContext, meter: Meter, started: float, made: Transcript) -> Outcome:
+        """The outcome of a run that has `made` a transcript. It raises what `after_run` does."""
+        messages, own = made
         metadata = {**self._shared, **own, **row.place, "run_id": context.run_id}
         metadata["created_at"] = _timestamp(int(started))
         metadata["duration_ms"] = int((time.time() - started) * 1000)
@@ -82,7 +85,7 @@ class Runner:
             record = await self._after_run(context, record)
         return Outcome(row, "accepted", record, None, meter.usage)
 
-    def _context(self, row: Row) -> RunContext:
+    def context(self, row: Row) -> RunContext:
         prompt = row.prompt
         messages = prompt.opening
         asked = prompt.turns or [message.content for message in messages if isinstance(message, UserMessage)][-1:]
@@ -116,6 +119,10 @@ class Runner:
             if hooks.on_error is not None:
                 await hooks.on_error(context, error)
             raise
+
+
+def failure(row: Row, context: RunContext, meter: Meter, error: BaseException) -> Outcome:
+    return Outcome(row, "failed", None, error, meter.usage, tuple(map(without_opaque, context.messages)))
 
 
 def is_cancellation(error: BaseException) -> bool:

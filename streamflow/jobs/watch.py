@@ -56,7 +56,7 @@ class Watch:
         counts = (tally.read, tally.scheduled, tally.completed, tally.written, tally.rejected, tally.failed, running)
         seconds = time.monotonic() - self._started
         progress = Progress(
-            *counts, self._total(), job.journal.spend.usage, seconds, pace, load.retries, load.throttled
+            *counts, self._total(), job.journal.spend.usage, seconds, pace, load.retries, load.throttled, tally.batches
         )
         await resolved(self._callback(progress))
 

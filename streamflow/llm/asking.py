@@ -35,8 +35,9 @@ async def ask(run: Run) -> Reply | None:
             request = _without_unsupported(request, state.memory.unsupported)
         if config.redact:
             request = redact_request(request, config.redact)
+        model = run.model or context.model
         try:
-            reply = await (run.events.complete(request) if run.events else context.model.complete(request, run.listen))
+            reply = await (run.events.complete(model, request) if run.events else model.complete(request, run.listen))
         except Deferred:
             state.amendments = state.amendments or Amendments()
             return None

@@ -72,7 +72,7 @@ async def compact(run: Run) -> None:
     while memory.summarised < state.compact_to:
         count, request = _next_part(run)
         try:
-            reply = await run.context.model.complete(request)
+            reply = await (run.model or run.context.model).complete(request)
         except ContextOverflowError:
             if state.compact_by <= _SMALLEST_PART:
                 raise

@@ -10,7 +10,7 @@ from streamflow.errors import StreamflowError, mask
 from streamflow.llm.context import RunContext
 from streamflow.llm.events import Event, ReasoningDelta, StepRetried, TextDelta
 from streamflow.llm.hooks import Hook
-from streamflow.llm.model import Listener, Reply, Request
+from streamflow.llm.model import Listener, Model, Reply, Request
 from streamflow.llm.state import LoopState
 
 _BACKLOG = 256
@@ -40,9 +40,9 @@ class Emitter(Listener):
         self.put(kind, *fields)
         await self._deliver()
 
-    async def complete(self, request: Request) -> Reply:
+    async def complete(self, model: Model, request: Request) -> Reply:
         """Call the model, delivering events meanwhile. The call is cancelled and awaited if this is left early."""
-        call = asyncio.ensure_future(self._context.model.complete(request, self))
+        call = asyncio.ensure_future(model.complete(request, self))
         call.add_done_callback(lambda _: self._news.set())
         try:
             while not call.done():

@@ -18,7 +18,7 @@ from streamflow.llm.failures import (
     StepLimitError,
 )
 from streamflow.llm.messages import AssistantMessage, Content, Message, SystemMessage, ToolMessage, UserMessage
-from streamflow.llm.model import Listener
+from streamflow.llm.model import Listener, Model
 from streamflow.llm.replies import receive
 from streamflow.llm.run import Run
 from streamflow.llm.state import LoopResult, LoopState, Memory
@@ -41,13 +41,15 @@ async def run_loop(
     decisions: Mapping[str, Decision] | None = None,
     memory: Memory | None = None,
     listen: Listener | None = None,
+    model: Model | None = None,
 ) -> LoopResult:
     """Send each of `turns` and see it answered, appending to `context.messages`. The model must be open.
 
     `config` and `turns` default to the context's. With no turns there either, a new conversation sends
     `context.prompt`, and any other is answered as it stands. `parameters` override the config's. `listen` hears each
     step's model call. To resume, give a paused result's `state` and one of `decisions` for each pending call's id; the
-    state's transcript replaces `context.messages`.
+    state's transcript replaces `context.messages`. `model` answers the run's own requests in place of `context.model`,
+    which hooks and tools still see.
 
     Cancelling `context.token` raises `AbortedError` at once. After any exception the transcript is as far as it got,
     so its last calls may lack results.
@@ -61,7 +63,7 @@ async def run_loop(
     else:
         state = _restore(context, config, state, turns, decisions or _NO_DECISIONS)
     on_event = config.hooks.on_event
-    run = Run(context, config, state, listen, Emitter(on_event, context, state, listen) if on_event else None)
+    run = Run(context, config, state, listen, Emitter(on_event, context, state, listen) if on_event else None, model)
     try:
         # A pipeline's runner watches the token once for all its rows, which is far cheaper.
         with context.token.scope() if context.config is None else _WATCHED:

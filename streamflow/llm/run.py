@@ -9,7 +9,7 @@ from streamflow.llm.context import RunContext
 from streamflow.llm.emitter import Emitter
 from streamflow.llm.failures import LoopError
 from streamflow.llm.messages import Message
-from streamflow.llm.model import Listener, Reply
+from streamflow.llm.model import Listener, Model, Reply
 from streamflow.llm.state import LoopState
 from streamflow.llm.usage import Usage
 
@@ -22,6 +22,7 @@ class Run(Struct):
     state: LoopState
     listen: Listener | None
     events: Emitter | None
+    model: Model | None = None  # if not the context's
     reply: Reply | None = None
     output: Any = UNSET
 

@@ -15,6 +15,9 @@ from streamflow.llm.usage import Usage
 if TYPE_CHECKING:
     from genai_prices.types import ModelPrice
 
+BATCH_SHARE = 0.5
+"""What the batch services charge, as a share of the usual price."""
+
 _OUTPUT_CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 # Providers add instructions of their own to a request that has tools or a schema, and bill for them.
 _HIDDEN_TOKENS = 1000

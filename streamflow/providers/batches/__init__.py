@@ -1,0 +1,6 @@
+"""Clients for the batch services of OpenAI and Anthropic."""
+
+from streamflow.providers.batches.choice import service_for
+from streamflow.providers.batches.service import BatchService, Upload
+
+__all__ = ["BatchService", "Upload", "service_for"]

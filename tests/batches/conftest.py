@@ -1,0 +1,40 @@
+import pytest
+
+from streamflow.flow import Backoff
+from streamflow.jobs.batches import traffic
+from streamflow.providers.batches.anthropic import AnthropicBatches
+from streamflow.providers.batches.openai import OpenAIBatches
+from streamflow.testing import MockProvider
+from tests.batches.support import BatchDesk
+
+
+@pytest.fixture
+async def mock():
+    async with MockProvider(log=True) as provider:
+        yield provider
+
+
+@pytest.fixture
+def desk(tmp_path, mock, monkeypatch):
+    """A job that uses OpenAI's service."""
+    monkeypatch.setattr(traffic, "_QUEUE_BACKOFF", Backoff(0.01, 0.05))
+    return BatchDesk(tmp_path, mock, "chat")
+
+
+@pytest.fixture(params=["chat", "messages"])
+def either(desk, request):
+    """A job that uses each service in turn."""
+    desk.api = request.param
+    return desk
+
+
+@pytest.fixture
+def limit(monkeypatch):
+    """Lowers the services' limits."""
+
+    def lower(**limits):
+        for service in (OpenAIBatches, AnthropicBatches):
+            for name, value in limits.items():
+                monkeypatch.setattr(service, name, value)
+
+    return lower

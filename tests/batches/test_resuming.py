@@ -1,0 +1,191 @@
+"""Nothing is bought twice, and no batch is left running unawares."""
+
+import logging
+import signal
+from itertools import count
+
+import pytest
+
+from streamflow.errors import ConfigError, ConflictError
+from streamflow.jobs.batches import Cancelled, outstanding
+from streamflow.jobs.batches.outstanding import LostBatchError
+from streamflow.testing import MockProvider
+from tests.batches.support import NEVER, BatchDesk, echoes, name_in
+from tests.jobs.support import cli, numbered, start, until
+
+# Kills the process just before or just after its nth write to the journal or request to the service.
+DIE_AT_STEP = """
+import os, signal
+from streamflow.jobs.batches import saved
+from streamflow.jobs.journal.store import Store
+from streamflow.providers.batches.service import BatchService
+steps = []
+def count():
+    steps.append(1)
+    if len(steps) > {step}:
+        os.kill(os.getpid(), signal.SIGKILL)
+def dying(function):
+    def step(*args, **kwargs):
+        result = function(*args, **kwargs)
+        count()
+        return result
+    return step
+async def call(*args, real=BatchService._call, **kwargs):
+    count()
+    result = await real(*args, **kwargs)
+    count()
+    return result
+Store.commit, BatchService._call = dying(Store.commit), call
+for name in ("add", "pause", "store", "release"):
+    setattr(saved.Table, name, dying(getattr(saved.Table, name)))
+"""
+
+
+def command(desk, *flags):
+    return desk.command(desk.mock.url, "--batch-api", "--api", desk.api, "--price", "1000000,1000000", *flags)
+
+
+async def test_a_stopped_job_says_what_it_left_and_collects_it_next_time(either, caplog):
+    await either.leave_running(numbered(5))
+    assert "left 1 batch of 5 requests at the provider" in caplog.text
+    either.let_end()
+    await either.run(overwrite=True)
+    await either.run()
+    assert (either.sizes, either.answers) == ([5], echoes(numbered(5)))
+
+
+async def test_an_edited_input_buys_only_its_new_rows(desk):
+    await desk.leave_running(["a", "same", "b", "same", "gone"])
+    desk.let_end()
+    edited = ["new", "b", "same", {"prompt": "a", "note": 1}, "same", "same"]
+    await desk.run(edited)
+    assert desk.sizes == [5, 2]
+    assert desk.answers == echoes(["new", "b", "same", "a", "same", "same"])
+    assert desk.rows[3]["metadata"]["input"] == {"note": 1}
+    await desk.run([*edited, "gone"])
+    assert desk.sizes == [5, 2]
+    assert len({row["metadata"]["request_id"] for row in desk.rows}) == 7
+
+
+async def test_other_metadata_makes_another_row_if_a_hook_can_read_it(desk):
+    class Hooks:
+        def before_run(self, context):
+            context.state["n"] = context.metadata["n"]
+
+    pipeline = desk.pipeline(hooks=Hooks())
+    await desk.leave_running([{"prompt": "a", "n": 1}, {"prompt": "a", "n": 2}], pipeline)
+    desk.let_end()
+    await desk.run([{"prompt": "a", "n": 3}, {"prompt": "a", "n": 1}], pipeline)
+    assert desk.sizes == [2, 1]
+
+
+async def test_a_batch_that_no_row_needs_any_more_is_reported_and_not_waited_for(desk, caplog):
+    await desk.run(["a"])
+    await desk.leave_running(["a", "b"])
+    caplog.clear()
+    await desk.run(["a"], allow_changes=True)
+    assert [record.levelno for record in caplog.records if "left 1 batch" in record.message] == [logging.WARNING]
+
+
+async def test_while_batches_are_out_a_run_that_would_abandon_them_is_refused(desk):
+    await desk.leave_running(numbered(3))
+    other = desk.pipeline(system="Other.")
+    for pipeline, options in [
+        (None, {"batch_api": False}),
+        (None, {"batch_api": False, "overwrite": True}),
+        (other, {}),
+        (other, {"overwrite": True}),
+        (other, {"allow_changes": True}),
+        (desk.pipeline(desk.model(api="responses")), {}),
+    ]:
+        with pytest.raises(ConflictError, match="1 batch of 3 requests at the provider"):
+            await desk.run(None, pipeline, **options)
+    assert (desk.sizes, desk.mock.stats.requests) == ([3], 0)
+
+
+@pytest.mark.parametrize("batch_api", [True, False])
+async def test_cancelling_keeps_what_was_finished(either, batch_api):
+    prompts = [{"prompt": [f"p{i}", f"q{i}"]} for i in range(4)]
+    await either.leave_running(prompts)
+    assert await either.cancel() == [Cancelled(either.mock.batches[0].id, 4, 2)]
+    assert await either.cancel() == []
+    either.let_end()
+    result = await either.run(batch_api=batch_api)
+    assert set(either.requested.values()) == {1}
+    assert either.answers == echoes(f"q{i}" for i in range(4))
+    assert result.usage.total_tokens == either.tokens
+    assert result.usage.cost_usd == sum(row["metadata"]["usage"]["cost_usd"] for row in either.rows)
+
+
+async def test_replies_for_old_settings_are_given_up_only_when_told(desk):
+    await desk.leave_running(numbered(4))
+    await desk.cancel()
+    other = desk.pipeline(system="Other.")
+    with pytest.raises(ConflictError, match="2 unfinished rows hold replies"):
+        await desk.run(None, other)
+    desk.let_end()
+    await desk.run(None, other, allow_changes=True)
+    assert desk.sizes == [4, 4]
+
+
+async def test_a_budget_counts_a_batch_once_however_often_the_job_stops(desk):
+    pipeline = desk.pipeline(max_tokens=10)
+    await desk.leave_running(numbered(4), pipeline, budget=100)
+    reserved = desk.spend.reserved
+    await desk.leave_running(None, pipeline, budget=100)
+    assert desk.spend.reserved + desk.spend.charged == reserved > 0
+    desk.let_end()
+    await desk.run(None, pipeline, budget=100)
+    assert (desk.spend.charged, desk.spend.reserved) == (desk.tokens / 2, 0)
+
+
+async def test_cancel_refuses_what_is_not_there(desk):
+    with pytest.raises(ConfigError, match="no journal"):
+        await desk.cancel()
+    await desk.run(["a"])
+    with pytest.raises(ConfigError, match="no batch named batch_9"):
+        await desk.cancel(forget="batch_9")
+
+
+@pytest.mark.full
+async def test_ctrl_c_leaves_the_batches_running_and_the_command_cancels_them(desk):
+    desk.write(numbered(4))
+    desk.mock.configure(batch_delay=NEVER)
+    process = await start(command(desk))
+    await until(lambda: desk.sizes)
+    process.send_signal(signal.SIGINT)
+    _, said = await process.communicate()
+    assert process.returncode == 130
+    assert "left 1 batch of 4 requests at the provider" in said.decode()
+    code, _, said = await cli(["cancel", str(desk.out), "--base-url", desk.mock.url])
+    assert (code, desk.mock.batches[0].ending) == (0, "cancelled")
+    assert "batch_2: 2 of 4 requests were answered" in said
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("api", ["chat", "messages"])
+async def test_a_kill_at_any_step_buys_nothing_twice(tmp_path, monkeypatch, api):
+    monkeypatch.setattr(outstanding, "_APPEAR_SECONDS", 0)
+    for step in count():
+        (tmp_path / str(step)).mkdir()
+        async with MockProvider(log=True) as mock:
+            desk = BatchDesk(tmp_path / str(step), mock, api)
+            desk.write([{"prompt": ["same", "again"]}, {"prompt": ["same", "again"]}, "other"])
+            code, _, _ = await cli(
+                command(desk, "--max-tokens", "20", "--budget", "999"), DIE_AT_STEP.format(step=step)
+            )
+            pipeline, forgotten = desk.pipeline(max_tokens=20), []
+            try:
+                await desk.run(None, pipeline, budget=999)
+            except LostBatchError as lost:
+                assert all(batch.ending for batch in mock.batches)
+                forgotten = await desk.cancel(forget=name_in(lost))
+                await desk.run(None, pipeline, budget=999)
+        assert desk.requested == {"same": 2, "again": 2, "other": 1}
+        assert desk.answers == echoes(["again", "again", "other"])
+        assert len({row["metadata"]["request_id"] for row in desk.rows}) == 3
+        assert desk.spend.usage.cost_usd == desk.tokens / 2
+        assert forgotten or (desk.spend.charged, desk.spend.reserved) == (desk.tokens / 2, 0)
+        if code != -signal.SIGKILL:
+            break
+    assert (code, step > 20) == (0, True)

@@ -1,0 +1,173 @@
+"""A job in batches makes what a direct one makes."""
+
+import asyncio
+
+import pytest
+
+from streamflow import as_pipeline, preview_job, tool
+from streamflow.errors import ConfigError
+from streamflow.jobs.batches import backlog
+from streamflow.jobs.errors import RowsFailedError
+from streamflow.llm.errors import BudgetError
+from streamflow.llm.messages import UserMessage
+from streamflow.llm.model import Request
+from tests.batches.support import NEVER, echoes
+from tests.jobs.support import numbered, read, until
+
+VARYING = ("job_id", "run_id", "created_at", "duration_ms", "request_id")
+
+
+@tool
+async def look_up(word: str) -> str:
+    """Look a word up."""
+    return "found"
+
+
+def comparable(rows, share):
+    for row in rows:
+        assert all(row["metadata"].pop(name) is not None for name in VARYING)
+        row["metadata"]["usage"]["cost_usd"] /= share
+    return rows
+
+
+@pytest.mark.parametrize("api", ["chat", "messages", "responses"])
+async def test_records_and_errors_are_those_of_a_direct_job_at_half_the_price(desk, api):
+    desk.api = api
+    desk.mock.configure(fail_prompts=["bad"], fail_status=400)
+    prompts = ["a", {"prompt": ["b", "and then"], "topic": "x"}, "bad", {"prompt": 7}, "a"]
+    made = {}
+    for batch_api in (False, True):
+        pipeline = desk.pipeline(system="Be brief.", tools=[look_up], stream=True)
+        result = await desk.run(prompts, pipeline, batch_api=batch_api, overwrite=True, on_failure="skip", samples=2)
+        share = 0.5 if batch_api else 1
+        errors = [(error["index"], error["code"]) for error in read(desk.errors)]
+        made[batch_api] = comparable(desk.rows, share), errors, result.usage.cost_usd / share
+    assert made[True] == made[False]
+    assert len(made[True][0]) == 6
+    assert desk.sizes == [8, 6, 2, 2]
+
+
+async def test_a_schema_repair_goes_in_a_later_batch(either):
+    either.mock.respond = lambda request: '{"n": 1}' if len(request.messages) > 2 else "no JSON"
+    schema = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
+    await either.run(["a", "b"], either.pipeline(output_schema=schema))
+    assert [(row["metadata"]["output"], row["metadata"]["repairs"]) for row in either.rows] == [({"n": 1}, 1)] * 2
+    assert either.sizes == [2, 2]
+
+
+async def test_batches_are_split_by_count(either, limit):
+    limit(most_requests=300)
+    await either.run(numbered(700))
+    assert either.sizes == [300, 300, 100]
+    assert either.answers == echoes(numbered(700))
+
+
+async def test_batches_are_split_by_size_and_a_request_that_fits_none_fails(either, limit):
+    limit(most_bytes=3000)
+    with pytest.raises(RowsFailedError):
+        await either.run([*(letter * 1000 for letter in "abcde"), "f" * 3000])
+    assert either.sizes == [2, 2, 1]
+    assert [error["code"] for error in read(either.errors)] == ["request_too_large"]
+
+
+async def test_only_so_many_rows_are_under_way(desk, monkeypatch):
+    monkeypatch.setattr(backlog, "MOST_ROWS", 200)
+    monkeypatch.setattr(backlog, "_LINGER_SECONDS", 0.02)
+    await desk.run(numbered(1000))
+    assert max(desk.sizes) < 200 + backlog.CHUNK
+    assert desk.answers == echoes(numbered(1000))
+
+
+async def test_hooks_run_once_keep_their_state_and_call_the_model_directly(desk):
+    direct = []
+
+    class Hooks:
+        async def before_run(self, context):
+            reply = await context.model.complete(Request([UserMessage("direct")]))
+            context.state["heard"] = [reply.text]
+            direct.append(reply.usage.total_tokens)
+            context.metadata["seen"] = context.run_id
+
+        def prepare_step(self, context, request):
+            context.state["heard"].append("step")
+
+        def after_run(self, context, record):
+            record.metadata["heard"] = context.state["heard"]
+            assert context.metadata == {"seen": context.run_id}
+
+    await desk.run([{"prompt": ["a", "b"]}], desk.pipeline(hooks=Hooks()), events=desk.folder / "events")
+    (row,) = desk.rows
+    assert row["metadata"]["heard"] == ["You said: direct", "step", "step"]
+    assert (desk.mock.stats.answered, desk.mock.stats.batched) == (3, 2)
+    assert row["metadata"]["usage"]["cost_usd"] == direct[0] + (desk.tokens - direct[0]) / 2
+    assert [event["seq"] for event in read(desk.folder / "events")] == list(range(1, 9))
+
+
+async def test_tools_described_in_text_work_too(desk):
+    desk.mock.respond = lambda r: "Done." if len(r.messages) > 2 else '{"name": "look_up", "arguments": {"word": "a"}}'
+    await desk.run(["a"], desk.pipeline(desk.model(text_tools=True), tools=[look_up]))
+    assert [message["content"] for message in desk.rows[0]["messages"]] == ["a", None, "found", "Done."]
+
+
+async def test_a_target_buys_only_what_the_validators_leave_wanting(desk):
+    result = await desk.run(numbered(50), target=5, validators=[lambda record: record.answer[-1] not in "13"])
+    assert desk.answers == echoes(["p0", "p2", "p4", "p5", "p6"])
+    assert (result.rejected, sum(desk.sizes)) == (2, 7)
+
+
+async def test_a_budget_holds_and_a_larger_one_goes_on(either):
+    pipeline = either.pipeline(max_tokens=10)
+    with pytest.raises(BudgetError):
+        await either.run(numbered(40), pipeline, budget=50)
+    assert 0 < either.spend.charged == either.tokens / 2 <= 50
+    assert either.spend.reserved == 0
+    await either.run(None, pipeline, budget=5000)
+    assert either.requested == dict.fromkeys(numbered(40), 1)
+
+
+async def test_progress_shows_each_batch(desk, limit):
+    limit(most_requests=2)
+    desk.mock.configure(batch_delay=NEVER)
+    seen = []
+    job = asyncio.create_task(desk.run(numbered(3), on_progress=seen.append))
+    wanted = [("batch_2", "in_progress", 2), ("batch_4", "in_progress", 1)]
+    await until(lambda: seen and [(b.name, b.state, b.requests) for b in seen[-1].batches] == wanted)
+    await until(lambda: seen[-1].pace == "the batch service")
+    desk.let_end()
+    await job
+    assert seen[-1].batches == ()
+
+
+async def test_a_dry_run_estimates_half_the_cost(desk):
+    direct, batched = [await preview_job(["a"], desk.out, desk.pipeline(), batch_api=on) for on in (False, True)]
+    assert batched.cost_usd == direct.cost_usd / 2 > 0
+
+
+async def test_what_cannot_run_in_batches_is_refused_before_any_request(desk):
+    async def own(context):
+        raise AssertionError
+
+    class Unsaveable:
+        def before_run(self, context):
+            context.state["seen"] = {1}
+
+    cases = [
+        ("code of its own", as_pipeline("own", desk.model())(own), {}),
+        ("workspace", None, {"environment": "filesystem"}),
+        ("no batch service", desk.pipeline("mock:demo"), {}),
+        ("one base URL", desk.pipeline(desk.model(base_url=[desk.mock.url] * 2)), {}),
+        ("needs the price", desk.pipeline(desk.model(price=None)), {"budget": 1}),
+        ("--max-tokens", None, {"budget": 1}),
+        ("only JSON values", desk.pipeline(hooks=Unsaveable()), {}),
+    ]
+    for message, pipeline, options in cases:
+        with pytest.raises(ConfigError, match=message):
+            await desk.run(["a"], pipeline, **options)
+    assert not desk.mock.batches
+
+
+async def test_no_credential_reaches_the_journal(desk):
+    pipeline = desk.pipeline(desk.model(api_key="sk-the-key-itself"), parameters={"api_key": "sk-in-a-parameter"})
+    desk.mock.configure(require_key="sk-the-key-itself")
+    await desk.leave_running(["a"], pipeline)
+    assert not any(b"sk-" in path.read_bytes() for path in desk.folder.iterdir())
