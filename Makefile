@@ -26,7 +26,7 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.dev
-	for name in $(BENCH); do $(BIN)/python -m benchmarks.$$name || exit; done
+	status=0; for name in $(BENCH); do $(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
 
 docs: $(VENV)/.test
 	$(BIN)/python -m tests.docs.reference

@@ -11,9 +11,11 @@ if TYPE_CHECKING:
     from streamflow.chat.session import ChatSession
     from streamflow.errors import AbortedError, ConfigError, ConflictError, StreamflowError
     from streamflow.flow import CancelToken, Flow
+    from streamflow.jobs.environments import Environment, Lease
     from streamflow.jobs.errors import IncompleteError, RowsFailedError
     from streamflow.jobs.inputs import read_prompts
     from streamflow.jobs.opening import open_job
+    from streamflow.jobs.pi import PiTracePipeline
     from streamflow.jobs.pipeline import ChatPipeline, Pipeline, as_pipeline
     from streamflow.jobs.preview import preview_job
     from streamflow.jobs.progress import JobResult, Progress
@@ -41,13 +43,16 @@ __all__ = [
     "ChatSession",
     "ConfigError",
     "ConflictError",
+    "Environment",
     "Explainer",
     "Flow",
     "IncompleteError",
     "InputError",
     "JobResult",
+    "Lease",
     "Model",
     "Outcome",
+    "PiTracePipeline",
     "Pipeline",
     "Progress",
     "Prompt",
@@ -86,9 +91,11 @@ _NAMES_BY_MODULE = {
     "chat.session": "ChatSession",
     "errors": "AbortedError ConfigError ConflictError StreamflowError",
     "flow": "CancelToken Flow",
+    "jobs.environments": "Environment Lease",
     "jobs.errors": "IncompleteError RowsFailedError",
     "jobs.inputs": "read_prompts",
     "jobs.opening": "open_job",
+    "jobs.pi": "PiTracePipeline",
     "jobs.pipeline": "ChatPipeline Pipeline as_pipeline",
     "jobs.preview": "preview_job",
     "jobs.progress": "JobResult Progress",
