@@ -34,6 +34,7 @@ class Response:
         content = self._content
         if content.is_eof() and "Content-Encoding" not in self.headers:
             return content.read_nowait()
+        self._tap.awaited = content
         declared = self.headers.get("Content-Length", "")
         return await read_body(content, int(declared) if declared.isdecimal() else None)
 
@@ -41,11 +42,16 @@ class Response:
         return self._tap.stream(self._content, take)
 
     def release(self) -> None:
-        """Keep the connection for another request if the whole reply was read, and otherwise close it."""
-        if self._content.at_eof():
+        """Keep the connection for another request if this one was all sent and all read, and otherwise close it."""
+        if self._content.at_eof() and (self.status < 300 or not self._is_sending()):
             self._connection.release()
         else:
             _drop(self._connection)
+
+    def _is_sending(self) -> bool:
+        """A server may refuse a request by its head, and never read the rest."""
+        socket = self._connection.transport
+        return socket is not None and socket.get_write_buffer_size() > 0
 
 
 class Route:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from time import perf_counter
 
 from aiohttp import StreamReader
+from aiohttp.client_proto import ResponseHandler
 
 Take = Callable[[bytes, float], None]
 
@@ -32,14 +33,17 @@ class Tap(asyncio.BufferedProtocol):
     Nearly every read of a stream is whole HTTP chunks, and passing them through aiohttp costs more than decoding them.
     Once aiohttp has made of such a read just what the chunks hold, it is known to be between chunks of a body that is
     not compressed. It is then left there, until a read of any other kind, such as the last.
+
+    `awaited` is the latest body that anyone has waited for.
     """
 
-    __slots__ = ("_at", "_between_chunks", "_buffer", "_protocol", "_reader")
+    __slots__ = ("_at", "_between_chunks", "_buffer", "_protocol", "_reader", "awaited")
 
-    def __init__(self, protocol: asyncio.Protocol) -> None:
+    def __init__(self, protocol: ResponseHandler) -> None:
         self._protocol = protocol
         self._buffer = _inbox.buffer
         self._at = 0.0
+        self.awaited: StreamReader | None = None
         self._reader: tuple[StreamReader, Take] | None = None
         self._between_chunks = False
 
@@ -47,7 +51,7 @@ class Tap(asyncio.BufferedProtocol):
         """Give `take` each piece of a body, with the time at which it came. What `take` raises is raised here."""
         _hand_over(content, take, self._at)
         if not (content.is_eof() or content.exception()):
-            self._reader, self._between_chunks = (content, take), False
+            self.awaited, self._reader, self._between_chunks = content, (content, take), False
             try:
                 await content.wait_eof()
             finally:
@@ -77,10 +81,13 @@ class Tap(asyncio.BufferedProtocol):
             self._between_chunks = False
             content.set_exception(error)
 
-    def eof_received(self) -> bool | None:
-        return self._protocol.eof_received()
+    def eof_received(self) -> None:
+        self._protocol.eof_received()
 
     def connection_lost(self, exc: Exception | None) -> None:
+        # aiohttp hangs up on a body whose framing is wrong, and does not tell its reader.
+        if (error := self._protocol.exception()) and self.awaited is not None and not self.awaited.is_eof():
+            self.awaited.set_exception(error)
         self._protocol.connection_lost(exc)
 
     def pause_writing(self) -> None:

@@ -6,9 +6,9 @@ import aiohttp
 from aiohttp.http import HttpProcessingError
 from yarl import URL
 
-from streamflow.errors import ConfigError, Disposition
+from streamflow.errors import ConfigError, Disposition, register_secret
 from streamflow.llm.errors import ProviderError
-from streamflow.wire.errors import MAX_REPLY_BYTES, too_large
+from streamflow.wire.errors import MAX_REPLY_BYTES, refused, too_large
 
 BROKEN = (aiohttp.ClientError, HttpProcessingError)
 """What a request raises when its connection fails."""
@@ -51,6 +51,8 @@ async def read_body(content: aiohttp.StreamReader, declared: int | None) -> byte
 
 def translate(error: Exception, url: str, label: str) -> ProviderError:
     """The `ProviderError` for one of `BROKEN`. `label` is `url` without its secrets."""
+    if isinstance(error, aiohttp.ClientHttpProxyError) and error.status == 407:
+        return refused(error.status, error.message.encode(errors="replace"), None, {})
     disposition = Disposition.RETRY
     # The text of a ClientResponseError includes the URL with its query.
     cause = error.message if isinstance(error, aiohttp.ClientResponseError | HttpProcessingError) else str(error)
@@ -76,4 +78,6 @@ def proxy_for(url: URL) -> URL | None:
         proxy = f"http://{proxy}"
     if not proxy.startswith(("http://", "https://")):
         raise ConfigError(f"only HTTP proxies work: set {url.scheme.upper()}_PROXY to one, or add the host to NO_PROXY")
-    return URL(proxy)
+    found = URL(proxy)
+    register_secret(found.password or "")
+    return found

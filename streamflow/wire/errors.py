@@ -59,7 +59,8 @@ _RULES: tuple[tuple[range | tuple[int, ...], str, str, Disposition], ...] = (
     (_ANY, "^tool_use_failed$", "tool_use_failed", _RETRY),  # the model wrote a bad call, and may not next time
     ((200, 400, 403), _FILTERED, "content_filter", _FAIL),
     ((403,), "key limit exceeded", "quota", _STOP),
-    ((401, 403, 407), "", "auth", _STOP),
+    ((401, 403), "", "auth", _STOP),
+    ((407,), "", "proxy_auth", _STOP),
     ((400,), _BAD_KEY, "auth", _STOP),
     ((200, 400), _NO_MODEL, "model_not_found", _STOP),
     ((404,), "image input", "bad_request", _FAIL),
@@ -76,6 +77,7 @@ _KINDS = {kind.code: kind for kind in (ContextOverflowError, UnsupportedToolErro
 _ADVICE = {
     "redirect": "redirects are not followed, so give the final URL as the base URL",
     "auth": "check the key",
+    "proxy_auth": "check the proxy's user and password, in HTTPS_PROXY or HTTP_PROXY",
     "quota": "add credit or raise the limit",
     "model_not_found": "check the model's name and the base URL",
 }

@@ -2,13 +2,19 @@
 
 import asyncio
 import json
+import math
 from contextlib import asynccontextmanager, suppress
 from types import SimpleNamespace
 
+import pytest
+
+from streamflow.llm.errors import ProviderError
+from streamflow.llm.model import Request
 from streamflow.providers.factory import endpoints
 from streamflow.providers.options import ModelOptions
-from tests.wire.frames import completion
+from tests.wire.frames import ASK, completion
 
+STREAM = Request(ASK.messages, stream=True)
 STREAM_HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
 
 
@@ -30,9 +36,18 @@ def endpoint(model="m", **options):
     return only
 
 
+async def failure(model, request=ASK):
+    with pytest.raises(ProviderError) as caught:
+        await model.complete(request)
+    return caught.value
+
+
 @asynccontextmanager
-async def raw_server(answer=OK):
-    """`answer` is the bytes of every reply, or an async function of the request that may return some."""
+async def raw_server(answer=OK, tls=None, largest=math.inf):
+    """`answer` is the bytes of every reply, or an async function of the request that may return some.
+
+    A request over `largest` bytes gets a 413 at once, and nothing more is read from its connection.
+    """
     state, tasks = SimpleNamespace(requests=[], connections=0), []
 
     async def serve(reader, writer):
@@ -42,7 +57,10 @@ async def raw_server(answer=OK):
             while True:
                 first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
                 headers = {name.lower(): value for name, value in (line.split(": ", 1) for line in lines)}
-                body = await reader.readexactly(int(headers.get("content-length", 0)))
+                if (length := int(headers.get("content-length", 0))) > largest:
+                    writer.write(http({}, 413))
+                    await asyncio.Event().wait()
+                body = await reader.readexactly(length)
                 method, target, _ = first.split()
                 request = SimpleNamespace(method=method, target=target, headers=headers, body=body)
                 request.reader, request.writer = reader, writer
@@ -51,8 +69,8 @@ async def raw_server(answer=OK):
                     writer.write(reply)
         writer.transport.abort()
 
-    server = await asyncio.start_server(serve, "127.0.0.1", 0, backlog=2048)
-    state.origin = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+    server = await asyncio.start_server(serve, "127.0.0.1", 0, backlog=2048, ssl=tls)
+    state.origin = f"{'https' if tls else 'http'}://127.0.0.1:{server.sockets[0].getsockname()[1]}"
     state.url = f"{state.origin}/v1"
     try:
         yield state

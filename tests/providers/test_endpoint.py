@@ -9,17 +9,10 @@ from streamflow.llm.errors import ProviderError
 from streamflow.llm.messages import ToolMessage, UserMessage
 from streamflow.llm.model import Request, ToolSpec
 from streamflow.testing import MockProvider
-from tests.providers.raw_server import OK, STREAM_HEAD, chunked, endpoint, http, raw_server
+from tests.providers.raw_server import OK, STREAM, STREAM_HEAD, chunked, endpoint, failure, http, raw_server
 from tests.wire.frames import ASK, DONE, Heard, delta, sse
 
-STREAM = Request(ASK.messages, stream=True)
 ANSWER = chunked(sse(delta("stop", content="ok")) + DONE)
-
-
-async def failure(model, request=ASK):
-    with pytest.raises(ProviderError) as caught:
-        await model.complete(request)
-    return caught.value
 
 
 async def hang(request):
