@@ -37,7 +37,10 @@ class Row(Struct, frozen=True):
 
 
 class Outcome(Struct, frozen=True):
-    """How a row ended. A failure is a value: `error` says why, and `transcript` how far the row came."""
+    """How a row ended. A failure is a value: `error` says why, and `transcript` how far the row came.
+
+    `encoded` stands in for `record` when it came from another process and no stage but the last will see it.
+    """
 
     row: Row
     status: Literal["accepted", "rejected", "failed"]
@@ -45,6 +48,7 @@ class Outcome(Struct, frozen=True):
     error: BaseException | None = None
     usage: Usage | None = None
     transcript: tuple[Message, ...] = ()
+    encoded: bytes | None = None
 
     def rejected(self, reason: str) -> "Outcome":
         """This outcome, kept out of the dataset. It is no failure, and is not bought again."""

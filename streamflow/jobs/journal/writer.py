@@ -69,12 +69,14 @@ class Journal:
 
     def keep(self, outcome: Outcome) -> Outcome:
         """Save a new answer that still awaits its verdict. Returns the outcome, failed if it cannot be saved."""
-        if outcome.record is None or outcome.row.state is not None:
+        if outcome.row.state is not None:
             return outcome
         try:
-            body = encode_answer(outcome.record)
+            body = outcome.encoded if outcome.record is None else encode_answer(outcome.record)
         except UNENCODABLE as error:
             return unwritable(outcome, error)
+        if body is None:
+            return outcome
         answer = self._append(body)
         self.pending[outcome.row.index] = Saved(Status.ANSWERED, answer, body)
         self._place(outcome, Status.ANSWERED, answer, None, None)
@@ -88,7 +90,7 @@ class Journal:
             raise JobStoppedError(f"row {outcome.row.index} reached the output twice, or was never scheduled") from None
         answer, body = (saved.answer, saved.body) if saved else (None, None)
         try:
-            final = None if outcome.record is None else encode_answer(outcome.record)
+            final = outcome.encoded if outcome.record is None else encode_answer(outcome.record)
         except UNENCODABLE as error:
             outcome, final = unwritable(outcome, error), None
         if outcome.status != "accepted":

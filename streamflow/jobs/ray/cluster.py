@@ -1,0 +1,74 @@
+"""This process's connection to Ray."""
+
+import asyncio
+import logging
+import os
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack
+from functools import cache
+from types import ModuleType
+from urllib.parse import urlsplit
+
+from streamflow.errors import ConfigError
+from streamflow.jobs.environments.process import finish
+from streamflow.llm.resource import Resource
+
+_CONNECT_SECONDS = 10
+# Ray reads these when it is imported. A variable that the user has set stands.
+_ALWAYS = {"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}  # or it would take SIGTERM for a crash
+_LOCAL = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # the second binds to loopback
+
+
+def import_ray(address: str) -> ModuleType:
+    """It blocks."""
+    for name, value in (_ALWAYS | _LOCAL if address == "local" else _ALWAYS).items():
+        os.environ.setdefault(name, value)
+    import ray
+
+    return ray
+
+
+class Cluster(Resource):
+    """Connects to Ray, or for "local" starts it. If the program has called `ray.init`, that is used and left open."""
+
+    def __init__(self, address: str) -> None:
+        self._address = address
+        self.cpus = 0
+
+    async def open(self, stack: AsyncExitStack) -> None:
+        # Not the main thread, where Ray would set signal handlers; and a lasting one, since a local Ray ends with it.
+        thread, loop = ThreadPoolExecutor(1, "streamflow-ray"), asyncio.get_running_loop()
+        stack.callback(thread.shutdown, wait=False)
+        ray = await loop.run_in_executor(thread, import_ray, self._address)
+        if not ray.is_initialized():
+            await self._check_reachable()
+            stack.push_async_callback(lambda: finish(loop.run_in_executor(thread, ray.shutdown)))
+            await loop.run_in_executor(thread, self._connect, ray)
+        self.cpus = int((await loop.run_in_executor(thread, ray.cluster_resources)).get("CPU", 0))
+
+    async def _check_reachable(self) -> None:
+        """Ray itself would go on trying for minutes."""
+        if self._address in ("local", "auto"):
+            return
+        try:
+            parts = urlsplit(self._address if "://" in self._address else f"//{self._address}")
+            if not (parts.hostname and parts.port):
+                raise ValueError
+            (await asyncio.to_thread(socket.create_connection, (parts.hostname, parts.port), _CONNECT_SECONDS)).close()
+        except ValueError:
+            raise ConfigError(f"--ray takes local, auto or the head's HOST:PORT, not {self._address!r}") from None
+        except OSError as error:
+            raise ConfigError(f"no Ray cluster answers at {self._address}: {error.strerror or error}") from None
+
+    def _connect(self, ray: ModuleType) -> None:
+        local = {"include_dashboard": False} if self._address == "local" else {}
+        try:
+            # Workers' output is not echoed, since stdout may be the dataset.
+            ray.init(self._address, log_to_driver=False, logging_level=logging.ERROR, **local)
+        except Exception as error:
+            raise ConfigError(f"Ray could not be used at {self._address}: {error}") from None
+
+
+cluster_at = cache(Cluster)
+"""Jobs that run at once share the connection, as a process can have only one."""

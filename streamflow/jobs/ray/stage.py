@@ -1,0 +1,36 @@
+"""The generate stage, with its rows run on Ray."""
+
+import asyncio
+from collections.abc import AsyncIterable, AsyncIterator, Callable
+from contextlib import aclosing
+from importlib.util import find_spec
+
+from streamflow.errors import MissingExtraError
+from streamflow.jobs.job import Job
+from streamflow.jobs.pipeline import Pipeline
+from streamflow.jobs.ray.cluster import import_ray
+from streamflow.jobs.rows import Outcome, Row
+from streamflow.jobs.stages.generate import check_pipeline
+
+
+def generate_on_ray(pipeline: Pipeline, job: Job) -> Callable[[AsyncIterable[Row]], AsyncIterator[Outcome]]:
+    """Like `generate`, on the cluster and workers of the job's options. Each worker opens its own copy of the pipeline.
+
+    A lost worker's rows run again on another. However the stage ends, its workers are closed and their last answers
+    journalled first.
+    """
+    check_pipeline(pipeline, job)
+    if find_spec("ray") is None:
+        raise MissingExtraError("--ray", "ray")
+
+    async def stage(rows: AsyncIterable[Row]) -> AsyncIterator[Outcome]:
+        await asyncio.to_thread(import_ray, job.options.ray or "local")
+        from streamflow.jobs.ray.driver import Driver
+        from streamflow.jobs.ray.parcel import pack
+
+        parcel, models = await asyncio.to_thread(pack, pipeline, job.environment)
+        async with aclosing(Driver(job, parcel, models).outcomes(rows)) as outcomes:
+            async for outcome in outcomes:
+                yield outcome
+
+    return stage
