@@ -16,8 +16,8 @@ TTFT_MS, TPOT_MS, INPUT_TOKENS, OUTPUT_TOKENS = 100, 10, 128, 128
 PACED = {"latency": TTFT_MS / 1000, "token_rate": 1000 / TPOT_MS, "answer_tokens": OUTPUT_TOKENS}
 AIPERF = "aiperf==0.13.0"
 TOKENIZER_MODEL, TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct", ROOT / ".tools" / "tokenizer"
-OUR_STEPS = (256, 384, 512, 640, 768, 896, 1024, 1280, 1536, 2048)
-PEER_STEPS = (16, 32, 48, 64, 96, 128, 192, 256)
+OUR_STEPS = (256, 384, 512, 576, 640, 768, 1024, 1536, 2048)
+PEER_STEPS = (32, 64, 96, 128, 192, 256)
 
 
 class Reading(NamedTuple):
