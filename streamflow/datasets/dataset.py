@@ -1,6 +1,7 @@
 """A job's rows, from its files once it has finished and from its journal until then."""
 
 import asyncio
+import sqlite3
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
@@ -31,6 +32,8 @@ class Dataset:
 
     def __init__(self, path: Path, journal: StrPath | None, stack: ExitStack, token: CancelToken) -> None:
         self.path = path
+        if only_journal := _is_journal(path):
+            journal = path
         self.files = JobFiles(
             path.absolute(), Path(journal or beside(path, ".journal")).absolute(), beside(path, ".errors")
         )
@@ -44,7 +47,7 @@ class Dataset:
         self.state: State = "finished"
         if self.journal and not (self.job and self.job.finished):
             self.state = "running" if _is_held(self.files.locks[-1]) else "stopped"
-        whole = self.state == "finished" and path.is_file()
+        whole = self.state == "finished" and path.is_file() and not only_journal
         self._file = stack.enter_context(path.open("rb", buffering=2**18)) if whole else None
         self._stack = stack
 
@@ -67,7 +70,9 @@ class Dataset:
         files = self.files
         kept = [self.path, files.journal, files.errors, files.partial, self.job and self.job.source]
         kept += [beside(files.journal, suffix) for suffix in ("-wal", "-shm")]
-        if any(same_file(path, Path(own)) for own in kept if own) or beside(path, ".journal").exists():
+        owner = path.with_suffix("") if path.suffix in (".errors", ".partial") else path
+        of_any_job = _is_journal(path) or beside(owner, ".journal").exists()
+        if of_any_job or any(same_file(path, Path(own)) for own in kept if own):
             raise ConflictError(f"{path} is one of a job's own files; choose another name")
         if not path.resolve().parent.is_dir():
             raise ConfigError(f"there is no folder {path.parent}")
@@ -91,6 +96,8 @@ class Dataset:
 async def with_dataset(path: StrPath, journal: StrPath | None, work: Callable[[Dataset], T]) -> T:
     """Open a dataset, named by its file or its journal, and do `work` in a thread. Cancelling ends that first."""
     token, output = CancelToken(), Path(path)
+    if output.suffix == ".errors":
+        raise DatasetError(f"{output} holds a job's failed and rejected rows; name {output.with_suffix('')} instead")
     if journal is None and output.suffix in (".journal", ".partial"):
         journal, output = output.with_suffix(".journal"), output.with_suffix("")
 
@@ -104,6 +111,17 @@ async def with_dataset(path: StrPath, journal: StrPath | None, work: Callable[[D
     finally:
         token.cancel()
         await asyncio.gather(thread, return_exceptions=True)
+
+
+def _is_journal(path: Path) -> bool:
+    """Whether SQLite finds a journal at `path`. Closing the file ourselves would drop a running job's locks on it."""
+    if not path.is_file():
+        return False
+    try:
+        with read_journal(path):
+            return True
+    except (ConflictError, sqlite3.Error):
+        return False
 
 
 def _is_held(lock: Path) -> bool:

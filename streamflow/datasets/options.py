@@ -1,5 +1,6 @@
 """The options of `export` and `inspect`."""
 
+from pathlib import PurePath
 from typing import Annotated, Literal
 
 from streamflow.errors import ConfigError
@@ -8,6 +9,7 @@ from streamflow.options import Natural, Options, about
 Format = Literal["trl", "openai", "sharegpt", "parquet"]
 Thinking = Literal["field", "inline", "drop"]
 
+_TELLING_SUFFIXES = {".jsonl", ".json", ".parquet", ".csv", ".tsv", ".gz", ".zst", ".zip"}
 _JOURNAL = about("The job's journal, if it is not beside the dataset.", path=True)
 _USUAL_THINKING: dict[Format, Thinking] = {"trl": "field", "openai": "drop", "sharegpt": "inline", "parquet": "field"}
 
@@ -26,6 +28,10 @@ class ExportOptions(Options, frozen=True, kw_only=True):
             raise ConfigError(f"the {self.format} format has no field for reasoning; use --thinking inline or drop")
         if self.output == "-":
             raise ConfigError("an export is written whole or not at all, so -o must name a file")
+        suffix = PurePath(self.output).suffix.lower()
+        fitting = (".parquet",) if self.format == "parquet" else (".jsonl", ".json")
+        if suffix in _TELLING_SUFFIXES and suffix not in fitting:
+            raise ConfigError(f"loaders go by a file's name, so that of a {self.format} file must end in {fitting[0]}")
 
     @property
     def reasoning(self) -> Thinking:

@@ -106,3 +106,17 @@ def test_the_command_says_what_it_left_out(tmp_path, capsys):
     said = capsys.readouterr().err
     assert all(words in said for words in ("Wrote 1 row to", "Left out: reasoning", "at least 10"))
     assert run(["export", str(tmp_path / "absent"), "--format", "trl", "-o", str(tmp_path / "out")]) == 2
+
+
+@pytest.mark.parametrize("name", ["other.jsonl", "other.jsonl.journal", "other.jsonl.errors", "kept.db"])
+async def test_nor_are_another_job_s(tmp_path, name):
+    await job(tmp_path / "other.jsonl", ["a", "dull"])
+    await job(tmp_path / "third.jsonl", ["a"], journal=tmp_path / "kept.db")
+    with pytest.raises(ConflictError):
+        await export_dataset(write(tmp_path / "in.jsonl", [PLAIN]), tmp_path / name, format="trl")
+
+
+@pytest.mark.parametrize(("kind", "name"), [("trl", "t.parquet"), ("openai", "t.jsonl.gz"), ("parquet", "t.JSONL")])
+async def test_a_name_that_would_mislead_a_loader_is_refused(tmp_path, kind, name):
+    with pytest.raises(ConfigError, match="must end in"):
+        await export_dataset(write(tmp_path / "in.jsonl", [PLAIN]), tmp_path / name, format=kind)
