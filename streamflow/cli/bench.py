@@ -12,9 +12,8 @@ from streamflow.bench.run import run_bench
 from streamflow.cli import exits
 from streamflow.cli.command import command
 from streamflow.cli.display import money
-from streamflow.cli.inspect import table
 from streamflow.cli.process import on_interrupt, prepare_for_load
-from streamflow.cli.terminal import printable, say
+from streamflow.cli.terminal import say, show, table
 from streamflow.datasets.page import number
 from streamflow.errors import AbortedError
 from streamflow.flow import CancelToken
@@ -48,7 +47,7 @@ async def bench(
     except AbortedError:
         say("streamflow: interrupted")
         return exits.INTERRUPTED
-    print(printable("\n".join(_lines(report))), flush=True)
+    show("\n".join(_lines(report)))
     if written := [path for path in asdict(output).values() if path]:
         say(f"Wrote {', '.join(written)}.")
     if report.stopped:

@@ -1,19 +1,17 @@
 """`streamflow inspect`."""
 
 import json
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from textwrap import indent
 from typing import Any
 
 import msgspec
 
 from streamflow.cli.command import command
-from streamflow.cli.terminal import printable, say
+from streamflow.cli.terminal import one_line, say, show, table
 from streamflow.datasets import inspect as report
 from streamflow.datasets.dataset import DatasetError
 from streamflow.datasets.options import InspectOptions
-from streamflow.datasets.page import number
 from streamflow.datasets.summary import Summary
 from streamflow.datasets.transcript import passages
 from streamflow.llm.messages import Message
@@ -40,8 +38,7 @@ async def inspect(dataset: str, /, *, options: InspectOptions) -> None:
         found = await report.read_row(dataset, options.row, journal=options.journal)
         lines = _row(found, options.row)
     # The standard library writes JSON in ASCII, which is safe on any terminal.
-    text = json.dumps(msgspec.to_builtins(found), indent=2) if options.json else printable("\n".join(lines))
-    print(text.encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
+    show(json.dumps(msgspec.to_builtins(found), indent=2) if options.json else "\n".join(lines))
     if options.html:
         say(f"Wrote {options.html}.")
 
@@ -54,25 +51,13 @@ def _summary(summary: Summary) -> Iterator[str]:
     yield from (f"{label:20}{figure:>{width}}" for label, figure in figures.items())
     yield ""
     for label, counts in report.tallies(summary).items():
-        yield f"{label:20}" + ", ".join(f"{_one_line(name)} ({count:,})" for name, count in counts.items())
+        yield f"{label:20}" + ", ".join(f"{one_line(name)} ({count:,})" for name, count in counts.items())
     yield from table(report.DISTRIBUTION_COLUMNS, report.distribution_rows(summary))
     # The reason goes last, where its length upsets no other column.
     columns, *reasons = [(*row[:3], row[4], row[3]) for row in (report.FAILURE_COLUMNS, *report.failure_rows(summary))]
     yield from table(columns, reasons[:_MOST_REASONS])
     if len(reasons) > _MOST_REASONS:
         yield f"and {len(reasons) - _MOST_REASONS} rarer reasons, which --json lists"
-
-
-def table(columns: Sequence[str | float], rows: Sequence[Sequence[str | float | None]]) -> Iterator[str]:
-    """A blank line and then aligned lines, with numbers to the right; nothing if there are no rows."""
-    if not rows:
-        return
-    texts = [[_one_line(cell) if isinstance(cell, str) else number(cell) for cell in row] for row in (columns, *rows)]
-    widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
-    aligns = [str.ljust if isinstance(cell, str) else str.rjust for cell in rows[0]]
-    yield ""
-    for row in texts:
-        yield "  ".join(align(text, width) for text, width, align in zip(row, widths, aligns, strict=True)).rstrip()
 
 
 def _row(row: dict[str, Any], index: int) -> Iterator[str]:
@@ -89,7 +74,3 @@ def _row(row: dict[str, Any], index: int) -> Iterator[str]:
             text = value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
             # Indented, so that no text can pass for a label.
             yield f"\n{label}\n{indent(text, '    ')}"
-
-
-def _one_line(text: str) -> str:
-    return " ".join(text.split())

@@ -1,8 +1,10 @@
 """Writing to a terminal, where text from prompts and models must stay text."""
 
 import logging
+import os
 import re
 import sys
+from collections.abc import Iterator, Sequence
 
 from streamflow.errors import mask
 
@@ -17,6 +19,33 @@ def printable(text: str) -> str:
 def say(text: str) -> None:
     """Write a line to stderr."""
     print(printable(text), file=sys.stderr, flush=True)
+
+
+def show(text: str) -> None:
+    """Write a result to stdout. Its reader may have gone, as `head` does."""
+    try:
+        print(printable(text).encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding), flush=True)
+    except BrokenPipeError:
+        # Python flushes stdout once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+def table(columns: Sequence[str | float], rows: Sequence[Sequence[str | float | None]]) -> Iterator[str]:
+    """A blank line and then aligned lines, with numbers to the right; nothing if there are no rows."""
+    from streamflow.datasets.page import number
+
+    if not rows:
+        return
+    texts = [[one_line(cell) if isinstance(cell, str) else number(cell) for cell in row] for row in (columns, *rows)]
+    widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
+    aligns = [str.ljust if isinstance(cell, str) else str.rjust for cell in rows[0]]
+    yield ""
+    for row in texts:
+        yield "  ".join(align(text, width) for text, width, align in zip(row, widths, aligns, strict=True)).rstrip()
 
 
 class _Stderr(logging.Handler):

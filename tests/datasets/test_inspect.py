@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 
@@ -61,3 +64,24 @@ def test_the_command_keeps_text_as_text(tmp_path, capsys):
     assert r"\x1b[31mred" in shown("--row", "9")
     assert json.loads(shown("--row", "9", "--json")) == coloured
     assert json.loads(shown("--json"))["accepted"] == 2
+
+
+async def test_a_journal_of_any_name_stands_for_its_job(tmp_path):
+    await job(tmp_path / "d.jsonl", ["a", "dull"], journal=tmp_path / "kept.db")
+    summary = await inspect_dataset(tmp_path / "kept.db")
+    assert (summary.state, summary.accepted, summary.rejected) == ("finished", 1, 1)
+
+
+async def test_rejected_rows_are_not_taken_for_a_dataset(tmp_path):
+    await job(tmp_path / "d.jsonl", ["a", "dull"])
+    with pytest.raises(DatasetError, match="failed and rejected rows"):
+        await inspect_dataset(tmp_path / "d.jsonl.errors")
+
+
+def test_the_command_ends_quietly_when_its_reader_has_gone(tmp_path):
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-c", "from streamflow.cli.app import main; main()", "inspect"]
+    with os.fdopen(writing, "wb") as pipe:
+        done = subprocess.run([*command, write(tmp_path / "d", [WITH_TOOLS])], stdout=pipe, stderr=subprocess.PIPE)
+    assert (done.returncode, done.stderr) == (0, b"")
