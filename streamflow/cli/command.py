@@ -34,12 +34,14 @@ class Flag:
         self._kinds = _alternatives(field.type)
         self._mapping = next((kind for kind in self._kinds if isinstance(kind, types.DictType)), None)
         self._sequence = next((kind for kind in self._kinds if isinstance(kind, types.VarTupleType)), None)
+        self.repeats = bool(self._mapping or self._sequence)
+        self.is_switch = isinstance(self._kinds[0], types.BoolType)
 
     def parameter(self, group: Group) -> inspect.Parameter:
         """What cyclopts needs to know. It hands over plain text, which `value` reads."""
         kinds = [kind for kind in self._kinds if not isinstance(kind, types.NoneType)]
-        hint: Any = list[str] if self._mapping or self._sequence else str
-        if isinstance(kinds[0], types.BoolType):
+        hint: Any = list[str] if self.repeats else str
+        if self.is_switch:
             hint = bool
         elif len(kinds) == 1 and isinstance(kinds[0], types.LiteralType):
             hint = Literal[kinds[0].values]
@@ -50,7 +52,7 @@ class Flag:
             help=self.help + (" Required." if self.required else ""),
             group=group,
             metavar=self._metavar() if hint is not bool else None,
-            negative=None if self.default is True else (),
+            negative=None if self.is_switch else (),  # a config file may have turned it on
             negative_none=(),
             show_default=(lambda _: shown) if self.default and hint is not bool else False,
             allow_leading_hyphen=hint is str,
@@ -112,14 +114,16 @@ def command(function: Callable[..., Any]) -> Callable[..., Any]:
             from streamflow.cli.config import read_config
 
             values = read_config(config, flags.values())
+        places = {name: f"{config}: {flags[name].spellings[0].lstrip('-')}" for name in values}
         for name in flags.keys() & given.keys():
+            places[name] = flags[name].spellings[0]
             value = flags[name].value(given.pop(name))
             both_mappings = isinstance(value, dict) and isinstance(values.get(name), dict)
             values[name] = values[name] | value if both_mappings else value
         for flag in flags.values():
             if flag.required and flag.name not in values:
                 raise ConfigError(f"{flag.spellings[0]} is required")
-        return function(*args, **given, **{name: _take(struct, values, flags) for name, struct in structs.items()})
+        return function(*args, **given, **{name: _take(struct, values, places) for name, struct in structs.items()})
 
     parameters = [p for p in declared if p.name not in structs] + list(_parameters(groups))
     del run.__wrapped__  # or cyclopts would read the original signature
@@ -136,12 +140,12 @@ def _parameters(groups: dict[str, list[Flag]]) -> Iterator[inspect.Parameter]:
     yield inspect.Parameter("config", _KEYWORD, default=None, annotation=Annotated[Path | None, details])
 
 
-def _take(struct: type[Options], values: dict[str, Any], flags: dict[str, Flag]) -> Options:
+def _take(struct: type[Options], values: dict[str, Any], places: dict[str, str]) -> Options:
     try:
         return struct.take(values)
     except ConfigError as error:
         name, _, problem = str(error).partition(": ")
-        raise ConfigError(f"{flags[name].spellings[0]}: {problem}") if name in flags else error from None
+        raise ConfigError(f"{places[name]}: {problem}") if name in places else error from None
 
 
 def _is_options(annotation: object) -> bool:

@@ -1,37 +1,45 @@
 """Reads a `--config` file: the same options as the flags, under the same names."""
 
+import json
+import os
+import tomllib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import msgspec
-
+from streamflow.cli import yaml
 from streamflow.errors import MASK, ConfigError, hide_credentials
 from streamflow.options import refuse_unknown
 
 if TYPE_CHECKING:
     from streamflow.cli.command import Flag
 
-_DECODERS: dict[str, Callable[..., Any]] = {
-    ".toml": msgspec.toml.decode,
-    ".yaml": msgspec.yaml.decode,
-    ".yml": msgspec.yaml.decode,
-    ".json": msgspec.json.decode,
+_DECODERS: dict[str, Callable[[str], Any]] = {
+    ".toml": tomllib.loads,
+    ".yaml": yaml.decode,
+    ".yml": yaml.decode,
+    ".json": lambda text: json.loads(text, object_pairs_hook=_unique, parse_constant=_refuse),
 }
+_SWITCH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 def read_document(path: Path) -> dict[str, Any]:
-    """The mapping in a TOML, YAML or JSON file."""
+    """The mapping in a TOML, YAML or JSON file. A key that is given twice is refused."""
     if path.suffix.lower() not in _DECODERS:
         raise ConfigError(f"{path}: the name must end in .toml, .yaml or .json")
     try:
-        document: dict[str, Any] = _DECODERS[path.suffix.lower()](path.read_text("utf-8-sig"), type=dict[str, Any])
+        data = path.read_bytes()
+        document = _DECODERS[path.suffix.lower()](data.decode(json.detect_encoding(data)))
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise ConfigError(f"{path} is not UTF-8; save it as UTF-8") from None
-    except (msgspec.DecodeError, RecursionError) as error:
+    except yaml.YAMLError as error:
+        raise ConfigError(f"{path}:{error.line}: {error}") from None
+    except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path}: {error}") from None
+    if not isinstance(document, dict):
+        raise ConfigError(f"{path} must hold keys with their values")
     return document
 
 
@@ -39,23 +47,51 @@ def read_config(path: Path, flags: Iterable["Flag"]) -> dict[str, Any]:
     """The file's values by field name, with paths made relative to the file."""
     known = {_plain(key): flag for flag in flags for key in (flag.name, flag.spellings[0])}
     values = {}
-    for key, value in read_document(path).items():
+    for key, written in read_document(path).items():
         try:
             refuse_unknown([_plain(key)], known)
+            flag = known[_plain(key)]
+            if flag.name in values:
+                raise ConfigError(f"{key!r} is given twice")
+            value = _as_typed(flag, written)
         except ConfigError as error:
             raise ConfigError(f"{path}: {error}") from None
-        flag = known[_plain(key)]
         if flag.is_secret or repr(hide_credentials(value)).count(MASK) > repr(value).count(MASK):
             raise ConfigError(f"{path}: {key} holds a secret; name its variable with api_key_env, or pass it as a flag")
         values[flag.name] = _beside(path, value) if flag.is_path else value
     return values
 
 
-def _plain(key: str) -> str:
-    return key.lstrip("-").replace("-", "_")
+def _as_typed(flag: "Flag", value: Any) -> Any:
+    """Text means what it would after the flag."""
+    if flag.is_switch:
+        return _SWITCH.get(str(value).lower(), value)
+    if isinstance(value, str):
+        return flag.value([value] if flag.repeats else value)
+    texts = isinstance(value, list) and all(isinstance(each, str) for each in value)
+    return flag.value(value) if flag.repeats and texts else value
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    mapping: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise ValueError(f"{key!r} is given twice")
+        mapping[key] = value
+    return mapping
+
+
+def _refuse(constant: str) -> None:
+    raise ValueError(f"{constant} is no JSON number")
+
+
+def _plain(key: object) -> str:
+    return str(key).lstrip("-").replace("-", "_")
 
 
 def _beside(config: Path, value: Any) -> Any:
     if isinstance(value, list):
         return [_beside(config, item) for item in value]
-    return str(config.parent / Path(value).expanduser()) if isinstance(value, str) and value != "-" else value
+    if not isinstance(value, str) or value == "-":
+        return value
+    return str(config.parent / os.path.expanduser(value))  # noqa: PTH111 (pathlib's raises for an unknown user)
