@@ -8,6 +8,7 @@ from typing import Any
 from streamflow.errors import ConfigError
 from streamflow.llm.schema import MismatchError, PythonType, Schema, parse_json
 
+_ANNOTATIONS = {"$schema", "$id", "$comment", "title", "description", "default", "examples"}
 _CALL_MARKER = re.compile(r"<tool_call>|<\|python_tag\|>|\[TOOL_CALLS\]")
 _TAGGED_NAME = re.compile(r'"name"\s*:\s*"([\w-]+)"|<function=([\w-]+)>')
 
@@ -23,6 +24,11 @@ class OutputSchema:
             self._type.json_schema("output_schema") if self._type else shape, "output_schema", "answer"
         )
         self.json = self.schema.json
+        if self.schema.passes_anything and not self.json.keys() <= _ANNOTATIONS:
+            raise ConfigError(
+                f"output_schema constrains nothing, as its keys are only {', '.join(self.json)}; give a JSON Schema, "
+                'with no wrapper around it, such as {"type": "object", "properties": {...}}'
+            )
 
     def parse(self, text: str) -> Any:
         """The JSON value in `text`, as the model wrote it. Raises `MismatchError`."""

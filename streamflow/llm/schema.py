@@ -59,6 +59,10 @@ class Schema:
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_validators": {}}  # they are generated code
 
+    @property
+    def passes_anything(self) -> bool:
+        return self._rewrite.root is True
+
     def compile(self, choice: int | None = None) -> list[_Validator]:
         """The validator of the whole schema, or those of the branches of one anyOf or oneOf."""
         if choice not in self._validators:

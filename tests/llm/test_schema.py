@@ -6,6 +6,7 @@ import pydantic
 import pytest
 
 from streamflow.errors import ConfigError
+from streamflow.llm.answers import OutputSchema
 from streamflow.llm.failures import InvalidAnswerError, TruncatedError
 from streamflow.llm.messages import AssistantMessage
 from streamflow.llm.model import Reply
@@ -162,3 +163,9 @@ async def test_a_check_shares_the_repairs():
     assert "- the name must be Ada" in result.messages[2].content
     with pytest.raises(InvalidAnswerError, match="must be Ada"):
         await run(["?", '{"name": "Bob"}'], output_schema=PERSON, check=check, max_repairs=1)
+
+
+@pytest.mark.parametrize("shape", [{"name": "review", "schema": {"type": "object"}}, {"stars": "integer"}])
+def test_an_output_schema_that_would_pass_anything_is_refused(shape):
+    with pytest.raises(ConfigError, match="constrains nothing"):
+        OutputSchema(shape)
