@@ -13,12 +13,22 @@ from streamflow.errors import ConfigError
 from streamflow.llm.answers import call_in_text
 from streamflow.llm.messages import AssistantMessage, Record
 
+_RECORDED = {
+    *("schema_version", "job_id", "run_id", "pipeline", "created_at", "duration_ms", "index", "input", "sample"),
+    *("model", "served_model", "provider", "request_id", "usage", "parameters", "tools", "stop_reason"),
+}
+
 
 class Verdict(Struct, frozen=True):
     """Accepts a record if `reason` is None. Either way, `metadata` is added to it."""
 
     reason: str | None = None
     metadata: dict[str, Any] = {}
+
+    def __post_init__(self) -> None:
+        if taken := _RECORDED.intersection(self.metadata):
+            name = min(taken)
+            raise ConfigError(f"a verdict cannot replace the record's {name!r}; use another key, such as judge_{name}")
 
 
 Judgement = Verdict | str | bool | None
@@ -30,13 +40,13 @@ def accept(**metadata: Any) -> Verdict:
 
 
 def reject(reason: str, **metadata: Any) -> Verdict:
-    return Verdict(reason, metadata)
+    return Verdict(str(reason or "rejected with no reason"), metadata)
 
 
 def unique_answers(record: Record) -> None:
     """Reject an answer that an earlier accepted row has word for word.
 
-    Which row is earlier is known only in input order, so a job decides this as it writes. It holds 100 bytes a row.
+    Which row is earlier is known only in input order, so a job decides this as it writes. It keeps a digest of each.
     """
 
 
