@@ -5,11 +5,12 @@ import json
 
 import msgspec
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from streamflow.jobs.inputs import source
 from streamflow.jobs.prompt import InputError
+from tests.datasets.samples import job
 from tests.inputs.reading import asked, read, read_file
 
 ROWS = [{"id": "007", "prompt": "Café, why?"}, {"id": "1.50", "prompt": 'Say "hi"\nin two lines'}]
@@ -71,6 +72,8 @@ TEXT = st.text("a7é😀 \n\t,;|\"'\\[]{}\u2028", max_size=20)
 @settings(derandomize=True, max_examples=40, deadline=None, database=None)
 @given(st.lists(st.tuples(TEXT, TEXT), min_size=1, max_size=5), st.sampled_from(",;\t|"))
 async def test_any_text_survives_a_table_and_an_array(tmp_path_factory, cells, delimiter):
+    # In TSV, a cell with both tabs and line breaks may look like several rows, and is then refused.
+    assume(delimiter != "\t" or not any({"\t", "\n"} <= set(cell) for row in cells for cell in row))
     rows = [{"prompt": f"{text}?", "note": note} for text, note in cells]
     writer = csv.DictWriter(table := io.StringIO(), ["prompt", "note"], delimiter=delimiter)
     writer.writeheader()
@@ -210,3 +213,27 @@ async def test_parquet(tmp_path):
         assert ":2: the prompt is empty" in str(prompts[1].error)
     with pytest.raises(InputError, match="cannot be read as Parquet"):
         await read_file(tmp_path, "cut.parquet", path.read_bytes()[:-9])
+
+
+async def test_stray_quotes_in_tsv_do_not_join_rows_unnoticed(tmp_path):
+    text = 'id\tprompt\n1\t"Hi, she said\n2\tb\n3\tcut 5"\n4\t"def f():\n\tpass"\n5\t"two\nlines"\n'
+    prompts = await read_file(tmp_path, "a.tsv", text)
+    assert asked(prompts) == [None, "def f():\n\tpass", "two\nlines"]
+    assert "a.tsv:2: lines 2 to 4 may be one row" in str(prompts[0].error)
+
+
+async def test_rows_inside_an_object_are_not_advised_into_one_conversation(tmp_path):
+    with pytest.raises(InputError, match="if 'prompts' lists the rows, save that array alone"):
+        await read_file(tmp_path, "a.json", '{"version": 1, "prompts": ["a", "b"]}')
+
+
+async def test_a_column_that_the_template_uses_is_no_system_prompt(tmp_path):
+    (prompt,) = await read_file(tmp_path, "a.csv", "System,images\nLinux,3\n", template="{{ images }} of {{ system }}")
+    assert (prompt.turns, prompt.system, prompt.metadata) == (("3 of Linux",), None, {"system": "Linux", "images": "3"})
+
+
+async def test_an_errors_file_does_not_have_its_questions_asked_twice(tmp_path):
+    await job(tmp_path / "d.jsonl", ["dull", "fail 1"])
+    with pytest.raises(InputError, match="errors file"):
+        await read(tmp_path / "d.jsonl.errors")
+    assert asked(await read(tmp_path / "d.jsonl.errors", template="{{ prompt }}")) == ["dull", "fail 1"]

@@ -104,7 +104,7 @@ class PromptReader:
         async with AsyncExitStack() as stack:
             async for value in _iterate(values, stack):
                 count += 1
-                if type(value) is dict and value.get(self._maker.options.image_field) is not None:
+                if type(value) is dict and value.get(self._maker.image_field) is not None:
                     prompt = await asyncio.to_thread(make, value, count)
                 else:
                     prompt = make(value, count)

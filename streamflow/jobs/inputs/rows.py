@@ -25,6 +25,8 @@ from streamflow.llm.templates import TemplateError, compile_template, template_f
 # The code of a row's error when the fault may well be that of the whole input.
 UNUSABLE = "unusable_row"
 
+_ERROR_KEYS = {"index", "line", "status", "code", "prompt"}
+
 
 class UnusableError(ValueError):
     """The row has nothing from which to make a prompt."""
@@ -38,7 +40,6 @@ class PromptMaker:
         self.source = _printable(source)
         self.images = ImageFolder(folder)
         self._field = options.prompt_field
-        self._special = frozenset({"messages", "metadata", options.system_field, options.image_field} - {""})
         template = _template_text(options)
         self._render = None if template is None else compile_template(template)
         self.wanted = {self._field} if template is None else template_fields(template)
@@ -48,6 +49,11 @@ class PromptMaker:
                 "the template uses no column, so all prompts would be the same: "
                 "write a column as {{ name }}, or name a file with --template-file"
             )
+        # A column that prompts are made of has no second meaning, whatever its name.
+        self._system, self.image_field = (
+            name if name and name not in self.wanted else None for name in (options.system_field, options.image_field)
+        )
+        self._special = frozenset(filter(None, ("messages", "metadata", self._system, self.image_field)))
         self._spellings = {fold(name): name for name in (*self._special, *sorted(self.wanted))}
 
     def respell(self, names: Iterable[str]) -> list[str]:
@@ -91,8 +97,8 @@ class PromptMaker:
         if isinstance(value, Prompt):
             return self._from_prompt(value, line)
         try:
-            if type(value) is dict and (images := value.get(self.options.image_field)) is not None:
-                value = {**value, self.options.image_field: inline_images(images)}
+            if type(value) is dict and (images := value.get(self.image_field)) is not None:
+                value = {**value, self.image_field: inline_images(images)}
             elif isinstance(value, bytes):
                 raise TypeError("a prompt must be text, not bytes")
             data = _encode(value)
@@ -126,9 +132,9 @@ class PromptMaker:
     def _build(self, row: dict[str, Any], line: int) -> Prompt:
         columns = dict(row)
         messages = to_messages(row.pop("messages"), self.images) if type(row.get("messages")) is list else []
-        system, images = row.pop(self.options.system_field, None), row.pop(self.options.image_field, None)
+        system, images = (row.pop(name, None) if name else None for name in (self._system, self.image_field))
         if system is not None and type(system) is not str:
-            raise ValueError(f"{self.options.system_field!r} must be text, not {kind_of(system)}")
+            raise ValueError(f"{self._system!r} must be text, not {kind_of(system)}")
         turns: tuple[Content, ...] = ()
         earlier: dict[str, str] = {}
         if self._render is not None:
@@ -136,6 +142,11 @@ class PromptMaker:
             turns = to_turns(self._fill(columns, earlier), self.images)
             if not self.options.follow_up:
                 messages = []
+        elif messages and row.keys() >= _ERROR_KEYS:
+            raise UnusableError(
+                "this is a row of a job's errors file: run that job with --retry-failed, "
+                "or ask its questions anew with --template '{{ prompt }}'"
+            )
         elif is_list_of(row.get(self._field), "role"):
             messages += to_messages(row.pop(self._field), self.images)
         elif messages and row.get(self._field) is None:
@@ -143,7 +154,9 @@ class PromptMaker:
         elif self._field in row:
             turns = to_turns(row.pop(self._field), self.images)
         else:
-            raise UnusableError(self.no_column(columns))
+            lists = [name for name, value in row.items() if type(value) is list]
+            wrapped = f"; or if {lists[0][:60]!r} lists the rows, save that array alone" if lists else ""
+            raise UnusableError(self.no_column(columns) + wrapped)
         if messages and isinstance(first := messages[0], SystemMessage):
             system, messages = system or first.content, messages[1:]
         if not turns:

@@ -17,6 +17,8 @@ HEADER_SEARCH = 30
 _DELIMITERS = ",;\t|"
 # A table of one column has no delimiter, so that its commas need no quotes.
 _NO_DELIMITER = "\udcfd"
+_STRAY_QUOTE = 'a quote is not closed, or one inside a quoted cell is not doubled ("")'
+_JOINED = "lines {} to {} may be one row with a quoted cell, or a row each; save the table as CSV or JSON Lines"
 
 
 class Header(NamedTuple):
@@ -94,8 +96,8 @@ def read_table(lines: Iterator[str], maker: PromptMaker) -> Iterator[Prompt]:
     needed = max(place for place, name in enumerate(header.names, 1) if name)
     last_name = names[needed - 1].casefold()
     for line, cells in _records(lines, header):
-        if cells is None:
-            yield maker.failed(line, 'a quote is not closed, or one inside a quoted cell is not doubled ("")')
+        if isinstance(cells, str):
+            yield maker.failed(line, cells)
             continue
         text = "".join(cells)
         if not text.isascii() and (UNDECODABLE in text or OVERLONG in text):
@@ -121,8 +123,8 @@ def _repeats(header: Header, cells: list[str], maker: PromptMaker) -> bool:
     return header.width > 1 and maker.respell(cell.strip("\ufeff ") for cell in cells) == header.names
 
 
-def _records(lines: Iterator[str], header: Header) -> Iterator[tuple[int, list[str] | None]]:
-    """Each record's first line and cells. A misplaced quote gives None, and costs no line but its own."""
+def _records(lines: Iterator[str], header: Header) -> Iterator[tuple[int, list[str] | str]]:
+    """Each record's first line, and its cells or what is wrong. A misplaced quote costs no line but its own."""
     again: deque[str] = deque()
     taken: list[str] = []
 
@@ -135,14 +137,20 @@ def _records(lines: Iterator[str], header: Header) -> Iterator[tuple[int, list[s
     while True:
         try:
             for cells in csv.reader(feed(), delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True):
-                yield line, cells
+                if len(taken) > 1 and all(_is_bare_tsv(text, header) and text[0] != "\t" for text in taken):
+                    yield line, _JOINED.format(line, line + len(taken) - 1)
+                else:
+                    yield line, cells
                 line += len(taken)
                 taken.clear()
             return
         except csv.Error:
-            # Much TSV is written with no quoting at all, so that a cell may start with a quote.
-            cells = taken[0].split("\t")
-            yield line, cells if header.delimiter == "\t" and len(cells) == len(header.names) else None
+            yield line, taken[0].split("\t") if _is_bare_tsv(taken[0], header) else _STRAY_QUOTE
             line += 1
             again.extendleft(reversed(taken[1:]))
             taken.clear()
+
+
+def _is_bare_tsv(text: str, header: Header) -> bool:
+    """Whether the line is a whole row if its quotes mean nothing, as in much TSV."""
+    return header.delimiter == "\t" and text.count("\t") == len(header.names) - 1
