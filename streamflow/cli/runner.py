@@ -4,6 +4,7 @@ import os
 import shlex
 import sys
 from contextlib import AsyncExitStack
+from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
@@ -18,6 +19,7 @@ from streamflow.flow import CancelToken
 from streamflow.jobs.environments.options import EnvironmentOptions
 from streamflow.jobs.errors import IncompleteError
 from streamflow.jobs.inputs.options import InputOptions
+from streamflow.jobs.inputs.rows import UNUSABLE
 from streamflow.jobs.options import JobOptions
 from streamflow.jobs.pipeline import Pipeline
 from streamflow.jobs.preview import preview_job
@@ -87,12 +89,23 @@ def _report_done(result: JobResult, display: Display, output: str, job: JobOptio
         lines.append(f"Wrote {output}. Keep its journal to rerun for free, or delete it.")
     if result.errors_path is not None and result.errors_path.exists():
         lines.append(f"The reasons for the other rows are in {os.path.relpath(result.errors_path)}.")
-    if result.failed:
+    if result.failed and _only_bad_lines(result.errors_path):
+        lines.append(f"Next: mend those lines of the input, then {_this_command()}")
+    elif result.failed:
         lines.append(f"Next: {_this_command(adding='--retry-failed')}")
     elif result.output_path is not None:
         journal = ["--journal", job.journal] if job.journal else []
         lines.append(f"Next: {shlex.join(['streamflow', 'inspect', output, *journal])}")
     say("\n".join(lines))
+
+
+def _only_bad_lines(errors: Path | None) -> bool:
+    """Whether every failure lies in the input, where trying again cannot mend it."""
+    if errors is None or not errors.exists():
+        return False
+    with errors.open("rb") as file:
+        entries = map(msgspec.json.decode, file)
+        return all(entry["code"] in (InputError.code, UNUSABLE) for entry in entries if entry["status"] == "failed")
 
 
 def _report_stop(error: Exception, display: Display, resumable: bool) -> int:
