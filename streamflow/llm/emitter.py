@@ -23,6 +23,8 @@ def well_formed(text: str) -> str:
 
 def describe(error: BaseException) -> tuple[str, str]:
     """An error's code and message, fit to be shown and stored."""
+    if isinstance(error, asyncio.CancelledError):
+        return "cancelled", "the run was stopped"
     code = error.code if isinstance(error, StreamflowError) else type(error).__name__
     return code, well_formed(mask(str(error)))
 

@@ -1,7 +1,8 @@
 """The loop: turns are made of steps, and a step is one model call with its tool calls."""
 
+import asyncio
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from msgspec.structs import replace
@@ -13,10 +14,7 @@ from streamflow.llm.config import Decision, LoopConfig, has_system
 from streamflow.llm.context import RunContext
 from streamflow.llm.emitter import Emitter, describe
 from streamflow.llm.events import StepCompleted, StepFailed, StepStarted, TurnEnded, TurnStarted
-from streamflow.llm.failures import (
-    LoopError,
-    StepLimitError,
-)
+from streamflow.llm.failures import LoopError, StepLimitError
 from streamflow.llm.messages import AssistantMessage, Content, Message, SystemMessage, ToolMessage, UserMessage
 from streamflow.llm.model import Listener, Model
 from streamflow.llm.replies import receive
@@ -29,6 +27,7 @@ _WATCHED = nullcontext()
 _NO_DECISIONS: Mapping[str, Decision] = {}
 _PAUSES = frozenset(("approval", "tool_calls", "deferred"))
 _LIMITS = frozenset(("max_steps", "max_tool_calls"))
+_PARTING_SECONDS = 1.0
 
 
 async def run_loop(
@@ -48,8 +47,8 @@ async def run_loop(
     `config` and `turns` default to the context's. With no turns there either, a new conversation sends
     `context.prompt`, and any other is answered as it stands. `parameters` override the config's. `listen` hears each
     step's model call. To resume, give a paused result's `state` and one of `decisions` for each pending call's id; the
-    state's transcript replaces `context.messages`. `model` answers the run's own requests in place of `context.model`,
-    which hooks and tools still see.
+    state's transcript replaces `context.messages`. `memory` is updated in place, even by a run that fails. `model`
+    answers the run's own requests in place of `context.model`, which hooks and tools still see.
 
     Cancelling `context.token` raises `AbortedError` at once. After any exception the transcript is as far as it got,
     so its last calls may lack results.
@@ -62,6 +61,7 @@ async def run_loop(
         state = LoopState(1, memory or Memory(), (), dict(parameters) if parameters else None)
     else:
         state = _restore(context, config, state, turns, decisions or _NO_DECISIONS)
+        state.memory = memory or replace(state.memory)
     on_event = config.hooks.on_event
     run = Run(context, config, state, listen, Emitter(on_event, context, state, listen) if on_event else None, model)
     try:
@@ -72,6 +72,12 @@ async def run_loop(
             stop_reason = await _drive(run, decisions if resuming and decisions else _NO_DECISIONS)
     except Exception as error:
         await _report(run, error)
+        raise
+    except asyncio.CancelledError as cancellation:
+        if run.events:
+            with suppress(Exception):  # a listener that fails or is stuck must not keep the task alive
+                async with asyncio.timeout(_PARTING_SECONDS):
+                    await _close_events(run, cancellation)
         raise
     messages = tuple(context.messages)
     paused = stop_reason in _PAUSES
@@ -112,7 +118,7 @@ def _restore(
         if not (isinstance(decision, ToolResult) or (approvable and isinstance(decision, bool))):
             raise ConfigError(f"the decision for {call_id!r} must be {'True, False or ' * approvable}a ToolResult")
     context.messages[:] = state.messages
-    return replace(state, memory=replace(state.memory), messages=(), pending=())
+    return replace(state, messages=(), pending=())
 
 
 async def _begin(run: Run, turns: Sequence[Content] | None) -> None:
@@ -220,10 +226,14 @@ async def _report(run: Run, error: Exception) -> None:
     if isinstance(error, LoopError):
         error.usage = run.state.usage
     try:
-        if run.events and run.state.phase in ("request", "calls"):
-            await run.events.emit(StepFailed, *describe(error))
-        if run.events and run.state.phase != "between_turns":
-            await run.events.emit(TurnEnded, "error")
+        await _close_events(run, error)
     finally:
         if run.config.hooks.on_error:
             await run.config.hooks.on_error(run.context, error)
+
+
+async def _close_events(run: Run, error: BaseException) -> None:
+    if run.events and run.state.phase in ("request", "calls"):
+        await run.events.emit(StepFailed, *describe(error))
+    if run.events and run.state.phase != "between_turns":
+        await run.events.emit(TurnEnded, "error")

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from typing import Any, Self
 
+from streamflow.errors import AbortedError
 from streamflow.llm.config import LoopConfig
 from streamflow.llm.context import RunContext
 from streamflow.llm.events import Event
@@ -17,10 +18,11 @@ class EventStream:
 
     The arguments are those of `run_loop`. The run waits for its reader, so a tool does not start before its
     `actions.requested` has been read. The run's error is raised after its last event. Leaving the block cancels a run
-    that has not ended, and awaits it.
+    that has not ended, and awaits it; its error is then an `AbortedError`.
     """
 
     _task: asyncio.Task[LoopResult] | None = None
+    _left = False
 
     def __init__(
         self, context: RunContext, config: LoopConfig, turns: Sequence[Content] | None = None, **arguments: Any
@@ -35,6 +37,7 @@ class EventStream:
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
+        self._left = True
         self._started().cancel()
         await asyncio.gather(self._started(), return_exceptions=True)
 
@@ -48,6 +51,8 @@ class EventStream:
             self._events.task_done()
             if event is not None:
                 return event
+        if task.cancelled():
+            raise AbortedError("the run was stopped before its end")
         task.result()
         raise StopAsyncIteration
 
@@ -58,8 +63,9 @@ class EventStream:
         return self._started().result()
 
     async def on_event(self, context: RunContext, event: Event) -> None:
-        self._events.put_nowait(event)
-        await self._events.join()
+        if not self._left:
+            self._events.put_nowait(event)
+            await self._events.join()
 
     def _started(self) -> asyncio.Task[LoopResult]:
         if self._task is None:

@@ -120,3 +120,45 @@ async def test_deltas_are_joined_for_a_reader_that_falls_far_behind():
 def test_the_iterator_must_be_opened():
     with pytest.raises(TypeError, match="async with"):
         anext(EventStream(context_for([]), configure())).send(None)
+
+
+async def waiting_for_ever():
+    await asyncio.Event().wait()
+
+
+async def cancelled_in_a_tool(*hooks):
+    inside = asyncio.Event()
+
+    async def slow():
+        inside.set()
+        await waiting_for_ever()
+
+    context = context_for([[call("slow"), call("add", a=1)]])
+    task = asyncio.create_task(run_loop(context, configure(tools=[slow, add], hooks=list(hooks))))
+    await inside.wait()
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+
+
+async def test_a_run_whose_task_is_cancelled_closes_its_calls_its_step_and_its_turn():
+    events, errors = Events(), []
+    await cancelled_in_a_tool(events, Hook(on_error=lambda _, error: errors.append(error)))
+    assert events.types[3:] == ["action.result", "action.result", "step.failed", "turn.ended"]
+    assert (events[-2].code, events[-1].stop_reason, errors) == ("cancelled", "error", [])
+
+
+@pytest.mark.parametrize("trouble", [waiting_for_ever, lambda: 1 / 0])
+async def test_a_listener_cannot_hold_up_or_replace_a_cancellation(trouble, monkeypatch):
+    monkeypatch.setattr("streamflow.llm.loop._PARTING_SECONDS", 0.01)
+    await cancelled_in_a_tool(Hook(on_event=lambda _, event: trouble() if event.type == "step.failed" else None))
+
+
+async def test_leaving_the_iterator_closes_the_step_for_other_listeners_and_its_result_is_an_error():
+    heard = Events()
+    model = Hook(complete=lambda *_: waiting_for_ever())
+    async with EventStream(context_for(model), configure(hooks=[heard])) as events:
+        await anext(events), await anext(events)
+    assert heard.types[-2:] == ["step.failed", "turn.ended"]
+    with pytest.raises(AbortedError):
+        await events.result()
