@@ -20,11 +20,11 @@ from streamflow.flow import CancelToken
 from streamflow.llm.config import Approver, Decision, LoopConfig, has_system
 from streamflow.llm.context import RunContext
 from streamflow.llm.emitter import well_formed
-from streamflow.llm.events import Event, InputRequested
+from streamflow.llm.events import Event, InputRequested, TurnEnded
 from streamflow.llm.loop import run_loop
 from streamflow.llm.messages import AssistantMessage, Content, Message, ToolCall, ToolMessage, UserMessage, text_of
 from streamflow.llm.model import Model
-from streamflow.llm.redaction import Redact
+from streamflow.llm.redaction import Redact, map_text
 from streamflow.llm.resource import Resource, logger
 from streamflow.llm.state import LoopResult, LoopState, Memory
 from streamflow.llm.stream import EventStream
@@ -62,11 +62,15 @@ class _Exchange(Struct):
     result: LoopResult | None = None
 
 
-class _PauseWatch:
-    pausing = False
+class _EndWatch(Struct):
+    """Knows when a run has nothing left to do but return."""
+
+    may_pause: bool
+    at_end: bool = False
 
     def on_event(self, context: RunContext, event: Event) -> None:
-        self.pausing = isinstance(event, InputRequested)
+        ended = isinstance(event, TurnEnded) and event.stop_reason != "error"
+        self.at_end = ended or (self.may_pause and isinstance(event, InputRequested))
 
 
 class ChatSession(Resource):
@@ -97,7 +101,7 @@ class ChatSession(Resource):
         """The sum over the sends that ended in an answer."""
         self._dispatcher, self._execute_tool = Dispatcher(tools), execute_tool
         self._config = LoopConfig(
-            ChatOptions.parse({"system": system, **options}),
+            ChatOptions.parse({"system": map_text(system, well_formed), **options}),
             tools=self._dispatcher.tools,
             hooks=hooks,
             output_schema=output_schema,
@@ -152,16 +156,16 @@ class ChatSession(Resource):
         The run waits for its reader. Leaving the block stops it, and updates `history`, `pending` and `result`.
         """
         async with self._exchange(text, decisions, options, stream=True) as exchange:
-            watch = _PauseWatch()
-            config = exchange.config if exchange.config.approver else exchange.config.with_hooks(watch)
+            watch = _EndWatch(may_pause=exchange.config.approver is None)
+            config = exchange.config.with_hooks(watch)
             events = EventStream(exchange.context, config, exchange.turns, **exchange.arguments)
             try:
                 async with events:
                     yield events
-                    if watch.pausing:  # a reader that leaves at the question still means to answer it
+                    if watch.at_end:  # a reader that leaves at the answer, or at a question, still means to use it
                         await events.result()
             finally:
-                with suppress(Exception, asyncio.CancelledError):  # the run is over, so these can only be its own
+                with suppress(Exception):  # the reader has had the run's error, or has left before it
                     exchange.result = await events.result()
 
     def to_json(self) -> str:
@@ -237,28 +241,27 @@ class ChatSession(Resource):
         # The loop fills in a paused run's messages once it has accepted the decisions.
         messages = [] if self._paused else list(self._messages)
         context = RunContext(None, self._id, "", {}, messages, self.model, token, logger, state=self._state)
+        memory = replace(self._memory)
         if self._paused:
             state = replace(self._paused, messages=self._messages, parameters=parameters or self._paused.parameters)
-            return _Exchange(context, config, (), {"state": state, "decisions": decisions})
+            return _Exchange(context, config, (), {"state": state, "decisions": decisions, "memory": memory})
         content = _as_content(text)
         context.prompt = text_of(content)
-        return _Exchange(context, config, (content,), {"parameters": parameters, "memory": replace(self._memory)})
+        return _Exchange(context, config, (content,), {"parameters": parameters, "memory": memory})
 
     def _keep(self, exchange: _Exchange) -> None:
         self.result = result = exchange.result
-        messages = exchange.context.messages
+        messages, self._memory = exchange.context.messages, exchange.arguments["memory"]
         if result is not None:
-            self._messages, self._memory = result.messages, result.memory
+            self._messages = result.messages
             self._paused = result.state and replace(result.state, messages=())
             if result.usage and not result.state:
                 self.usage = result.usage + self.usage
         elif self._paused:
             if messages:  # an approved call may have run, so it must not be offered again
                 self._messages, self._paused = _closed(messages), None
-        else:
-            self._memory = exchange.arguments["memory"]
-            if _replies(messages) > _replies(self._messages):
-                self._messages = _closed(messages)
+        elif _replies(messages) > _replies(self._messages):
+            self._messages = _closed(messages)
 
 
 def _replies(messages: Sequence[Message]) -> int:
@@ -275,14 +278,14 @@ def _closed(messages: Sequence[Message]) -> tuple[Message, ...]:
 
 def _as_message(given: Any) -> Message:
     try:
-        message: Message = msgspec.convert(msgspec.to_builtins(given), Message)
+        message: Message = msgspec.convert(map_text(msgspec.to_builtins(given), well_formed), Message)
     except (msgspec.ValidationError, TypeError) as error:
         raise ConfigError(f'a message looks like {{"role": "user", "content": "..."}}: {error}') from None
     return message
 
 
 def _as_content(given: Any) -> Content:
-    message = _as_message(UserMessage(well_formed(given) if isinstance(given, str) else given))
+    message = _as_message(UserMessage(given))
     if not message.content or (isinstance(message.content, str) and message.content.isspace()):
         raise ConfigError("the message is empty")
     return message.content

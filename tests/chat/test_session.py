@@ -9,7 +9,9 @@ import pytest
 
 from streamflow import AbortedError, CancelToken, ConfigError, ProviderError, Tool, get_model, tool
 from streamflow.chat import ApprovalNeededError, ChatSession
+from streamflow.llm.messages import text_of
 from streamflow.testing import MockProvider, ScriptedModel, call
+from tests.llm.support import Events
 
 
 def said(chat):
@@ -212,3 +214,33 @@ async def test_bad_arguments_are_refused():
         with pytest.raises(ConfigError, match=reason):
             await chat.send(text, **options)
     assert chat.history == ()
+
+
+async def test_leaving_a_stream_at_its_last_event_keeps_the_result():
+    chat = ChatSession("mock:echo")
+    async with chat.stream("hi") as events:
+        async for event in events:
+            if event.type == "turn.ended":
+                break
+    assert (chat.result.answer, chat.usage.completion_tokens) == ("You said: hi", 3)
+
+
+async def test_a_chat_with_broken_unicode_can_be_saved():
+    name = b"caf\xe9".decode(errors="surrogateescape")
+    chat = ChatSession(ScriptedModel(["ok"]), name, messages=[{"role": "user", "content": name}])
+    chat.append({"role": "assistant", "content": name})
+    await chat.send([{"type": "text", "text": name}])
+    loaded = ChatSession.from_json(chat.to_json(), "mock:echo")
+    assert [text_of(message.content) for message in loaded.history] == ["caf\ufffd"] * 4 + ["ok"]
+
+
+async def test_a_resumed_send_that_fails_still_remembers_its_approval_and_its_events():
+    once = tool(paying([]).execute, approval="once")
+    model = ScriptedModel([call("pay", amount=1), ProviderError("down"), call("pay", amount=2), "ok"])
+    chat = ChatSession(model, tools=[once], hooks=[events := Events()])
+    with pytest.raises(ApprovalNeededError):
+        await chat.send("Pay.")
+    with pytest.raises(ProviderError):
+        await chat.resume({chat.pending[0].id: True})
+    assert await chat.send("Again.") == "ok"
+    assert [event.seq for event in events] == list(range(1, len(events) + 1))
