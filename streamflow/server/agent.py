@@ -1,6 +1,6 @@
 """What answers the endpoint's requests: a model, and the loop around it."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -12,8 +12,8 @@ from streamflow.flow import CancelToken
 from streamflow.llm.config import LoopConfig
 from streamflow.llm.context import RunContext
 from streamflow.llm.loop import run_loop
-from streamflow.llm.messages import AssistantMessage, UserMessage, text_of
-from streamflow.llm.model import Listener, Model, ProviderTool, Reply, Request, StopReason
+from streamflow.llm.messages import AssistantMessage, Message, UserMessage, text_of
+from streamflow.llm.model import Listener, Model, ProviderTool, Reply, Request, StopReason, ToolSpec
 from streamflow.llm.resource import logger
 from streamflow.llm.state import LoopResult
 from streamflow.llm.usage import Meter, current_meter
@@ -60,6 +60,10 @@ class Agent:
         self._meter, self._context = meter, context
         self._backstage = Backstage()
 
+    def may_reject(self, request: Request) -> bool:
+        """Whether an answer to `request` is checked, and so might be sent back for repair."""
+        return bool(request.output_schema is not None or self._plain.output or self._plain.check)
+
     def new_context(self, request: Request, run_id: str) -> RunContext:
         messages = self._backstage.restore(request.messages)
         if self._context is not None:
@@ -69,19 +73,15 @@ class Agent:
 
     async def answer(self, request: Request, context: RunContext, listen: Listener | None = None) -> Reply:
         """Run the loop until it has an answer or calls of the client's tools, and give the whole run as one reply."""
-        config, parameters = self._config(request), self._parameters(request.parameters)
-        context.model, asked = self.model, context.messages[-1:]
+        config, parameters = self._config(request), self._parameters(request)
+        context.model = self.model
         metering = current_meter.set(self._meter)
         try:
             result = await run_loop(context, config, (), parameters=parameters, listen=listen)
         finally:
             current_meter.reset(metering)
         assert result.reply is not None
-        calls = result.pending
-        if calls:
-            # Hooks and the system prompt can shift the request's messages, so the last is found by identity.
-            start = next((i + 1 for i, m in enumerate(result.messages) if m is asked[0]), len(result.messages) - 1)
-            calls = self._backstage.keep(request.messages[-1], result.messages[start:], calls)
+        calls = result.pending and self._backstage.keep(_since_first_call(result), result.pending)
         message = AssistantMessage(_content(result, result.reply), result.reply.message.thinking, calls)
         return Reply(message, _STOP_REASONS.get(result.stop_reason, "length"), result.usage, self.model.name)
 
@@ -98,19 +98,40 @@ class Agent:
         except ConfigError as error:
             raise HTTPError(400, str(error)) from None
 
-    def _parameters(self, given: Mapping[str, Any]) -> dict[str, Any] | None:
-        if not given:
+    def _parameters(self, request: Request) -> dict[str, Any] | None:
+        if not (given := request.parameters):
             return None
         if given.get("n") not in (None, 1) or given.get("logprobs"):
             raise HTTPError(400, "this server gives one choice and no logprobs; leave out n and logprobs")
         chosen = {name: value for name, value in given.items() if name in _PARAMETERS and value is not None}
         if chosen.get("tool_choice") == "auto":
             del chosen["tool_choice"]  # it is the default everywhere, and not every format spells it so
+        elif _forces_the_servers_tools(chosen.get("tool_choice"), request):
+            raise HTTPError(400, "tool_choice may ask only for the tools that the request lists")
         if (cap := chosen.get("max_tokens")) is not None:
             if type(cap) is not int or cap < 1:
                 raise HTTPError(400, "max_tokens must be a whole number, 1 or more")
             chosen["max_tokens"] = min(cap, self._plain.parameters.get("max_tokens", cap))
         return chosen
+
+
+def _forces_the_servers_tools(choice: Any, request: Request) -> bool:
+    """The choice binds every step, so such a tool would run again and again until the steps were used up."""
+    match choice:
+        case None | "none":
+            return False
+        case {"function": {"name": name}} | {"name": name}:
+            return not any(isinstance(tool, ToolSpec) and tool.name == name for tool in request.tools)
+    return not request.tools
+
+
+def _since_first_call(result: LoopResult) -> Sequence[Message]:
+    """The run's messages from its first call on. They are counted from the end, as a hook may have changed the rest."""
+    start, left = len(result.messages), result.tool_calls
+    while left > 0:
+        start -= 1
+        left -= len(getattr(result.messages[start], "tool_calls", ()))
+    return result.messages[start:]
 
 
 def _content(result: LoopResult, last: Reply) -> str | None:

@@ -5,8 +5,9 @@ import hmac
 import itertools
 import os
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -17,7 +18,7 @@ from streamflow.errors import ConfigError, register_secret
 from streamflow.flow import CancelToken
 from streamflow.llm.config import Approver, LoopConfig
 from streamflow.llm.hooks import resolved
-from streamflow.llm.messages import ToolMessage
+from streamflow.llm.messages import AssistantMessage, Message
 from streamflow.llm.model import Model, Request
 from streamflow.llm.redaction import Redact
 from streamflow.server import completions
@@ -31,6 +32,7 @@ _Route = Callable[[web.Request, Agent], Awaitable[web.StreamResponse]]
 
 _NEEDS_TOKEN = web.AppKey("needs_token", bool)
 _WATCH_SECONDS = 0.2
+_HUNG_UP = "the client hung up"
 _BACKLOG = 4096
 _serials = itertools.count(time.time_ns())
 _decode = msgspec.json.Decoder(dict[str, Any]).decode
@@ -85,7 +87,7 @@ def create_app(
         return handle
 
     app[_NEEDS_TOKEN] = token is not None or agent_for is not None
-    app.router.add_post("/v1/chat/completions", guarded(_complete))
+    app.router.add_post("/v1/chat/completions", guarded(partial(_complete, _Watch())))
     app.router.add_get("/v1/models", guarded(_list_models))
     app.router.add_get("/v1/models/{name:.+}", guarded(_show_model))
     app.router.add_route("*", "/v1/{rest:.*}", guarded(_no_route))
@@ -143,42 +145,52 @@ def _holder_of(token: str, agent: Agent) -> AgentFor:
     return lambda key: agent if hmac.compare_digest(key.encode(errors="replace"), expected) else None
 
 
-async def _complete(http: web.Request, agent: Agent) -> web.StreamResponse:
+class _Watch:
+    """Cancels a request's token when its client hangs up. aiohttp tells a handler so only if its runner is set to."""
+
+    def __init__(self) -> None:
+        self.requests: dict[CancelToken, web.Request] = {}
+        self._is_set = False
+
+    def add(self, token: CancelToken, http: web.Request) -> None:
+        self.requests[token] = http
+        if not self._is_set:
+            self._look()
+
+    def _look(self) -> None:
+        for token, http in self.requests.items():
+            if http.transport is None:
+                token.cancel(_HUNG_UP)
+        self._is_set = bool(self.requests)
+        if self._is_set:
+            asyncio.get_running_loop().call_later(_WATCH_SECONDS, self._look)
+
+
+async def _complete(watch: _Watch, http: web.Request, agent: Agent) -> web.StreamResponse:
     request, serial = await _read(http), next(_serials)
     context = agent.new_context(request, f"chatcmpl-{serial}")
-    asked = len(context.messages)
-    watch = _Watch(http, context.token)
+    asked, token = tuple(context.messages), context.token
+    watch.add(token, http)
     try:
         if request.stream:
-            relay = Relay(http, request, completions.Chunks(agent.model.name, serial))
+            relay = Relay(http, request, completions.Chunks(agent.model.name, serial), agent.may_reject(request))
             return await relay.send(agent.answer(request, context, relay))
         return _json(completions.render(await agent.answer(request, context), serial))
     except (asyncio.CancelledError, ConnectionResetError):
-        context.token.cancel("the client hung up")  # for tools in threads, which no cancellation reaches
+        token.cancel(_HUNG_UP)  # for tools in threads, which no cancellation reaches
         raise
     except Exception as error:
         failure = HTTPError.of(error)
-        if any(isinstance(message, ToolMessage) for message in context.messages[asked:]):
+        if _calls_in(context.messages) - _calls_in(asked):
             failure.headers["x-should-retry"] = "false"  # or OpenAI's clients would have the tools run again
         raise failure from None
     finally:
-        watch.stop()
+        del watch.requests[token]
 
 
-class _Watch:
-    """Cancels a token when the client hangs up. aiohttp tells a handler so only if its runner was set up to."""
-
-    def __init__(self, http: web.Request, token: CancelToken) -> None:
-        self._http, self._token = http, token
-        self._look()
-
-    def _look(self) -> None:
-        if self._http.transport is None:
-            self._token.cancel("the client hung up")
-        self._timer = asyncio.get_running_loop().call_later(_WATCH_SECONDS, self._look)
-
-    def stop(self) -> None:
-        self._timer.cancel()
+def _calls_in(messages: Sequence[Message]) -> set[int]:
+    """By identity, as a model may use one id for many."""
+    return {id(call) for message in messages if isinstance(message, AssistantMessage) for call in message.tool_calls}
 
 
 async def _read(http: web.Request) -> Request:

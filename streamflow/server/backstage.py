@@ -30,22 +30,17 @@ class Backstage:
     """Holds at most 64 MiB, and forgets first what was used longest ago."""
 
     def __init__(self) -> None:
-        self._kept: OrderedDict[tuple[int, str], _Kept] = OrderedDict()
+        self._kept: OrderedDict[str, _Kept] = OrderedDict()
         self._size = 0
 
-    def keep(self, asked: Message, added: Sequence[Message], calls: tuple[ToolCall, ...]) -> tuple[ToolCall, ...]:
-        """Remember the messages that were `added` after `asked`, and return `calls` as the client is to get them."""
-        shown = calls
-        if len(added) > 1:
-            # Some models number their calls from 0 in every conversation, and these results are one client's alone.
-            shown = tuple(replace(call, id=f"call_{secrets.token_hex(12)}") for call in calls)
-        elif not (isinstance(added[0], AssistantMessage) and added[0].opaque):
+    def keep(self, added: Sequence[Message], calls: tuple[ToolCall, ...]) -> tuple[ToolCall, ...]:
+        """Remember the messages that a run has `added`, and return `calls` as the client is to get them."""
+        if len(added) == 1 and not (isinstance(added[0], AssistantMessage) and added[0].opaque):
             return calls
-        key = hash(asked), shown[0].id
+        # Some models number their calls from 0 in every conversation, and what is kept is one client's alone.
+        shown = tuple(replace(call, id=f"call_{secrets.token_hex(12)}") for call in calls)
         kept = _Kept(msgspec.json.encode(added), {new.id: old.id for new, old in zip(shown, calls, strict=True)})
-        if replaced := self._kept.pop(key, None):
-            self._size -= len(replaced.messages)
-        self._kept[key] = kept
+        self._kept[shown[0].id] = kept
         self._size += len(kept.messages)
         while self._size > _ROOM:
             self._size -= len(self._kept.popitem(last=False)[1].messages)
@@ -57,11 +52,11 @@ class Backstage:
             return list(messages)
         whole: list[Message] = []
         ids: dict[str, str] = {}
-        for place, message in enumerate(messages):
+        for message in messages:
             if isinstance(message, ToolMessage) and message.tool_call_id in ids:
                 message = replace(message, tool_call_id=ids[message.tool_call_id])
             elif isinstance(message, AssistantMessage) and message.tool_calls:
-                key = hash(messages[place - 1]), message.tool_calls[0].id
+                key = message.tool_calls[0].id
                 if kept := self._kept.get(key):
                     self._kept.move_to_end(key)
                     whole += _decode(kept.messages)

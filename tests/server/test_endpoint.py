@@ -3,6 +3,7 @@
 import asyncio
 import io
 from contextlib import asynccontextmanager
+from types import SimpleNamespace as Hook
 
 import aiohttp
 import openai
@@ -13,7 +14,7 @@ from streamflow import ConfigError, ProviderError, Reply, ToolContext, Usage, ge
 from streamflow.errors import Disposition
 from streamflow.llm.config import LoopConfig
 from streamflow.llm.errors import ContextOverflowError
-from streamflow.llm.messages import AssistantMessage, FunctionCall, ImagePart, Opaque, ToolCall
+from streamflow.llm.messages import AssistantMessage, FunctionCall, ImagePart, Opaque, ToolCall, UserMessage
 from streamflow.llm.usage import Meter
 from streamflow.server.agent import Agent
 from streamflow.server.app import create_app, serving
@@ -121,8 +122,32 @@ async def test_a_providers_signature_survives_the_clients_tool_call():
     async with client_of(model) as client:
         message = (await ask(client, tools=WEATHER)).choices[0].message
         await ask(client, False, HELLO + as_sent_back(message, "wet"), tools=WEATHER)
-    assert message.tool_calls[0].id == signed.tool_calls[0].id
     assert model.requests[1].messages[1] == signed
+    assert model.requests[1].messages[2].tool_call_id == signed.tool_calls[0].id
+
+
+async def test_a_signed_message_goes_back_only_to_its_own_conversation():
+    def signed(text):
+        return AssistantMessage(text, None, (ToolCall("call_0", FunctionCall("weather", "{}")),), Opaque("chat", text))
+
+    ada, bob = ([{"role": "system", "content": name}, *HELLO] for name in ("Ada", "Bob"))
+    model = ScriptedModel([signed("for Ada"), signed("for Bob"), "done"])
+    async with client_of(model) as client:
+        message = (await ask(client, False, ada, tools=WEATHER)).choices[0].message
+        await ask(client, False, bob, tools=WEATHER)
+        await ask(client, False, ada + as_sent_back(message, "wet"), tools=WEATHER)
+    assert model.requests[-1].messages[2] == signed("for Ada")
+
+
+async def test_the_servers_calls_are_remembered_when_a_hook_rewrites_the_question():
+    def before_run(context):
+        context.messages[0] = UserMessage(f"Notes. {context.messages[0].content}")
+
+    model = ScriptedModel([call("add", a=1, b=2), call("weather"), "Rain."])
+    async with client_of(model, tools=[add], hooks=Hook(before_run=before_run)) as client:
+        message = (await ask(client, tools=WEATHER)).choices[0].message
+        await ask(client, False, HELLO + as_sent_back(message, "wet"), tools=WEATHER)
+    assert [m.content for m in model.requests[-1].messages] == ["Notes. hello there", None, "3", None, "wet"]
 
 
 async def test_the_texts_of_two_steps_are_streamed_apart():
@@ -186,6 +211,29 @@ async def test_the_sdk_does_not_retry_a_failure_that_follows_a_tool():
             await ask(client.with_options(max_retries=2))
 
 
+async def test_the_sdk_does_not_run_a_tool_again_whose_result_is_not_in_the_transcript():
+    ran = []
+
+    async def pay() -> None:
+        ran.append(1)
+
+    def trim(context):
+        del context.messages[:-1]
+
+    hooks = Hook(before_run=trim, on_tool_result=lambda *_: 1 / 0)
+    async with client_of(ScriptedModel(lambda _: call("pay")), tools=[pay], hooks=hooks) as client:
+        with pytest.raises(openai.InternalServerError):
+            await ask(client.with_options(max_retries=1), False, HELLO * 5)
+    assert ran == [1]
+
+
+async def test_a_stream_holds_back_what_the_servers_own_check_may_reject():
+    config = LoopConfig(check=lambda _, text: "rude" if text == "No." else None, preset="chat")
+    agent = Agent(ScriptedModel(["No.", "Gladly."]), config)
+    async with agent.model, client_of(agent_for=lambda _: agent) as client:
+        assert (await ask(client, True)).choices[0].message.content == "Gladly."
+
+
 async def test_a_stream_that_dies_after_output_ends_in_an_error_and_is_not_repeated():
     read = asyncio.Event()
 
@@ -216,6 +264,8 @@ async def test_bad_requests_are_refused_with_the_reason():
         ({"max_tokens": "many"}, "whole number"),
         ({"tools": [{"type": "web_search"}]}, "only tools"),
         ({"tools": [{"type": "function", "function": {"name": "add"}}]}, "two tools"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tool_choice": {"type": "function", "function": {"name": "add"}}, "tools": WEATHER}, "tool_choice"),
         ({"response_format": ref}, "cannot be used"),
     ]
     async with client_of("mock:echo", tools=[add]) as client:
