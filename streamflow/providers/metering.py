@@ -13,6 +13,8 @@ from streamflow.providers.prices import Listing, Price, listing, may_be_listed
 
 # A gateway that gives up waiting cannot say what the model behind it went on to do.
 _GATEWAY_TIMEOUTS = (504, 524)
+# OpenRouter's providers each have a price of their own. Under a budget it may use those up to this many times ours.
+_ROUTING_MARGIN = 2
 
 
 class Metered:
@@ -24,6 +26,7 @@ class Metered:
         self._unresolved = price is None and may_be_listed(endpoint)
         self._reports_cost = getattr(endpoint, "vendor", None) == "openrouter"
         self._wraps_user_code = hasattr(endpoint, "inner")
+        self._overrun = 0.0  # the most by which an attempt has cost more than its worst was thought to be
         self._lookup: asyncio.Future[Listing] | None = None
 
     def complete(self, request: Request, listen: Listener | None, meter: Meter | None) -> Awaitable[Reply]:
@@ -73,8 +76,11 @@ class Metered:
                 f"a budget needs the price of {self._endpoint.name}, which is not known: "
                 "give --price IN,OUT in USD a million tokens"
             )
-        spent = worst = self._price.worst(request)
-        await account.reserve(worst)
+        worst = self._price.worst(request)
+        if self._reports_cost:
+            request, worst = _with_max_price(request, self._price), worst * _ROUTING_MARGIN
+        spent = reserved = worst + self._overrun
+        await account.reserve(reserved)
         try:
             reply = await self._recorded(request, listen, meter)
             if reply.usage is not None and reply.usage.cost_usd is not None:
@@ -87,7 +93,9 @@ class Metered:
             spent = max(spent, (error.usage and error.usage.cost_usd) or 0.0)
             raise
         finally:
-            account.settle(worst, spent)
+            account.settle(reserved, spent)
+            if spent > reserved:
+                self._overrun = max(self._overrun, spent - worst)
 
     def _priced(self, usage: Usage) -> Usage:
         if usage.cost_usd is not None or self._price is None:
@@ -118,6 +126,13 @@ class _Nested(Meter):
     def record(self, usage: Usage) -> None:
         self._outer.record(usage)
         self.usage, self.heard = self._outer.usage, True
+
+
+def _with_max_price(request: Request, price: Price) -> Request:
+    if not isinstance(given := request.parameters.get("provider") or {}, dict):
+        raise ConfigError("the parameter provider must be a JSON object")
+    most = {"prompt": f"{price.input * _ROUTING_MARGIN:f}", "completion": f"{price.output * _ROUTING_MARGIN:f}"}
+    return replace(request, parameters={**request.parameters, "provider": {"max_price": most} | given})
 
 
 def _was_refused(error: ProviderError) -> bool:

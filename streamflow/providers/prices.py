@@ -1,16 +1,17 @@
 """What tokens cost: the user's price, or a vendor's list price from genai-prices."""
 
 import math
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import cache
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from streamflow.errors import ConfigError
-from streamflow.llm.model import ManagedModel, ProviderTool, Request
-from streamflow.llm.tokens import estimate_request
+from streamflow.llm.model import ManagedModel, Request
 from streamflow.llm.usage import Usage
+from streamflow.providers.bounds import most_output, most_prompt, refuse_surcharges
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelPrice
@@ -18,15 +19,12 @@ if TYPE_CHECKING:
 BATCH_SHARE = 0.5
 """What the batch services charge, as a share of the usual price."""
 
-_OUTPUT_CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
-# Providers add instructions of their own to a request that has tools or a schema, and bill for them.
-_HIDDEN_TOKENS = 1000
-
 
 class Price(Struct, frozen=True):
     """USD a million tokens, and a `fee` in USD a request.
 
-    Each of `tiers` is a prompt length and the price of a whole request that is longer, longest first.
+    Each of `tiers` is a prompt length and the price of a whole request that is longer, longest first. A `listed`
+    price is the vendor's standard one, and says nothing of its dearer services.
     """
 
     input: float
@@ -35,6 +33,7 @@ class Price(Struct, frozen=True):
     cache_write: float
     fee: float = 0.0
     tiers: tuple[tuple[int, "Price"], ...] = ()
+    listed: bool = False
 
     @classmethod
     def parse(cls, given: str | tuple[float, float]) -> "Price":
@@ -58,19 +57,12 @@ class Price(Struct, frozen=True):
 
     def worst(self, request: Request) -> float:
         """The most that `request` can cost. Raises `ConfigError` if nothing bounds it."""
-        parameters = request.parameters
-        caps = [cap for name in _OUTPUT_CAPS if isinstance(cap := parameters.get(name), int) and cap > 0]
-        if self.output and not caps:
-            raise ConfigError("a budget needs a cap on each answer: give --max-tokens, or the parameter max_tokens")
-        prompt = estimate_request(request, bytes_per_token=1)
-        if request.tools or request.output_schema:
-            if any(isinstance(tool, ProviderTool) for tool in request.tools):
-                raise ConfigError("nothing bounds what a vendor's own tool costs: drop either the tool or the budget")
-            prompt += _HIDDEN_TOKENS
-        answers = n if isinstance(n := parameters.get("n"), int) and n > 1 else 1
+        if self.listed:
+            refuse_surcharges(request)
+        output = most_output(request) if self.output else 0
+        prompt = most_prompt(request)
         price = self._for(prompt)
-        millionths = prompt * max(price.input, price.cache_write) + max(caps, default=0) * answers * price.output
-        return millionths / 1e6 + price.fee
+        return (prompt * max(price.input, price.cache_write) + output * price.output) / 1e6 + price.fee
 
     def _for(self, prompt_tokens: int) -> "Price":
         for start, price in self.tiers:
@@ -111,15 +103,18 @@ def _look_up(url: str, model: str) -> Listing:
             _, found = get_snapshot().find_provider_model(model, None, None, url)
     except LookupError:
         return Listing()
-    listed = found.get_prices(datetime.now(UTC))
-    if listed.input_mtok is None or listed.output_mtok is None:
+    # Some prices change with the hour, and a job that began in a cheap one must not pass its budget in a dear one.
+    hours = (found.get_prices(datetime.now(UTC) + timedelta(hours=ahead)) for ahead in range(24))
+    known = [each for each in hours if each.input_mtok is not None and each.output_mtok is not None]
+    if not known:
         return Listing(None, found.context_window)
+    listed = max(known, key=lambda each: _price_at(each, 0).output)
     starts = {tier.start for rate in vars(listed).values() for tier in getattr(rate, "tiers", ())}
     tiers = tuple((start, _price_at(listed, start + 1)) for start in sorted(starts, reverse=True))
-    return Listing(_price_at(listed, 0, tiers), found.context_window)
+    return Listing(replace(_price_at(listed, 0), tiers=tiers, listed=True), found.context_window)
 
 
-def _price_at(listed: "ModelPrice", prompt_tokens: int, tiers: tuple[tuple[int, Price], ...] = ()) -> Price:
+def _price_at(listed: "ModelPrice", prompt_tokens: int) -> Price:
     from genai_prices.types import calc_unit_price
 
     def rate(name: str, default: float = 0.0) -> float:
@@ -128,4 +123,4 @@ def _price_at(listed: "ModelPrice", prompt_tokens: int, tiers: tuple[tuple[int, 
 
     prompt = rate("input_mtok")
     cached, written = rate("cache_read_mtok", prompt), rate("cache_write_mtok", prompt)
-    return Price(prompt, rate("output_mtok"), cached, written, rate("requests_kcount") / 1000, tiers)
+    return Price(prompt, rate("output_mtok"), cached, written, rate("requests_kcount") / 1000)

@@ -23,9 +23,10 @@ Json = dict[str, Any]
 Headers = Mapping[str, str] | None
 Event = TypeVar("Event")
 
+OUTPUT_CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+
 _encode = msgspec.json.Encoder().encode
 _decode_object = msgspec.json.Decoder(Json).decode
-_CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
 
 class Dialect(Struct, frozen=True, kw_only=True):
@@ -240,5 +241,5 @@ def replayable_arguments(call: ToolCall) -> str:
 def reached_cap(request: Request, usage: Usage | None) -> bool:
     """Whether a reply used every token that `request` allowed."""
     used = usage.completion_tokens if usage else None
-    caps = (request.parameters.get(name) for name in _CAPS)
+    caps = (request.parameters.get(name) for name in OUTPUT_CAPS)
     return used is not None and any(isinstance(cap, int) and 0 < cap <= used for cap in caps)

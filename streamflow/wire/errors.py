@@ -64,6 +64,7 @@ _RULES: tuple[tuple[range | tuple[int, ...], str, str, Disposition], ...] = (
     ((400,), _BAD_KEY, "auth", _STOP),
     ((200, 400), _NO_MODEL, "model_not_found", _STOP),
     ((404,), "image input", "bad_request", _FAIL),
+    ((404,), "^no endpoints found.*max.price", "max_price", _STOP),
     ((404, 405), "", "model_not_found", _STOP),
     ((400,), "^unsupported_parameter$", "unsupported_parameter", _STOP),
     ((413,), "", "request_too_large", _FAIL),
@@ -79,6 +80,7 @@ _ADVICE = {
     "auth": "check the key",
     "proxy_auth": "check the proxy's user and password, in HTTPS_PROXY or HTTP_PROXY",
     "quota": "add credit or raise the limit",
+    "max_price": "under a budget, a higher --price IN,OUT allows dearer providers",
     "model_not_found": "check the model's name and the base URL",
 }
 

@@ -1,17 +1,21 @@
 import asyncio
+import json
 import subprocess
 import sys
+from datetime import UTC, datetime
+from decimal import Decimal
 
 import pytest
 
 from streamflow.errors import ConfigError, Disposition
 from streamflow.llm.errors import BudgetError, ProviderError
-from streamflow.llm.messages import AssistantMessage
+from streamflow.llm.messages import AssistantMessage, ImagePart, ImageURL, UserMessage
 from streamflow.llm.model import ManagedModel, ProviderTool, Reply, Request
 from streamflow.llm.usage import Meter, Usage, current_meter
 from streamflow.providers.factory import get_model
 from streamflow.providers.prices import Price
 from tests.flow.clock import virtual
+from tests.providers.raw_server import http, raw_server
 from tests.providers.simulated import USAGE, Account, Server, ask, no_connection, row, server_error, stacked, throttled
 
 PRICE = (1e6, 2e6)  # a dollar a token in, two out
@@ -157,7 +161,13 @@ async def test_a_canary_is_paid_from_the_budget_but_not_by_the_row():
         (None, ask(max_tokens=1), ConfigError, "--price"),
         (PRICE, ask(), ConfigError, "--max-tokens"),
         (PRICE, Request([], (ProviderTool({}),), parameters={"max_tokens": 1}), ConfigError, "vendor's own tool"),
-        (PRICE, ask(max_completion_tokens=30, n=2), BudgetError, "used up"),
+        (PRICE, ask(max_tokens=10, n=5), BudgetError, "used up"),
+        (PRICE, ask(max_tokens=10, best_of=5), BudgetError, "used up"),
+        (PRICE, ask(max_tokens=1, max_completion_tokens=50), BudgetError, "used up"),
+        (PRICE, ask(max_tokens=1, system="x" * 100), BudgetError, "used up"),
+        (PRICE, ask(max_output_tokens=1), ConfigError, "--max-tokens"),
+        (PRICE, ask(max_tokens=1, web_search_options={}), ConfigError, "web_search_options"),
+        (PRICE, ask(max_tokens=1, tools=[{"type": "web_search"}]), ConfigError, "tools"),
     ],
 )
 @virtual
@@ -171,3 +181,64 @@ async def test_what_the_budget_cannot_cover_is_never_sent(price, request_, error
 
 def test_a_free_model_needs_no_cap():
     assert Price.parse("0,0").worst(ask()) == 0
+
+
+@pytest.mark.parametrize(
+    "parameter",
+    [
+        {"service_tier": "priority"},
+        {"speed": "fast"},
+        {"modalities": ["text", "audio"]},
+        {"cache_control": {"type": "ephemeral", "ttl": "1h"}},
+    ],
+)
+def test_a_parameter_that_raises_the_price_needs_a_price_to_be_given(parameter):
+    request = ask(max_tokens=10, **parameter)
+    with pytest.raises(ConfigError, match=f"{next(iter(parameter))}.*--price"):
+        get_model("openai:gpt-4o-mini").price.worst(request)
+    assert get_model("openai:gpt-4o-mini", price=PRICE).price.worst(request) > 20
+    assert get_model("openai:gpt-4o-mini").price.worst(ask(max_tokens=10, service_tier="flex")) > 0
+
+
+def test_a_reservation_covers_the_dearest_image():
+    request = Request([UserMessage((ImagePart(ImageURL("data:image/png;base64,")),))], parameters={"max_tokens": 1})
+    price = get_model("openai:gpt-4o-mini").price
+    assert price.worst(request) >= price.cost(Usage(2833 + 8 * 5667, 1))
+
+
+def test_a_price_that_changes_with_the_hour_is_taken_at_its_highest(monkeypatch):
+    from genai_prices.types import ModelInfo, ModelPrice
+
+    dear_hour = (datetime.now(UTC).hour + 12) % 24
+
+    def price_at(model, at):
+        return ModelPrice(input_mtok=Decimal(1), output_mtok=Decimal(4 if at.hour == dear_hour else 2))
+
+    monkeypatch.setattr(ModelInfo, "get_prices", price_at)
+    assert get_model("deepseek:deepseek-chat").price.output == 4
+
+
+@virtual
+async def test_a_provider_that_charges_more_than_was_reserved_cannot_pass_the_budget_with_later_requests():
+    account = Account(remaining=1000.0)
+    async with stacked(Answers(Usage(10, 1, cost_usd=300.0)), price=PRICE) as model:
+        with pytest.raises(BudgetError):
+            while True:
+                await row(model, ask(max_tokens=1), account)
+    assert account.remaining == 100
+
+
+async def test_under_a_budget_openrouter_may_use_only_providers_that_the_reservation_covers():
+    refusal = http({"error": {"message": "No endpoints found that satisfy the max price for this request"}}, 404)
+    request, account = ask(max_tokens=100, provider={"zdr": True}), Account(remaining=1.0)
+    async with (
+        raw_server(refusal) as server,
+        get_model("openrouter:a/b", base_url=server.url, price=(0.5, 3), provider_sort="latency") as model,
+    ):
+        for each in (account, Account()):
+            with pytest.raises(ProviderError, match="--price"):
+                await row(model, request, each)
+    capped, free = (json.loads(sent.body)["provider"] for sent in server.requests)
+    assert free == {"sort": "latency", "zdr": True}
+    assert capped == free | {"max_price": {"prompt": "1.000000", "completion": "6.000000"}}
+    assert account.settled == [(Price.parse((1, 6)).worst(request), 0)]

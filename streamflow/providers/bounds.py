@@ -1,0 +1,60 @@
+"""The most tokens that a request can be billed for. What has no bound is refused by name, with a `ConfigError`."""
+
+from streamflow.errors import ConfigError
+from streamflow.llm.messages import ImagePart
+from streamflow.llm.model import ProviderTool, Request
+from streamflow.llm.tokens import estimate_request
+from streamflow.wire.codec import OUTPUT_CAPS
+
+# Providers add instructions of their own to a request that has tools or a schema, and bill for them.
+_HIDDEN_TOKENS = 1000
+_IMAGE_TOKENS = 50_000  # gpt-4o-mini bills up to 48,169 for one
+
+# Each of these has the vendor search, or add text that the request does not hold.
+_UNBOUNDED = (
+    *("tools", "plugins", "mcp_servers", "web_search_options", "search_parameters"),
+    *("previous_response_id", "conversation", "prediction"),
+)
+# Parameters that can raise the price of a token, each with the values that do not.
+_STANDARD: dict[str, tuple[object, ...]] = {
+    "service_tier": ("auto", "default", "flex", "standard_only"),
+    "speed": ("standard",),
+    "inference_geo": ("global",),
+    "modalities": (["text"],),
+    "cache_control": ({"type": "ephemeral"}, {"type": "ephemeral", "ttl": "5m"}),
+}
+
+
+def most_prompt(request: Request) -> int:
+    """A token for each byte, of parameters too, since some hold text for the model."""
+    for name in _UNBOUNDED:
+        if name in request.parameters:
+            raise ConfigError(f"nothing bounds what the parameter {name} costs: drop either it or the budget")
+    if any(isinstance(tool, ProviderTool) for tool in request.tools):
+        raise ConfigError("nothing bounds what a vendor's own tool costs: drop either the tool or the budget")
+    tokens = estimate_request(request, bytes_per_token=1)
+    tokens += sum(len(ascii(value)) for value in request.parameters.values() if not isinstance(value, int | float))
+    for message in request.messages:
+        if isinstance(message.content, tuple):
+            tokens += _IMAGE_TOKENS * sum(isinstance(part, ImagePart) for part in message.content)
+    return tokens + (_HIDDEN_TOKENS if request.tools or request.output_schema else 0)
+
+
+def most_output(request: Request) -> int:
+    """Only `max_tokens` is sure to bind. Its other names win where a server knows them, and are ignored elsewhere."""
+    if not _largest(request, "max_tokens"):
+        raise ConfigError("a budget needs a cap on each answer: give --max-tokens, or the parameter max_tokens")
+    return _largest(request, *OUTPUT_CAPS) * (_largest(request, "n", "best_of") or 1)
+
+
+def refuse_surcharges(request: Request) -> None:
+    for name, standard in _STANDARD.items():
+        if (value := request.parameters.get(name)) is not None and value not in standard:
+            raise ConfigError(
+                f"the parameter {name} may cost more than the list price, so a budget needs its own: "
+                "give --price IN,OUT in USD a million tokens"
+            )
+
+
+def _largest(request: Request, *names: str) -> int:
+    return max([0, *(value for name in names if isinstance(value := request.parameters.get(name), int))])
