@@ -14,6 +14,7 @@ from streamflow.providers.vendors import VENDORS, Api, Vendor
 from streamflow.wire.codec import Codec
 from streamflow.wire.routing import OpenRouterRouting, Routing, VercelRouting
 
+_VARIABLE = r"(?!.*[A-Za-z0-9]{20})[A-Za-z_]\w*"
 _GATEWAYS = ("openrouter", "vercel")
 _ONLY_FOR = {
     "provider_order": _GATEWAYS,
@@ -57,7 +58,8 @@ def _accesses(vendor: Vendor, api: Api, options: ModelOptions) -> list[Access]:
     if len(urls) > 1 and len(variables) not in (0, 1, len(urls)):
         raise ConfigError(f"{len(urls)} base URLs need one api_key_env or {len(urls)}, not {len(variables)}")
     for variable in variables:
-        if not re.fullmatch(r"[A-Za-z_]\w*", variable):
+        # Many keys would pass for a name, and would then be shown as one that is not set.
+        if variable not in os.environ and not re.fullmatch(_VARIABLE, variable):
             register_secret(variable)
             raise ConfigError("api_key_env takes the name of a variable, such as MY_KEY, and not the key itself")
     count = max(len(urls), len(variables))

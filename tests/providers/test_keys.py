@@ -121,6 +121,7 @@ def test_urls_and_keys_pair_up(urls, variables, pairs):
         ({"base_url": "me:hush-typo@localhost:8000"}, "should look like"),
         ({"base_url": "http://localhost:port/v1"}, "should look like"),
         ({"api_key_env": "sk-hush-0123456789"}, "name of a variable"),
+        ({"api_key_env": "gsk_hush0123456789AbCdEfGhIjKl"}, "name of a variable"),
         ({"api_key_env": "A", "api_key": "hush-hush"}, "not both"),
         ({"base_url": ("http://a", "http://b"), "api_key_env": ("A", "B", "C")}, "not 3"),
         ({"headers": {"X": "hush\r\nHost: b"}}, "line break"),
