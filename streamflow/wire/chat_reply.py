@@ -17,9 +17,11 @@ FORMAT = "chat"
 # Any other reason is a normal end. None stands for a failure of the server's, which is worth another attempt.
 _STOPS: dict[str, StopReason | None] = {
     **dict.fromkeys(("length", "model_length", "max_tokens", "model_context_window_exceeded"), "length"),
+    **dict.fromkeys(("max_output_tokens", "repetition"), "length"),
     **dict.fromkeys(("content_filter", "safety", "recitation", "sensitive"), "content_filter"),
+    **dict.fromkeys(("content_filtered", "guardrail_intervened", "prohibited_content", "blocklist"), "content_filter"),
     **dict.fromkeys(("error", "abort", "insufficient_system_resource", "network_error"), None),
-    **dict.fromkeys(("function_call_filter", "malformed_function_call"), None),
+    **dict.fromkeys(("function_call_filter", "malformed_function_call", "cancelled", "canceled", "timeout"), None),
     "refusal": "refusal",
 }
 
@@ -141,6 +143,8 @@ def assemble(said: Said, finish: str | None, envelope: Envelope, usage: Usage | 
     stop: StopReason | None = "stop"
     if finish and finish != "stop":
         stop = _STOPS.get(finish.partition(":")[0].lower(), "stop")
+        if finish in ("tool_calls", "function_call") and not (said.tool_calls or said.function_call):
+            raise incomplete("the reply says that it calls a tool, and holds no call", usage)
     if stop is None:
         raise incomplete(f"the provider gave up on the answer ({finish})", usage, "server_error")
 

@@ -189,7 +189,15 @@ def test_calls_that_reach_the_cap_are_cut_off(used, stop):
 
 
 @pytest.mark.parametrize(
-    ("finish", "stop"), [("model_length", "length"), ("content_filter: RECITATION", "content_filter"), ("eos", "stop")]
+    ("finish", "stop"),
+    [
+        ("model_length", "length"),
+        ("repetition", "length"),
+        ("content_filter: RECITATION", "content_filter"),
+        ("PROHIBITED_CONTENT", "content_filter"),
+        ("guardrail_intervened", "content_filter"),
+        ("eos", "stop"),
+    ],
 )
 def test_finish_reasons(finish, stop):
     assert CODEC.decode(completion(finish, content="a"), ASK).stop_reason == stop
@@ -206,6 +214,8 @@ def test_finish_reasons(finish, stop):
         (sse(delta(content="a")) + b"event: error\n" + sse({"error": {"message": "x"}}) + DONE, "server_error"),
         (sse(delta(content="a"), {"object": "error", "message": "x", "code": 500}) + DONE, "server_error"),
         (sse(delta("error", content="a")) + DONE, "server_error"),
+        (sse(delta("cancelled", content="a")) + DONE, "server_error"),
+        (sse(delta("tool_calls", content="Let me look that up.")) + DONE, "bad_reply"),
         (sse(delta("insufficient_system_resource", content="a")) + DONE, "server_error"),
     ],
 )
@@ -221,6 +231,7 @@ def test_a_broken_stream_is_no_answer(data, code):
         ({"choices": [{"message": {"content": "par"}, "error": {"code": 502, "message": "x"}}]}, "server_error"),
         ({"choices": None}, "bad_reply"),
         ({"choices": [{}]}, "bad_reply"),
+        ({"choices": [{"message": {"content": "Let me look."}, "finish_reason": "tool_calls"}]}, "bad_reply"),
     ],
 )
 def test_a_failure_inside_http_200_keeps_its_usage(body, code):
