@@ -106,7 +106,7 @@ class Endpoint(ManagedModel):
                 raise self._refusal(response, await response.read(), request)
             # A server may answer a streamed request with plain JSON, above all to report an error.
             kind = headers.get("Content-Type", "")
-            if "event-stream" in kind or (request.stream and "json" not in kind):
+            if "event-stream" in kind or (request.stream and "json" not in kind and "html" not in kind):
                 stream = codec.stream(request, listen, headers)
                 await response.stream(partial(self._take, stream, watch))
                 return stream.finish()

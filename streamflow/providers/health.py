@@ -13,8 +13,8 @@ _PROBES = Backoff(0.25, 4.0)
 class Health:
     """An endpoint is `down` from the time it is set aside until a request sent after that gets a proper answer.
 
-    `answered` says that it has ever sent an HTTP status, and `proven_at` when the latest request to be answered
-    properly was sent. Whoever holds `checking` may send a canary.
+    `answered` says that it has ever replied as an API does, if only with an error, and `proven_at` when the latest
+    request to be answered properly was sent. Whoever holds `checking` may send a canary.
     """
 
     def __init__(self) -> None:
@@ -38,7 +38,7 @@ class Health:
 
     def failed(self, error: ProviderError, now: float) -> None:
         self.failures += 1
-        self.answered |= error.status is not None
+        self.answered |= error.status is not None and error.code != "bad_reply"
         if self.down and error.retry_after:
             self.probe_at = max(self.probe_at, now + error.retry_after)
 

@@ -8,8 +8,10 @@ from streamflow.errors import ConfigError, Disposition
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.messages import ToolMessage, UserMessage
 from streamflow.llm.model import Request, ToolSpec
+from streamflow.providers.factory import get_model
 from streamflow.testing import MockProvider
 from tests.providers.raw_server import OK, STREAM, STREAM_HEAD, chunked, endpoint, failure, http, raw_server
+from tests.providers.simulated import Account, row
 from tests.wire.frames import ASK, DONE, Heard, delta, sse
 
 ANSWER = chunked(sse(delta("stop", content="ok")) + DONE)
@@ -186,3 +188,12 @@ async def test_a_large_request_and_reply():
 async def test_a_closed_model_says_how_to_open_it():
     with pytest.raises(ConfigError, match="async with"):
         await endpoint("ollama:m").complete(ASK)
+
+
+@pytest.mark.parametrize("request_", [ASK, STREAM], ids=["plain", "streamed"])
+async def test_a_base_url_that_serves_a_web_page_stops_a_job_at_once(request_):
+    page = http(b"<!doctype html><title>Sign in</title>").replace(b"application/json", b"text/html")
+    async with raw_server(page) as server, get_model("m", base_url=server.url) as model:
+        with pytest.raises(ProviderError, match=r"Sign in.*check the URL") as caught:
+            await row(model, request_, Account(stall_timeout=5))
+    assert caught.value.disposition is Disposition.STOP_JOB
