@@ -8,7 +8,7 @@ from streamflow.errors import ConfigError
 from streamflow.llm.model import Listener, Load, ManagedModel, Model, Reply, Request
 from streamflow.providers.options import ModelOptions
 from streamflow.providers.presets import http_endpoints
-from streamflow.providers.stack import Stack, stack
+from streamflow.providers.stack import Stack
 from streamflow.providers.text_tools import TextTools
 from streamflow.providers.vendors import VENDORS
 
@@ -53,11 +53,11 @@ def get_model(model: str | Model, **options: Any) -> ManagedModel:
         return model
     parsed = ModelOptions.parse(options)
     if isinstance(model, str):
-        return stack(model, endpoints(model, parsed), parsed)
+        return Stack(model, endpoints(model, parsed), parsed)
     if isinstance(model, type) or not callable(getattr(model, "complete", None)):
         raise ConfigError(f"a model is a name such as 'openai:gpt-4o-mini' or an object with `complete`, not {model!r}")
     adapted = _Adapted(model)
-    return stack(adapted.name, [TextTools(adapted) if parsed.text_tools else adapted], parsed)
+    return Stack(adapted.name, [TextTools(adapted) if parsed.text_tools else adapted], parsed)
 
 
 def endpoints(model: str, options: ModelOptions) -> list[ManagedModel]:

@@ -75,7 +75,3 @@ class Stack(ManagedModel):
 
     def _close(self) -> None:
         self._final_load, self._pool = self.load(), None
-
-
-def stack(name: str, endpoints: Sequence[ManagedModel], options: ModelOptions) -> Stack:
-    return Stack(name, endpoints, options)

@@ -14,7 +14,7 @@ from streamflow.llm.messages import AssistantMessage, UserMessage
 from streamflow.llm.model import ManagedModel, Reply, Request
 from streamflow.llm.usage import Meter, Usage, current_meter
 from streamflow.providers.options import ModelOptions
-from streamflow.providers.stack import stack
+from streamflow.providers.stack import Stack
 from tests.flow.clock import now
 
 USAGE = Usage(10, 20, 30)
@@ -37,7 +37,7 @@ def throttled(retry_after=None):
 
 
 def stacked(*endpoints, **options):
-    return stack("simulated", endpoints, ModelOptions(**options))
+    return Stack("simulated", endpoints, ModelOptions(**options))
 
 
 class Bucket:
