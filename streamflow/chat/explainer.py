@@ -30,7 +30,7 @@ from streamflow.llm.failures import LoopError, TruncatedError
 from streamflow.llm.loop import run_loop
 from streamflow.llm.model import ManagedModel, Model
 from streamflow.llm.options import LoopOptions
-from streamflow.llm.redaction import Redact
+from streamflow.llm.redaction import Redact, checked, map_text
 from streamflow.llm.resource import Resource, logger
 from streamflow.llm.tokens import estimate_message, estimate_tokens
 from streamflow.llm.usage import Meter, current_meter
@@ -70,6 +70,7 @@ class Explainer(Resource):
         self.deterministic = deterministic and self._parameters["temperature"] == 0
         self._domains = all_domains(domains)
         self._config = LoopConfig(output_schema=Answer, redact=redact)
+        self._redact = checked(redact or str)
 
     async def open(self, stack: AsyncExitStack) -> None:
         await stack.enter_async_context(self.model)
@@ -85,7 +86,9 @@ class Explainer(Resource):
         token: CancelToken | None = None,
     ) -> Explanation:
         """Do `task` from `evidence`, most important first. A provider's failure is raised, never made an answer."""
-        items = as_evidence(evidence)
+        given = as_evidence(evidence)
+        # Quoting or cutting a secret would hide it from the pattern that is to find it.
+        items = [Evidence(item.id, self._redact(item.source), self._redact(item.excerpt)) for item in given]
         settings = {"parameters": self._parameters, "max_tokens": max_tokens}
         options = LoopOptions.parse({**settings, "max_steps": 2, "max_repairs": 1})
         prelude = self._prelude(task, domain, context or {}, max_tokens)
@@ -104,13 +107,15 @@ class Explainer(Resource):
         meta = partial(ExplanationMeta, self.model.name, meter.usage, self.deterministic, omitted, shortened)
         if isinstance(answer, str):
             return Explanation(INSUFFICIENT_EVIDENCE, (), (), meta(answer))
-        return Explanation(cited_text(answer, shown), answer.labels, references(answer, shown), meta(None))
+        sources = {item.id: item.source for item in given}
+        return Explanation(cited_text(answer, shown), answer.labels, references(answer, shown, sources), meta(None))
 
     def _prelude(self, task: str, domain: str, context: Mapping[str, Any], max_tokens: int) -> str:
         if task not in _TASKS:
             raise ConfigError(f"task must be one of {', '.join(_TASKS)}, not {task!r}")
         try:
-            known = f"Context: {msgspec.json.encode(dict(context)).decode()}\n" if context else ""
+            values = map_text(msgspec.to_builtins(dict(context)), self._redact)
+            known = f"Context: {msgspec.json.encode(values).decode()}\n" if context else ""
         except (TypeError, ValueError) as error:
             raise ConfigError(f"context must be a mapping of JSON values: {error}") from None
         focus = render_template(domain, context, self._domains)

@@ -1,7 +1,7 @@
 """What the Explainer asks a model for, and what it makes of the answer."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated
 
 import msgspec
@@ -103,9 +103,8 @@ def cited_text(answer: Answer, shown: Sequence[Evidence]) -> str:
     return f"{answer.explanation.strip()} {marks}" if marks and answer.explanation.strip() else ""
 
 
-def references(answer: Answer, shown: Sequence[Evidence]) -> tuple[Reference, ...]:
+def references(answer: Answer, shown: Sequence[Evidence], sources: Mapping[int, str]) -> tuple[Reference, ...]:
     """The model's, and one for each citation that it left without: the sentence that made it."""
-    sources = {item.id: item.source for item in shown}
     claims = [(claim.id, claim.claim) for claim in answer.references]
     listed = {number for number, _ in claims}
     for sentence in _SENTENCE_END.split(answer.explanation):

@@ -18,7 +18,7 @@ _SCHEMA_MEMBERS = {"properties", "patternProperties", "$defs", "definitions"}
 
 
 def redact_request(request: Request, redact: Redact) -> Request:
-    redact = _checked(redact)
+    redact = checked(redact)
     tools = tuple(
         ToolSpec(spec.name, redact(spec.description), _schema(spec.parameters, redact))
         if isinstance(spec, ToolSpec)
@@ -29,14 +29,14 @@ def redact_request(request: Request, redact: Redact) -> Request:
     return replace(request, messages=messages, tools=tools, output_schema=_schema(request.output_schema, redact))
 
 
-def _checked(redact: Redact) -> Redact:
-    def checked(text: str) -> str:
+def checked(redact: Redact) -> Redact:
+    def apply(text: str) -> str:
         clean = redact(text)
         if not isinstance(clean, str):
             raise ConfigError(f"redact must be a sync function that returns a string, not {type(clean).__name__}")
         return clean
 
-    return checked
+    return apply
 
 
 def _message(message: Message, redact: Redact) -> Message:
@@ -85,18 +85,19 @@ def _inside_json(text: str, redact: Redact) -> str:
         value = parse_json(text, "text")
     except MismatchError:
         return text
-    clean = _value(value, redact)
+    clean = map_text(value, redact)
     return text if clean == value else msgspec.json.encode(clean).decode()
 
 
-def _value(value: Any, redact: Redact) -> Any:
+def map_text(value: Any, redact: Redact) -> Any:
+    """A JSON value with `redact` applied to its keys, strings and numbers."""
     match value:
         case str():
             return redact(value)
         case dict():
-            return {redact(key): _value(item, redact) for key, item in value.items()}
-        case list():
-            return [_value(item, redact) for item in value]
+            return {redact(key): map_text(item, redact) for key, item in value.items()}
+        case list() | tuple():
+            return [map_text(item, redact) for item in value]
         case bool() | None:
             return value
     clean = redact(str(value))
@@ -113,5 +114,5 @@ def _schema(node: Any, redact: Redact) -> Any:
         if key in _SCHEMA_MEMBERS and isinstance(item, dict):
             clean[key] = {name: _schema(member, redact) for name, member in item.items()}
         else:
-            clean[key] = (_value if key in _SCHEMA_TEXT else _schema)(item, redact)
+            clean[key] = (map_text if key in _SCHEMA_TEXT else _schema)(item, redact)
     return clean

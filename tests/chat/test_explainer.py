@@ -1,6 +1,7 @@
 """The Explainer: citations, repairs, trimming, domains and gitsema's payload."""
 
 import json
+import re
 
 import pytest
 
@@ -184,3 +185,17 @@ async def test_a_real_local_model_gives_the_same_cited_answer_twice():
     assert first == second
     assert "token" in first.explanation and "[1]" in first.explanation
     assert first.references[0].source == "auth.py" and first.meta.usage.completion_tokens > 10
+
+
+@pytest.mark.parametrize("window", [None, 1200])
+async def test_redaction_sees_evidence_and_context_before_they_are_quoted_or_cut(window):
+    def redact(text):
+        return re.sub(r'key="[^"]*"', "[key]", text)
+
+    secret = f'key="{"hunter2 " * 600}"'
+    model = ScriptedModel([answer("It has a key [1].")])
+    explainer = Explainer(get_model(model, context_window=window), redact=redact)
+    evidence = [{"id": 1, "source": 'key="hunter2"', "excerpt": secret}]
+    result = await explainer.explain(context={"notes": ['key="hunter2"']}, evidence=evidence)
+    assert "hunter2" not in model.requests[0].messages[-1].content
+    assert (result.references[0].source, result.meta.shortened) == ('key="hunter2"', ())
