@@ -63,7 +63,7 @@ class Display:
 
 def summary(progress: Progress) -> list[str]:
     """What a job did, once it has ended."""
-    done = [f"{progress.completed:,} rows in {duration(progress.seconds)}"]
+    done = [f"{progress.completed:,} row{'s' * (progress.completed != 1)} in {duration(progress.seconds)}"]
     if progress.completed:
         done.append(_rate(progress.completed / progress.seconds))
     if earlier := progress.finished - progress.completed:

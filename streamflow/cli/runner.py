@@ -14,7 +14,7 @@ from streamflow.cli import exits
 from streamflow.cli.display import Display, money, summary
 from streamflow.cli.process import on_interrupt, prepare_for_load
 from streamflow.cli.terminal import printable, say
-from streamflow.errors import AbortedError, ConfigError, StreamflowError, hide_credentials, mask
+from streamflow.errors import MASK, AbortedError, ConfigError, StreamflowError, hide_credentials, mask
 from streamflow.flow import CancelToken
 from streamflow.jobs.environments.options import EnvironmentOptions
 from streamflow.jobs.errors import IncompleteError
@@ -51,7 +51,8 @@ async def run_command(
     validators, judges = load_validators(output.validators) if output.validators else ([], [])
     if output.dry_run:
         return await _dry_run(prompts, output.output, pipeline, options)
-    drain, token, display = CancelToken(), CancelToken(), Display(output.progress)
+    rows_on_screen = output.output == "-" and sys.stdout.isatty()
+    drain, token, display = CancelToken(), CancelToken(), Display(output.progress and not rows_on_screen)
 
     def finish_up() -> None:
         doing = (
@@ -75,7 +76,7 @@ async def run_command(
             say(f"streamflow: {error}")
         return exits.INCOMPLETE
     except Exception as error:
-        code = _report_stop(error, display, resumable=output.output != "-" or job.journal is not None)
+        code = _report_stop(error, display, job, resumable=output.output != "-" or job.journal is not None)
         if token.cancelled or getattr(error, "code", None) == "stdout":
             os._exit(code)  # everything is saved, and a normal exit would wait for tools' threads and for stdout
         return code
@@ -88,15 +89,19 @@ def _report_done(result: JobResult, display: Display, output: str, job: JobOptio
     if result.output_path is not None:
         lines.append(f"Wrote {output}. Keep its journal to rerun for free, or delete it.")
     if result.errors_path is not None and result.errors_path.exists():
-        lines.append(f"The reasons for the other rows are in {os.path.relpath(result.errors_path)}.")
+        lines.append(f"The reasons for the other rows are in {_short(result.errors_path)}.")
     if result.failed and _only_bad_lines(result.errors_path):
-        lines.append(f"Next: mend those lines of the input, then {_this_command()}")
-    elif result.failed:
-        lines.append(f"Next: {_this_command(adding='--retry-failed')}")
+        lines.append(f"Next: mend those lines of the input, then {_this_command(job)}")
+    elif result.failed and result.errors_path is not None:
+        lines.append(f"Next: {_this_command(job, adding='--retry-failed')}")
     elif result.output_path is not None:
         journal = ["--journal", job.journal] if job.journal else []
         lines.append(f"Next: {shlex.join(['streamflow', 'inspect', output, *journal])}")
     say("\n".join(lines))
+
+
+def _short(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
 def _only_bad_lines(errors: Path | None) -> bool:
@@ -108,7 +113,7 @@ def _only_bad_lines(errors: Path | None) -> bool:
         return all(entry["code"] in (InputError.code, UNUSABLE) for entry in entries if entry["status"] == "failed")
 
 
-def _report_stop(error: Exception, display: Display, resumable: bool) -> int:
+def _report_stop(error: Exception, display: Display, job: JobOptions, resumable: bool) -> int:
     started = display.last is not None and display.last.read > 0
     if isinstance(error, ConfigError | InputError) and not (display.last and display.last.scheduled):
         say(f"streamflow: {error}")
@@ -121,18 +126,22 @@ def _report_stop(error: Exception, display: Display, resumable: bool) -> int:
     interrupted = isinstance(error, AbortedError)
     say("streamflow: " + ("interrupted" if interrupted else ", ".join([Reason.of(error).message, *places])))
     if resumable and not isinstance(error, ConfigError):
-        say(f"Finished rows are saved. To go on: {_this_command()}")
+        saved = "Finished rows are saved. " if display.last and display.last.finished else ""
+        say(f"{saved}To go on: {_this_command(job)}")
     return exits.INTERRUPTED if interrupted else exits.USAGE if isinstance(error, ConfigError) else exits.STOPPED
 
 
-def _this_command(adding: str | None = None) -> str:
+def _this_command(job: JobOptions, adding: str | None = None) -> str:
     """The command line again, without secrets and without what would throw its work away."""
-    words = [word for word in sys.argv[1:] if word not in ("--overwrite", adding)]
+    words = [word for word in sys.argv[1:] if word.partition("=")[0] not in ("--overwrite", adding)]
+    if job.overwrite and any(word.partition("=")[0] == "--config" for word in words):
+        words.append("--no-overwrite")
     for place, word in enumerate(words):
         name, equals, value = word.rpartition("=")
         if equals:
             words[place] = f"{name}={hide_credentials(value, name)}"
-    return mask(shlex.join(["streamflow", *words, *([adding] if adding else [])]))
+    line = mask(shlex.join(["streamflow", *words, *([adding] if adding else [])]))
+    return f"{line}  # with your secrets in place of {MASK}" if MASK in line else line
 
 
 async def _dry_run(prompts: str, output: str, pipeline: Pipeline, options: dict[str, Any]) -> int:

@@ -60,7 +60,7 @@ class Runner:
             if self._shared_lease is not None:
                 return await self.conclude(row, context, meter, time.time(), await self._pipeline.respond(context))
             return await leased(self.environment, context, lambda: self._answer(row, context, meter))
-        except (Exception, asyncio.CancelledError) as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
             if is_cancellation(error):
                 raise
             return failure(row, context, meter, error)

@@ -8,14 +8,12 @@ from functools import partial
 
 from streamflow.flow import Channel, Flow
 from streamflow.jobs.batches.patience import TICK_SECONDS
-from streamflow.jobs.batches.saved import Entry, Pause, Table
+from streamflow.jobs.batches.saved import CHUNK, Entry, Pause, Table
 from streamflow.jobs.batches.steps import Stepper
 from streamflow.jobs.job import Job
 from streamflow.jobs.rows import Outcome, Row
 
-CHUNK = 256
-"""Rows that go to the journal or come from it together."""
-MOST_ROWS = 250_000
+MOST_ROWS = 200_000
 """Rows that are under way at once."""
 # Rows wait this long for company, if more may follow.
 _LINGER_SECONDS = 2.0

@@ -68,7 +68,7 @@ async def cancel_batches(
                 raise ConfigError(f"the batches were sent to {note.path}: give the same --api as the job had")
             # With any cap, each batch's cost is settled against what was reserved for it.
             ledger = Ledger(opened, JobOptions(budget=float("inf")), CancelToken())
-            out = Outstanding(opened, ledger, service, lambda ready, waiting: None)
+            out = Outstanding(opened, ledger, service, files.journal.parent)
             await out.attach()
             if names:
                 return [await _forget(out, batch) for batch in out.note.sent if batch.name in names]

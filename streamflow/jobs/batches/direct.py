@@ -3,10 +3,10 @@
 from collections.abc import AsyncIterable, AsyncIterator, Callable
 
 from streamflow.flow import Channel, Flow
-from streamflow.jobs.batches.backlog import CHUNK, needs_model
+from streamflow.jobs.batches.backlog import needs_model
 from streamflow.jobs.batches.checks import batch_service
 from streamflow.jobs.batches.outstanding import Outstanding
-from streamflow.jobs.batches.saved import Entry
+from streamflow.jobs.batches.saved import CHUNK, Entry
 from streamflow.jobs.batches.stage import in_chunks, usual_price
 from streamflow.jobs.batches.steps import Stepper
 from streamflow.jobs.job import Job
@@ -25,7 +25,7 @@ def after_batches(job: Job, generate: Stage) -> Stage:
 
     async def stage(rows: AsyncIterable[Row]) -> AsyncIterator[Outcome]:
         stepper = Stepper(job, service, await usual_price(pipeline), direct=True)
-        out = Outstanding(journal, job.ledger, service, lambda ready, waiting: None)
+        out = Outstanding(journal, job.ledger, service, job.files.journal.parent)
         begun: Channel[Entry] = Channel(CHUNK)
 
         async def others(chunks: AsyncIterable[list[Row]]) -> AsyncIterator[Row]:

@@ -1,15 +1,18 @@
 """The batches that are out: their submission, their results and their cost."""
 
+import tempfile
 import time
 from collections.abc import Callable
 from contextlib import aclosing, suppress
+from pathlib import Path
 from typing import IO
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from streamflow.errors import Disposition, StreamflowError
-from streamflow.jobs.batches.saved import NOTE, Batch, BatchNote, Table, read_note
+from streamflow.jobs.batches.inbox import Inbox
+from streamflow.jobs.batches.saved import CHUNK, NOTE, Batch, BatchNote, Table, read_note
 from streamflow.jobs.budget import Budget
 from streamflow.jobs.errors import JobStoppedError
 from streamflow.jobs.journal.writer import Journal
@@ -57,9 +60,15 @@ class Outstanding:
     """
 
     def __init__(
-        self, journal: Journal, budget: Budget, service: BatchService, released: Callable[[list[int], list[int]], None]
+        self,
+        journal: Journal,
+        budget: Budget,
+        service: BatchService,
+        folder: Path,
+        released: Callable[[list[int], list[int]], None] = lambda ready, waiting: None,
     ) -> None:
         self._journal, self._budget, self._service, self._released = journal, budget, service, released
+        self._folder = folder
         self.table = Table(journal.store.db)
         self.note = BatchNote(len(journal.note.settings), service.codec.path)
 
@@ -124,28 +133,26 @@ class Outstanding:
 
     async def collect(self, batch: Batch, status: Status) -> Ending:
         """Save the results of a batch that has ended. Until it is closed, this can be done again."""
-        ending, seen = Ending(), set[int]()
+        ending, work = Ending(), self._journal.work
         batch.state = "downloading"
-        try:
-            async with aclosing(self._service.results(status)) as blocks:
-                async for lines in blocks:
-                    kept = []
-                    for custom_id, result in lines:
-                        tag, _, number = custom_id.partition("-")
-                        if tag == batch.tag and number.isdecimal() and (row := int(number)) not in seen:
-                            seen.add(row)
-                            if result is not None and self._count(result, batch.price, ending):
-                                kept.append((row, result))
-                    await self._journal.work(self.table.store, batch.tag, kept)
-        except ProviderError as error:
-            if error.status != 404:
-                raise
-            raise _lost(batch, f"the provider no longer has the results of {batch.id}", "look for them there") from None
-        if len(seen) < status.promised:
-            raise incomplete(f"the results of {batch.id} hold {len(seen):,} of {status.promised:,} lines", None)
+        with await self.scratch_file() as file:
+            inbox = Inbox(file)
+            try:
+                await self._download(batch, status, inbox, ending)
+            except ProviderError as error:
+                if error.status != 404:
+                    raise
+                raise _lost(batch, f"the results of {batch.id} are gone", "look for them at the provider") from None
+            chunks = inbox.in_order(CHUNK)
+            while chunk := await work(next, chunks, None):
+                await work(self.table.store, batch.tag, chunk)
         if status.faults:
             await self._assign_faults(batch, status, ending)
         return ending
+
+    async def scratch_file(self) -> IO[bytes]:
+        """A file with no name, beside the journal, since the system's own folder may be in memory."""
+        return await self._journal.work(lambda: tempfile.TemporaryFile(dir=self._folder))
 
     async def close(self, batch: Batch, ending: Ending) -> None:
         """Count what a batch cost and let go of its rows. A reply of unknown cost is charged its share of the worst."""
@@ -158,6 +165,21 @@ class Outstanding:
         if batch.file is not None:
             with suppress(ProviderError):  # it expires by itself
                 await self._service.discard(batch.file)
+
+    async def _download(self, batch: Batch, status: Status, inbox: Inbox, ending: Ending) -> None:
+        seen: set[int] = set()
+        async with aclosing(self._service.results(status)) as blocks:
+            async for lines in blocks:
+                kept = []
+                for custom_id, result in lines:
+                    tag, _, number = custom_id.partition("-")
+                    if tag == batch.tag and number.isdecimal() and (row := int(number)) not in seen:
+                        seen.add(row)
+                        if result is not None and self._count(result, batch.price, ending):
+                            kept.append((row, result))
+                await self._journal.work(inbox.add, kept)
+        if len(seen) < status.promised:
+            raise incomplete(f"the results of {batch.id} hold {len(seen):,} of {status.promised:,} lines", None)
 
     def _count(self, result: Result, price: Price | None, ending: Ending) -> bool:
         """Add a result to `ending`, and say whether it is about its row. One that is about the job is not kept."""

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from itertools import count
+from math import inf
 from typing import TypeVar
 
 from streamflow.errors import Disposition
@@ -22,15 +23,16 @@ _FIRST_CONNECTS = 3
 
 
 async def patiently(attempt: Callable[[], Awaitable[T]], service: BatchService, stall_timeout: float) -> T:
-    """Repeat `attempt` through throttling and outages, for up to `stall_timeout` seconds."""
-    began, tries = time.monotonic(), count(1)
+    """Repeat `attempt` through throttling and outages, until `stall_timeout` seconds after its first failure."""
+    deadline, tries = inf, count(1)
     while True:
         try:
             return await attempt()
         except ProviderError as error:
             if error.disposition not in (Disposition.RETRY, Disposition.THROTTLE):
                 raise
-            failures, left = next(tries), began + stall_timeout - time.monotonic()
+            deadline = min(deadline, time.monotonic() + stall_timeout)
+            failures, left = next(tries), deadline - time.monotonic()
             if failures >= _FIRST_CONNECTS and not service.answered:
                 why = f"{error}. It has never answered: check the URL, and that the server is running"
                 raise JobStoppedError(why, code="unreachable") from None

@@ -18,6 +18,8 @@ from streamflow.providers.prices import Price
 from streamflow.wire.batches import Result
 
 NOTE = "batches"
+CHUNK = 256
+"""Rows that go to the journal or come from it together."""
 
 # `position` is the row's index in this run, and NULL until the run has come to a row that asks the same.
 _TABLE = """

@@ -6,10 +6,11 @@ from functools import partial
 
 from streamflow.errors import ConfigError, StreamflowError
 from streamflow.flow import Channel, Flow
-from streamflow.jobs.batches.backlog import CHUNK, Backlog
+from streamflow.jobs.batches.backlog import Backlog
 from streamflow.jobs.batches.checks import batch_service, described
 from streamflow.jobs.batches.outstanding import Outstanding
 from streamflow.jobs.batches.patience import TICK_SECONDS
+from streamflow.jobs.batches.saved import CHUNK
 from streamflow.jobs.batches.steps import Stepper
 from streamflow.jobs.batches.traffic import Traffic
 from streamflow.jobs.job import Job
@@ -22,7 +23,7 @@ from streamflow.providers.prices import Price
 def generate_in_batches(pipeline: Pipeline, job: Job) -> Callable[[AsyncIterable[Row]], AsyncIterator[Outcome]]:
     """Yield each row's outcome, in any order, having its model calls answered by the provider's batch service.
 
-    The job must have been opened with `batch_api`. Rows wait in its journal, up to 250,000 at once. However the stage
+    The job must have been opened with `batch_api`. Rows wait in its journal, up to 200,000 at once. However the stage
     is left, its batches go on running, and the job's next run collects them.
     """
     check_pipeline(pipeline, job)
@@ -39,7 +40,7 @@ def generate_in_batches(pipeline: Pipeline, job: Job) -> Callable[[AsyncIterable
             )
         async with job.environment, pipeline, service, in_chunks(rows).open() as chunks:
             backlog = Backlog(job, Stepper(job, service, price))
-            out = Outstanding(job.journal, job.ledger, service, backlog.put)
+            out = Outstanding(job.journal, job.ledger, service, job.files.journal.parent, backlog.put)
             first: list[Row] = await anext(chunks, [])  # by which time the job has begun
             await out.attach()
             traffic = Traffic(job, backlog, out)

@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-import tempfile
 import time
 from functools import partial
 from math import inf
@@ -10,10 +9,10 @@ from typing import IO
 
 from streamflow.errors import Disposition
 from streamflow.flow import Backoff, Flow
-from streamflow.jobs.batches.backlog import CHUNK, Backlog, take
+from streamflow.jobs.batches.backlog import Backlog, take
 from streamflow.jobs.batches.outstanding import UNCONFIRMED, Outstanding
 from streamflow.jobs.batches.patience import TICK_SECONDS, patiently, poll_seconds
-from streamflow.jobs.batches.saved import Batch
+from streamflow.jobs.batches.saved import CHUNK, Batch
 from streamflow.jobs.errors import JobStoppedError
 from streamflow.jobs.job import Job
 from streamflow.jobs.progress import BatchProgress
@@ -87,7 +86,7 @@ class Traffic:
     async def _send(self) -> None:
         job, out = self._job, self._out
         batch = Batch(secrets.token_hex(8), 0, 0.0, self._backlog.stepper.price)
-        with await job.journal.work(lambda: tempfile.TemporaryFile(dir=job.files.journal.parent)) as file:
+        with await out.scratch_file() as file:
             size = await self._pack(batch, file)
             # Direct calls may have taken some of the budget meanwhile.
             if not batch.rows or batch.reserved > self._room() or job.draining.cancelled:
