@@ -46,13 +46,14 @@ def _featured(report: Report) -> Run:
 
 
 def _headline(report: Report, run: Run) -> Html:
+    limited = sum(each.client.limited for each in report.runs)
     figures = {
         f"Best: {run.name}" if len(report.endpoints) > 1 else "Best load" if len(report.runs) > 1 else "Load": run.load,
         "Output tokens/s": number(run.output_tokens_per_s),
         "TTFT p50": _ms(run.ttft_ms.p50),
         "TTFT p99": _ms(run.ttft_ms.p99),
         "TPOT p50": _ms(run.tpot_ms.p50),
-        "The client": "was the limit" if run.client.limited else "kept up",
+        "Client-limited runs": f"{limited} of {len(report.runs)}" if limited else "none",
     }
     return tiles(figures)
 
