@@ -13,21 +13,15 @@ from streamflow.llm.config import LoopConfig
 from streamflow.llm.context import RunContext
 from streamflow.llm.loop import run_loop
 from streamflow.llm.messages import AssistantMessage, Message, UserMessage, text_of
-from streamflow.llm.model import Listener, Model, ProviderTool, Reply, Request, StopReason, ToolSpec
+from streamflow.llm.model import Listener, Model, ProviderTool, Reply, Request, StopReason
 from streamflow.llm.resource import logger
 from streamflow.llm.state import LoopResult
 from streamflow.llm.usage import Meter, current_meter
 from streamflow.providers.factory import get_model
 from streamflow.server.backstage import Backstage
 from streamflow.server.failures import HTTPError
+from streamflow.server.parameters import allowed, spelling_for
 
-# Any other, such as a gateway's list of fallback models, would let a client choose what the server's key pays for.
-_PARAMETERS = frozenset(
-    (
-        *("max_tokens", "reasoning_effort", "temperature", "top_p", "top_k", "min_p", "seed", "stop"),
-        *("frequency_penalty", "presence_penalty", "logit_bias", "tool_choice", "parallel_tool_calls"),
-    )
-)
 _STOP_REASONS: dict[str, StopReason] = {
     "stop": "stop",
     "tool_calls": "tool_calls",
@@ -59,6 +53,7 @@ class Agent:
         self._streamed = config.replace(options=replace(config.options, stream=True))
         self._meter, self._context = meter, context
         self._backstage = Backstage()
+        self._respell = spelling_for(self.model)
 
     def may_reject(self, request: Request) -> bool:
         """Whether an answer to `request` is checked, and so might be sent back for repair."""
@@ -99,30 +94,12 @@ class Agent:
             raise HTTPError(400, str(error)) from None
 
     def _parameters(self, request: Request) -> dict[str, Any] | None:
-        if not (given := request.parameters):
+        if not request.parameters:
             return None
-        if given.get("n") not in (None, 1) or given.get("logprobs"):
-            raise HTTPError(400, "this server gives one choice and no logprobs; leave out n and logprobs")
-        chosen = {name: value for name, value in given.items() if name in _PARAMETERS and value is not None}
-        if chosen.get("tool_choice") == "auto":
-            del chosen["tool_choice"]  # it is the default everywhere, and not every format spells it so
-        elif _forces_the_servers_tools(chosen.get("tool_choice"), request):
-            raise HTTPError(400, "tool_choice may ask only for the tools that the request lists")
-        if (cap := chosen.get("max_tokens")) is not None:
-            if type(cap) is not int or cap < 1:
-                raise HTTPError(400, "max_tokens must be a whole number, 1 or more")
-            chosen["max_tokens"] = min(cap, self._plain.parameters.get("max_tokens", cap))
+        chosen = allowed(request, self._plain.parameters.get("max_tokens"))
+        if self._respell:
+            self._respell(chosen)
         return chosen
-
-
-def _forces_the_servers_tools(choice: Any, request: Request) -> bool:
-    """The choice binds every step, so such a tool would run again and again until the steps were used up."""
-    match choice:
-        case None | "none":
-            return False
-        case {"function": {"name": name}} | {"name": name}:
-            return not any(isinstance(tool, ToolSpec) and tool.name == name for tool in request.tools)
-    return not request.tools
 
 
 def _since_first_call(result: LoopResult) -> Sequence[Message]:

@@ -364,3 +364,27 @@ async def test_each_token_selects_its_own_model_meter_and_hooks():
         with pytest.raises(openai.AuthenticationError):
             await ask(client)
     assert (seen, meter.usage.completion_tokens) == (["first"], 1)
+
+
+NAMED = {"type": "function", "function": {"name": "weather"}}
+
+
+@pytest.mark.parametrize(
+    ("api", "given", "sent"),
+    [
+        ("chat", {"stop": "x", "seed": 1, "tool_choice": NAMED}, {"stop": "x", "seed": 1, "tool_choice": NAMED}),
+        ("messages", {"stop": "x", "seed": 1, "presence_penalty": 0}, {"stop_sequences": ["x"]}),
+        ("messages", {"tool_choice": "none"}, {"tool_choice": {"type": "none"}}),
+        ("messages", {"tool_choice": "required"}, {"tool_choice": {"type": "any", "disable_parallel_tool_use": False}}),
+        (
+            "messages",
+            {"tool_choice": NAMED, "parallel_tool_calls": False},
+            {"tool_choice": {"type": "tool", "name": "weather", "disable_parallel_tool_use": True}},
+        ),
+        ("responses", {"tool_choice": NAMED, "seed": 1}, {"tool_choice": {"type": "function", "name": "weather"}}),
+    ],
+)
+async def test_parameters_reach_the_provider_in_its_own_spelling(api, given, sent):
+    async with MockProvider(log=True) as provider, client_of(get_model("m", base_url=provider.url, api=api)) as client:
+        await ask(client, tools=WEATHER, **given)
+    assert {name: value for name, value in provider.log[0].body.items() if name in given | sent} == sent
