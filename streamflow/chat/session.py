@@ -260,12 +260,12 @@ class ChatSession(Resource):
         elif self._paused:
             if messages:  # an approved call may have run, so it must not be offered again
                 self._messages, self._paused = _closed(messages), None
-        elif _replies(messages) > _replies(self._messages):
+        elif (reply := _last_reply(messages)) and reply is not _last_reply(self._messages):
             self._messages = _closed(messages)
 
 
-def _replies(messages: Sequence[Message]) -> int:
-    return sum(type(message) is AssistantMessage for message in messages)
+def _last_reply(messages: Sequence[Message]) -> AssistantMessage | None:
+    return next((message for message in reversed(messages) if isinstance(message, AssistantMessage)), None)
 
 
 def _closed(messages: Sequence[Message]) -> tuple[Message, ...]:

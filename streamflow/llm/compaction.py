@@ -14,6 +14,13 @@ from streamflow.llm.tokens import estimate_message, estimate_request
 _FULL = 0.9
 _KEPT = 0.3
 _SMALLEST_PART = 64
+# These shape the run's answers. The other parameters may say where a conversation can be sent or stored.
+_NOT_FOR_SUMMARIES = frozenset(
+    (
+        *("max_tokens", "max_completion_tokens", "max_output_tokens", "thinking", "stop", "stop_sequences", "n"),
+        *("tools", "tool_choice", "parallel_tool_calls", "response_format", "text", "output_config", "logit_bias"),
+    )
+)
 
 _INSTRUCTIONS = SystemMessage(
     "You will be shown the earlier part of a conversation. Write the summary that will replace it, for the assistant "
@@ -34,6 +41,12 @@ def compacted(run: Run) -> Sequence[Message]:
     recent = messages[head + memory.summarised :]
     bridge = [_BRIDGE] if recent and isinstance(recent[0], UserMessage) else []
     return [*messages[:head], UserMessage(_SUMMARY.format(memory.summary)), *bridge, *recent]
+
+
+def summarised(run: Run) -> list[Message]:
+    """The messages that the summary stands for."""
+    head = _head(run.context.messages)
+    return run.context.messages[head : head + run.state.memory.summarised]
 
 
 def plan(run: Run, request: Request, *, overflowed: bool = False) -> bool:
@@ -104,7 +117,10 @@ def _next_part(run: Run) -> tuple[int, Request]:
         shown = redact_request(Request(shown), run.config.redact).messages
     texts = [_render(message) for message in shown]
     text = "\n\n".join([*texts[: len(earlier)], _clip("\n\n".join(texts[len(earlier) :]), 4 * state.compact_by)])
-    return len(part), Request((_INSTRUCTIONS, UserMessage(text)), stream=run.config.options.stream)
+    given = run.config.parameters | (state.parameters or {})
+    parameters = {name: value for name, value in given.items() if name not in _NOT_FOR_SUMMARIES}
+    request = Request((_INSTRUCTIONS, UserMessage(text)), parameters=parameters, stream=run.config.options.stream)
+    return len(part), request
 
 
 def _render(message: Message) -> str:

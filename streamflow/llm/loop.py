@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from streamflow.errors import ConfigError
 from streamflow.llm.asking import ask
 from streamflow.llm.calls import run_calls
+from streamflow.llm.compaction import summarised
 from streamflow.llm.config import Decision, LoopConfig, has_system
 from streamflow.llm.context import RunContext
 from streamflow.llm.emitter import Emitter, describe
@@ -126,7 +127,10 @@ async def _begin(run: Run, turns: Sequence[Content] | None) -> None:
     messages = context.messages
     is_new = not messages or all(type(message) is SystemMessage for message in messages)
     if config.hooks.before_run:
+        memory, covered = run.state.memory, summarised(run)
         await config.hooks.before_run(context)
+        if covered and covered != summarised(run):
+            memory.summary, memory.summarised = None, 0
         messages = context.messages
     if turns is None:
         turns, context.turns = context.turns or ((context.prompt,) if is_new else ()), ()

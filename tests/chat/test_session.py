@@ -244,3 +244,17 @@ async def test_a_resumed_send_that_fails_still_remembers_its_approval_and_its_ev
         await chat.resume({chat.pending[0].id: True})
     assert await chat.send("Again.") == "ok"
     assert [event.seq for event in events] == list(range(1, len(events) + 1))
+
+
+async def test_a_failed_send_keeps_its_tool_call_even_if_a_hook_has_trimmed_the_history():
+    class Recent:
+        def before_run(self, context):
+            del context.messages[:-2]
+
+    model = ScriptedModel(["a", "b", call("ping"), ProviderError("down")])
+    chat = ChatSession(model, tools=[Tool("ping", "", {}, lambda _: "pong")], hooks=Recent())
+    await chat.send("1")
+    await chat.send("2")
+    with pytest.raises(ProviderError):
+        await chat.send("3")
+    assert said(chat)[-1] == ("tool", "pong")

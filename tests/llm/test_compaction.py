@@ -93,3 +93,22 @@ async def test_what_is_summarised_and_the_summary_are_redacted():
     config = configure(tools=[read], compact=True, redact=lambda text: text.replace("secret", "######"))
     assert (await run_loop(context_for(model), config)).compactions
     assert "secret" not in repr(model.requests)
+
+
+async def test_a_summary_is_routed_like_any_request_but_not_shaped_like_an_answer():
+    private = {"store": False, "provider": {"zdr": True}}
+    context = context_for(small_model(["ok"]), messages=history(10))
+    config = configure(compact=True, max_tokens=5, parameters={"store": False, "stop": ["\n"]})
+    await run_loop(context, config, ["next"], parameters={"provider": {"zdr": True}, "tool_choice": "none"})
+    assert next(filter(is_summary, context.model.requests)).parameters == private
+
+
+async def test_a_summary_is_dropped_when_a_hook_changes_the_messages_that_it_stands_for():
+    class Recent:
+        def before_run(self, context):
+            del context.messages[1:-2]
+
+    context = context_for(small_model(["one", "two"]), messages=history(10))
+    first = await run_loop(context, configure(compact=True), ["first"])
+    await run_loop(context, configure(compact=True, hooks=Recent()), ["second"], memory=first.memory)
+    assert [message.content for message in context.model.requests[-1].messages] == ["rules", "first", "one", "second"]
