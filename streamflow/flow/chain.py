@@ -7,6 +7,7 @@ from concurrent.futures import Executor
 from dataclasses import replace
 from functools import partial
 from inspect import iscoroutinefunction
+from math import inf
 from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypedDict, TypeGuard, TypeVar, Unpack, overload
 
 from streamflow.errors import ConfigError
@@ -132,14 +133,27 @@ class Flow(Chain, Generic[T_co]):
         label = name or describe("flat_map", function)
         return self._inline(label, name, partial(operators.flat_map, function=function, label=label, open_link=_open))
 
-    def batch(self, size: int, *, timeout: float | None = None, name: str | None = None) -> Flow[list[T_co]]:
-        """Group items into lists of `size`; shorter at the end, or once the first is `timeout` seconds old."""
+    def batch(
+        self,
+        size: int,
+        *,
+        timeout: float | None = None,
+        weigh: Callable[[T_co], float] | None = None,
+        name: str | None = None,
+    ) -> Flow[list[T_co]]:
+        """Group items into lists of `size`; shorter at the end, or once the first is `timeout` seconds old.
+
+        With `weigh`, a list is full once its items' weights add up to `size` or more.
+        """
         check_count("size", size)
-        if timeout is None:
+        if timeout is None and weigh is None:
             return self._inline("batch", name, partial(operators.batch, size=size))
-        check_number("timeout", timeout)
+        if timeout is not None:
+            check_number("timeout", timeout)
+        if weigh is not None:
+            check_function("weigh", weigh)
         return self._stage(
-            "batch", name, lambda label, up, _: TimedBatcher(label, up, size=size, timeout=timeout).link()
+            "batch", name, lambda label, up, _: TimedBatcher(label, up, size, timeout or inf, weigh).link()
         )
 
     def pipe(

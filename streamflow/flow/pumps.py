@@ -7,7 +7,7 @@ failure are state, never a message in the queue, so stopping cannot block on a f
 import asyncio
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
 from streamflow.flow.failures import blame, overtaken, raise_first, stray
@@ -136,25 +136,30 @@ class Buffer(Pump):
 
 
 class TimedBatcher(Pump):
-    """Offers what it has gathered once that is `size` items, or `timeout` seconds old, or all there will be."""
+    """Offers what it has gathered once that weighs `size`, or is `timeout` seconds old, or is all there is."""
 
-    def __init__(self, label: str, upstream: Link, *, size: int, timeout: float) -> None:
+    def __init__(
+        self, label: str, upstream: Link, size: int, timeout: float, weigh: Callable[[Any], float] | None
+    ) -> None:
         super().__init__(label, upstream)
         self._size = size
+        self._weigh = weigh
         self._timeout = timeout
         self._timer: asyncio.TimerHandle | None = None
         self._due = False
 
     async def _feed(self, upstream: Link) -> None:
-        loop, ready, size = asyncio.get_running_loop(), self._ready, self._size
+        loop, ready, size, weigh = asyncio.get_running_loop(), self._ready, self._size, self._weigh
         try:
             async for item in upstream.items:
                 if self._stopped:
                     return
                 if not ready:
+                    weight = 0.0
                     self._timer = loop.call_later(self._timeout, self._offer)
                 ready.append(item)
-                if len(ready) == size:
+                weight += 1 if weigh is None else weigh(item)
+                if weight >= size:
                     self._offer()
                     self._room.clear()
                     await self._room.wait()

@@ -6,6 +6,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import NoReturn
 
+import msgspec
+
 from streamflow.errors import AbortedError, Disposition, StreamflowError
 from streamflow.flow import CancelToken
 from streamflow.jobs.environments import Environment
@@ -100,7 +102,9 @@ class Job:
 
     def leaves_pending(self, error: BaseException) -> bool:
         """Whether a row's `error` is about the job, which then has to stop, and not about the row."""
-        return _stops(error) or (isinstance(error, AbortedError) and (self.draining.cancelled or self.token.cancelled))
+        # A terminal's Ctrl-C also reaches the processes that user code has started, which then raises anything.
+        interrupted = isinstance(error, AbortedError) or not isinstance(error, StreamflowError)
+        return _stops(error) or (interrupted and (self.draining.cancelled or self.token.cancelled))
 
     async def hold(self, error: BaseException | None = None) -> NoReturn:
         """Leave the calling row pending while the job winds down, for `error` if it is not doing so already."""
@@ -119,23 +123,37 @@ class Job:
                 f"{len(journal.pending)} rows never reached write_ordered; a stage must pass on every outcome, and can "
                 "keep one out of the dataset with outcome.rejected(reason)"
             )
+        if tally.failed and not (tally.written or tally.rejected) and self.output.replaces_rows:
+            raise JobStoppedError(
+                f"every row failed, so {self.files.output} was left as it is; see {self.files.errors}"
+            )
         await journal.work(self.matcher.shelve, journal.horizon)
         await self.output.commit()
         errors = self.files.errors if tally.rejected or tally.failed else None
+        if errors is not None and self.files.output is None and self.options.journal is None:
+            await journal.work(self._log_errors)
+            errors = None  # it is about to go, with the temporary journal
         counts = (tally.written, tally.rejected, tally.failed)
         self._result = JobResult(self.id, self.files.output, errors, *counts, journal.spend.usage)
+
+    def _log_errors(self) -> None:
+        for line in self.journal.store.error_lines():
+            self.logger.warning("%s", msgspec.json.decode(line)["message"])
 
     async def wind_down(self) -> None:
         """Once the job is draining, wait for the rows that are being paid for, then stop it."""
         await self.draining.wait()
         reason = self.draining.reason
-        patient = isinstance(reason, BudgetError) or not isinstance(reason, BaseException)
+        patient = isinstance(reason, BudgetError | JobStoppedError) or not isinstance(reason, BaseException)
         with suppress(TimeoutError):
             async with asyncio.timeout(None if patient else _GRACE_SECONDS):
                 quiet = 0
                 while quiet < 2:
                     await asyncio.sleep(_QUIET_SECONDS)
                     quiet = 0 if self.busy else quiet + 1
+                if self._start is None:  # on stdout, rows that are not printed now may have no journal to wait in
+                    await self.journal.commit()
+                    await self.output.catch_up()
         raise reason if isinstance(reason, BaseException) else AbortedError(reason)
 
     async def close(self) -> None:

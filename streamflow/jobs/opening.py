@@ -1,6 +1,7 @@
 """Opens a job: its locks, its journal, and the checks that come before any request."""
 
 import logging
+import os
 import tempfile
 from collections.abc import AsyncIterator, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ from typing import Any
 import msgspec
 
 from streamflow.atomic import StrPath, beside, check_replaceable, create
-from streamflow.errors import AbortedError, ConflictError
+from streamflow.errors import AbortedError, ConfigError, ConflictError
 from streamflow.flow import CancelToken
 from streamflow.jobs.budget import Spend
 from streamflow.jobs.environments import CurrentDirectory
@@ -49,7 +50,10 @@ async def open_job(
     """
     environment = take_environment(options, pipeline.environment)
     chosen = JobOptions.parse(options)
-    settings = msgspec.json.decode(msgspec.json.encode({**pipeline.settings, "shard": chosen.shard}))
+    try:
+        settings = msgspec.json.decode(msgspec.json.encode({**pipeline.settings, "shard": chosen.shard}))
+    except UnicodeEncodeError:
+        raise ConfigError("the system prompt, the model's name or a parameter is not valid UTF-8") from None
     if environment.name != CurrentDirectory.name:
         settings["environment"] = environment.name
     held, executor = ExitStack(), ThreadPoolExecutor(1, "streamflow-journal")
@@ -61,12 +65,12 @@ async def open_job(
         for lock in files.locks:
             held.enter_context(locked(lock))
         store = _open_store(files, held)
-        old, last_answer = store.job, store.last_answer()
+        old = store.job
         code = fingerprint([*pipeline.user_code, *validators])
-        start = plan(old, settings, code, chosen, answers=last_answer > 0, failures=store.has_failures())
+        start = plan(old, settings, code, chosen, answered_with=store.last_settings(), failures=store.has_failures())
         start.note.outputs = claim(files, old, chosen.overwrite)
         spend = store.spend if old and old.job_id == start.note.job_id else Spend()
-        journal = Journal(store, work, start.note, spend, last_answer)
+        journal = Journal(store, work, start.note, spend, store.last_answer())
         tokens = (token or CancelToken(), drain or CancelToken())
         job = Job(files, chosen, journal, start, pipeline, environment, logger or default_logger, *tokens)
         if chosen.batch_api or store.note("batches", msgspec.Raw) is not None:
@@ -104,6 +108,8 @@ def _files(output: StrPath, options: JobOptions, held: ExitStack) -> JobFiles:
                 made.resolve().parent.mkdir(parents=True, exist_ok=True)
             except OSError as error:
                 raise ConflictError(f"the folder of {made} cannot be made: {error.strerror}") from None
+            if not os.access(made.resolve().parent, os.W_OK):
+                raise ConflictError(f"the folder of {made} cannot be written to")
     return files
 
 
@@ -111,6 +117,7 @@ def _open_store(files: JobFiles, held: ExitStack) -> Store:
     check_replaceable(files.journal)
     if not files.journal.exists():
         create(files.journal.resolve(), like=files.output).close()
+        files.journal.chmod(files.journal.stat().st_mode | 0o600)  # the output may be read-only
     store = Store(connect(files.journal, writable=True))
 
     @held.callback

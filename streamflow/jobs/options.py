@@ -34,6 +34,10 @@ class JobOptions(Options, frozen=True, kw_only=True):
             raise ValueError("workers: they run on Ray, so give --ray ADDRESS or --ray local")
         if self.batch_api and self.ray is not None:
             raise ValueError("batch_api: it cannot be combined with Ray")
+        if self.overwrite and (self.retry_failed or self.revalidate or self.allow_changes):
+            raise ValueError(
+                "overwrite: it discards the rows that --retry-failed, --revalidate and --allow-changes keep; drop one"
+            )
         if self.shard is not None:
             if not re.fullmatch(r"[0-9]+/[0-9]+", self.shard) or self.stride[0] >= self.stride[1]:
                 raise ValueError(f"shard: {self.shard!r} is not I/N with I from 0 to N-1")

@@ -44,6 +44,7 @@ class Output:
         self.seen: set[bytes] | None = None  # set, to leave out duplicate answers
         self._files, self._journal, self._tally = files, journal, tally
         self._old = _signature(files.output)
+        self.replaces_rows = self._old is not None and self._old[0] > 0
         self._partial: BinaryIO | None = None
         self._digest = hashlib.sha256()
         self._next = 0

@@ -18,7 +18,8 @@ class Row(Struct, frozen=True):
     """A prompt with its place in the dataset.
 
     `key` is a digest of what is asked. `state` is the journalled answer, if there is one that only awaits a verdict.
-    `serial` numbers the job's own rows without gaps, and is None for one that has failed before.
+    `serial` numbers the job's own rows without gaps, and is None for one that has failed before. `given` is the
+    prompt's metadata as JSON, taken before any user code can change it.
     """
 
     key: bytes
@@ -27,6 +28,7 @@ class Row(Struct, frozen=True):
     sample: int | None = None
     state: Record | None = None
     serial: int | None = None
+    given: bytes = b"{}"
 
     @property
     def place(self) -> dict[str, Any]:

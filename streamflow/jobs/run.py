@@ -116,5 +116,6 @@ def _judged(result: JobResult, options: JobOptions) -> JobResult:
             raise IncompleteError(f"the input gave {result.records:,} of the {options.target:,} rows wanted", result)
     elif result.failed and options.on_failure == "finish":
         rows = result.records + result.rejected + result.failed
-        raise RowsFailedError(f"{result.failed:,} of {rows:,} rows failed; see {result.errors_path}", result)
+        reasons = f"; see {result.errors_path}" if result.errors_path else ""
+        raise RowsFailedError(f"{result.failed:,} of {rows:,} rows failed{reasons}", result)
     return result

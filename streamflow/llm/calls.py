@@ -185,6 +185,8 @@ async def _perform(run: Run, action: _Action) -> ToolResult | None:
         return ToolResult(_serialise(value))
     except ToolError as error:
         return ToolResult(str(error), is_error=True)
+    except SystemExit as error:  # in a task, it would end the whole program
+        raise RuntimeError(f"the tool {tool.name!r} tried to exit the program") from error
     except Exception as error:
         if not run.config.lenient or context.token.cancelled:
             error.add_note(f"in tool {tool.name!r}")

@@ -75,6 +75,11 @@ async def test_a_batch_leaves_when_full_or_when_its_first_item_is_old():
 
 
 @virtual
+async def test_a_batch_may_be_filled_by_weight():
+    assert await Flow(["a", "bb", "cccc", "d"]).batch(3, weigh=len).collect() == [["a", "bb"], ["cccc"], ["d"]]
+
+
+@virtual
 async def test_a_batch_keeps_filling_while_its_consumer_is_busy():
     flow = Flow(Source(range(9), delay=1)).batch(5, timeout=0.5).map(taking(4.25))
     assert await flow.collect() == [[0], [1, 2, 3, 4], [5, 6, 7, 8]]

@@ -46,7 +46,7 @@ def test_a_job_ends_with_a_summary_and_the_next_command_on_stderr(desk, generate
 def test_failed_rows_exit_3_and_the_next_command_holds_no_secret_and_no_overwrite(generate):
     code, err = generate("--max-tokens", "1", "--overwrite", "--param", "api_key=hunter2hunter2")
     assert code == 3
-    assert err.endswith("--max-tokens 1 --param 'api_key=***' --retry-failed\n")
+    assert "--max-tokens 1 --param 'api_key=***' --retry-failed  # with your secrets" in err
     assert generate("--max-tokens", "1", "--overwrite", "--on-failure", "skip")[0] == 0
     assert generate("--max-tokens", "1", "--overwrite", "--on-failure", "stop")[0] == 1
 

@@ -14,6 +14,8 @@ from hypothesis.stateful import RuleBasedStateMachine, rule
 
 from streamflow import AbortedError, CancelToken, ConflictError, IncompleteError, ProviderError
 from streamflow.jobs.errors import JobStoppedError
+from streamflow.jobs.journal.format import decode_record
+from streamflow.jobs.journal.reader import read_journal
 from streamflow.jobs.journal.store import Store
 from tests.jobs.support import Desk, read
 
@@ -25,7 +27,7 @@ FLAGS = st.fixed_dictionaries(
         "limit": st.integers(1, 6),
         "target": st.integers(1, 4),
     },
-)
+).filter(lambda flags: "overwrite" not in flags or not flags.keys() & {"allow_changes", "retry_failed", "revalidate"})
 
 
 def not_e(record):
@@ -37,7 +39,7 @@ class History(RuleBasedStateMachine):
         super().__init__()
         self.desk = Desk(Path(tempfile.mkdtemp()))
         self.prompts = list("abca")
-        self.saved = set()  # (sample, answer) for every answer that has been seen in a file
+        self.saved = set()  # (sample, answer) for every answer that has been seen in a file or the journal
         self.users_text = None
         self.system = None
 
@@ -103,6 +105,11 @@ class History(RuleBasedStateMachine):
         missing = Counter(wanted) - Counter((sample, answer[0]) for sample, answer in self.saved)
         assert Counter(bought) <= Counter(prompt for _, prompt in missing.elements())
         if result is None:
+            # However a run ended, what it left at a row's place is not to be bought again.
+            if desk.journal.exists():
+                with read_journal(desk.journal) as journal:
+                    query = "SELECT coalesce(sample, 0), body FROM places JOIN answers ON id = answer"
+                    self.saved |= {(sample, decode_record(body).answer) for sample, body in journal.db.execute(query)}
             return
         rows, errors = desk.rows, read(desk.errors) if desk.errors.exists() else []
         indexes = [row["metadata"]["index"] for row in rows]

@@ -31,6 +31,7 @@ class Matcher:
     def __init__(self, db: sqlite3.Connection, by_metadata: bool) -> None:
         self._db = db
         self._by_metadata = by_metadata
+        self.judges = False  # set if validators, which can read a row's metadata, judge it anew when that changes
         self._next = 0
         self._shelved: int | None = None  # None while positions still match
 
@@ -64,13 +65,13 @@ class Matcher:
         for row, (position, digest, line, sample, was_given, status, answer) in zip(rows, places, strict=False):
             if position != row.index or digest != row.key:
                 break
-            given = msgspec.json.encode(row.prompt.metadata)
+            given = row.given
             if given != was_given and self._key(digest, given) != self._key(digest, was_given):
                 break
             if given != was_given or line != row.prompt.line or sample != row.sample:
                 update = "UPDATE places SET line = ?, sample = ?, input = ? WHERE position = ?"
                 self._db.execute(update, (row.prompt.line, row.sample, given, position))
-            found.append(self._saved(status, answer))
+            found.append(self._saved(row, status, answer, was_given))
             self._next = position + 1
         return found
 
@@ -84,19 +85,23 @@ class Matcher:
     def _from_shelf(self, row: Row) -> Saved | None:
         if not self._shelved:
             return None
-        given = msgspec.json.encode(row.prompt.metadata)
-        query = f"SELECT id, {_OUTCOME} FROM shelf WHERE key = ? ORDER BY id LIMIT 1"
+        given = row.given
+        query = f"SELECT id, input, {_OUTCOME} FROM shelf WHERE key = ? ORDER BY id LIMIT 1"
         found = self._db.execute(query, (self._key(row.key, given),)).fetchone()
         if found is None:
             return None
-        shelved, status, answer, *rest = found
+        shelved, was_given, status, answer, *rest = found
         place = (row.index, row.prompt.line, row.sample, row.key, given, status, answer, *rest)
         self._db.execute("INSERT INTO places VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", place)
         self._db.execute("DELETE FROM shelf WHERE id = ?", (shelved,))
         self._shelved -= 1
-        return self._saved(status, answer)
+        return self._saved(row, status, answer, was_given)
 
-    def _saved(self, status: int, answer: int | None) -> Saved:
+    def _saved(self, row: Row, status: int, answer: int | None, was_given: bytes) -> Saved:
+        if self.judges and answer is not None and row.given != was_given:
+            status = Status.ANSWERED
+            update = "UPDATE places SET status = ?, result = NULL, problem = NULL WHERE position = ?"
+            self._db.execute(update, (status, row.index))
         if answer is None or status not in (Status.ANSWERED, Status.FAILED):
             return Saved(status, answer, None)
         return Saved(status, answer, self._db.execute("SELECT body FROM answers WHERE id = ?", (answer,)).fetchone()[0])

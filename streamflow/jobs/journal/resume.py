@@ -21,13 +21,21 @@ class Plan(Struct, frozen=True):
 
 
 def plan(
-    old: JobNote | None, settings: dict[str, Any], code: str, options: JobOptions, *, answers: bool, failures: bool
+    old: JobNote | None,
+    settings: dict[str, Any],
+    code: str,
+    options: JobOptions,
+    *,
+    answered_with: int | None,
+    failures: bool,
 ) -> Plan:
-    """`answers` and `failures` say whether the journal holds any."""
+    """`answered_with` numbers the settings of the journal's last answer, and `failures` says whether it holds any."""
+    answers = answered_with is not None
     changes = _changes(old.settings[-1], settings) if old else []
     if old is None or (options.overwrite and (old.finished or changes)):
         return Plan(JobNote(uuid4().hex, [settings], code=code), afresh=True)
-    if changes and answers and not (options.allow_changes or (options.retry_failed and failures)):
+    mixes = changes and answered_with is not None and _changes(old.settings[answered_with], settings)
+    if mixes and not (options.allow_changes or (options.retry_failed and failures)):
         raise ConflictError(
             f"the settings have changed since this job began ({'; '.join(changes)}). Pass --allow-changes to keep the "
             "finished rows, --overwrite to buy them all again, or choose another output"

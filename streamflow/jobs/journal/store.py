@@ -35,6 +35,11 @@ class Store(JournalReader):
         last: int = self.db.execute("SELECT coalesce(max(id), 0) FROM answers").fetchone()[0]
         return last
 
+    def last_settings(self) -> int | None:
+        """Which settings made the last answer, if there is one."""
+        found = self.db.execute("SELECT settings FROM answers ORDER BY id DESC LIMIT 1").fetchone()
+        return int(found[0]) if found else None
+
     def has_failures(self) -> bool:
         query = "SELECT 1 FROM places WHERE status = ?1 UNION ALL SELECT 1 FROM shelf WHERE status = ?1 LIMIT 1"
         return self.db.execute(query, (Status.FAILED,)).fetchone() is not None

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Raw, Struct
 
+from streamflow.errors import ConflictError
 from streamflow.jobs.budget import Spend
 from streamflow.jobs.errors import JobStoppedError, RecordError
 from streamflow.jobs.journal.format import JobNote, Problem, Status, encode_answer
@@ -37,6 +38,8 @@ class Worker(Struct, frozen=True):
         try:
             return await asyncio.shield(work)
         except (OSError, sqlite3.Error) as error:
+            if type(error) is sqlite3.DatabaseError:
+                raise ConflictError(f"the journal is damaged ({error}); restore a copy, or move it away") from error
             raise JobStoppedError(f"the job's files cannot be written: {error}", code="storage") from error
         finally:
             work.add_done_callback(lambda done: done.cancelled() or done.exception())
@@ -158,8 +161,7 @@ class Journal:
         self, outcome: Outcome, status: Status, answer: int | None, result: int | None, problem: bytes | None
     ) -> None:
         row = outcome.row
-        given = _encode(row.prompt.metadata)
-        place = (row.index, row.prompt.line, row.sample, row.key, given, int(status), answer, result, problem)
+        place = (row.index, row.prompt.line, row.sample, row.key, row.given, int(status), answer, result, problem)
         self._group.places[row.index] = place
         self.note.finished = False
         self._dirty.set()

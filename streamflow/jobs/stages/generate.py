@@ -62,13 +62,13 @@ def admission(
     pipeline: Pipeline, runner: Runner, concurrency: int | str, most: int = sys.maxsize
 ) -> Iterator[ConcurrencyLimiter]:
     """A limiter that follows the model up to `most`, with room besides for rows that are not using it just now."""
-    limiter = ConcurrencyLimiter(1)
+    limiter, model = ConcurrencyLimiter(1), pipeline.model
     timer: asyncio.TimerHandle
 
     def resize() -> None:
         nonlocal timer
         wanted = concurrency if isinstance(concurrency, int) else min(pipeline.capacity(), most)
-        asleep = min(pipeline.model.load().backing_off, wanted * _MOST_ASLEEP) if pipeline.model else 0
+        asleep = min(model.load().backing_off, wanted * _MOST_ASLEEP) if model and pipeline.rows_are_light else 0
         in_tools = 0 if isinstance(concurrency, int) else min(runner.config.tools_running, wanted)
         limiter.resize(wanted + asleep + in_tools)
         timer = asyncio.get_running_loop().call_later(_RESIZE_SECONDS, resize)

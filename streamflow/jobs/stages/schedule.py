@@ -20,17 +20,32 @@ from streamflow.jobs.rows import Row
 
 # Prompts are looked up in the journal together, and a slow source's wait no longer than this for company.
 _BATCH, _BATCH_SECONDS = 256, 0.005
+_BYTES_A_PROMPT = 2**13  # a longer one counts as several, so that a batch stays near 2 MB
 
 _encode = msgspec.json.Encoder().encode
 
+Encoded = tuple[Prompt, bytes, bytes]
+"""A prompt, with the JSON of what it asks and of its metadata."""
+
 
 def schedule(job: Job | None = None) -> Callable[[AsyncIterable[Prompt]], Flow[Row]]:
-    """Make rows of prompts, in order. It reads a few hundred prompts ahead.
+    """Make rows of prompts, in order. It reads ahead a few hundred prompts, or a few MB of long ones.
 
     With a job it applies `samples`, `shard` and `target`, skips finished rows, and pauses while the journal lags.
     """
     stage = _every_row if job is None else partial(_unfinished_rows, job)
-    return lambda prompts: Flow(prompts).batch(_BATCH, timeout=_BATCH_SECONDS, name="read").pipe(stage)
+    return lambda prompts: (
+        Flow(prompts).map(_encoded).batch(_BATCH, timeout=_BATCH_SECONDS, weigh=_weight, name="read").pipe(stage)
+    )
+
+
+def _encoded(prompt: Prompt) -> Encoded:
+    asked = str(prompt.error) if prompt.error else (prompt.turns, prompt.messages, prompt.system)
+    return prompt, _encode(asked), _encode(prompt.metadata)
+
+
+def _weight(encoded: Encoded) -> int:
+    return 1 + (len(encoded[1]) + len(encoded[2])) // _BYTES_A_PROMPT
 
 
 class Numbering:
@@ -43,16 +58,15 @@ class Numbering:
         self._serials = count()
         self._whole = sha256(b"%d" % options.samples) if options.shard else None
 
-    def rows(self, prompts: list[Prompt]) -> Iterator[Row]:
-        for prompt in prompts:
+    def rows(self, prompts: list[Encoded]) -> Iterator[Row]:
+        for prompt, asked, given in prompts:
             if self._whole is not None:  # without the text of an error, whose path may differ among machines
-                self._whole.update(_encode((prompt.turns, prompt.messages, prompt.system, prompt.metadata)))
-            asked = _encode(str(prompt.error) if prompt.error else (prompt.turns, prompt.messages, prompt.system))
+                self._whole.update(given if prompt.error else asked + given)
             for sample in self._samples:
                 index, self.length = self.length, self.length + 1
                 if index % self._step == self._first:
                     key = blake2b(b"%b%d" % (asked, sample) if sample else asked, digest_size=16).digest()
-                    yield Row(key, index, prompt, sample, None, next(self._serials))
+                    yield Row(key, index, prompt, sample, None, next(self._serials), given)
 
     def shard(self, settings: dict[str, Any]) -> Shard | None:
         """What identifies this shard, if it is one, once the whole input has been numbered."""
@@ -62,19 +76,19 @@ class Numbering:
         return Shard(self._first, self._step, self.length, self._whole.hexdigest()[:16], shared.hexdigest()[:16])
 
 
-async def _every_row(batches: AsyncIterable[list[Prompt]]) -> AsyncIterator[Row]:
+async def _every_row(batches: AsyncIterable[list[Encoded]]) -> AsyncIterator[Row]:
     numbering = Numbering(JobOptions())
     async for prompts in batches:
         for row in numbering.rows(prompts):
             yield row
 
 
-async def _unfinished_rows(job: Job, batches: AsyncIterable[list[Prompt]]) -> AsyncIterator[Row]:
+async def _unfinished_rows(job: Job, batches: AsyncIterable[list[Encoded]]) -> AsyncIterator[Row]:
     journal, tally, options = job.journal, job.tally, job.options
     numbering, known_length = Numbering(options), journal.note.rows
     journal.holds_output = options.shard is not None  # each line will name the whole input
     async for prompts in batches:
-        await job.begin(prompts[0].source)
+        await job.begin(prompts[0][0].source)
         remaining = numbering.rows(prompts)
         while rows := list(islice(remaining, _BATCH)):
             found = [None] * len(rows) if job.matcher.exhausted else await journal.work(job.matcher.match, rows)

@@ -39,6 +39,8 @@ def validate(
         job.output.seen = set()
     if not checks:
         return lambda outcomes: outcomes
+    if job is not None:
+        job.matcher.judges = True
     width = concurrency or (job and job.ledger.concurrency) or _USUAL_CONCURRENCY
 
     async def stage(outcomes: AsyncIterable[Outcome]) -> AsyncIterator[Outcome]:
@@ -71,7 +73,7 @@ async def _judge(checks: list[Validator], job: Job | None, outcome: Outcome) -> 
                     raise
                 judgement = await judgement
             outcome = _apply(outcome, judgement, check)
-    except (Exception, asyncio.CancelledError) as error:
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
         if is_cancellation(error):
             raise
         outcome = outcome.failed(error)

@@ -60,7 +60,8 @@ class Streaks:
         if first is None or last is None:
             return None
         reasons: Counter[tuple[str, str]] = Counter()
-        if not isinstance(outcome.error, InputError | ContextOverflowError):
+        # One prompt counts once, however many samples it has.
+        if not (outcome.row.sample or isinstance(outcome.error, InputError | ContextOverflowError)):
             reason = Reason.of(outcome.error)
             reasons[reason.code, reason.message] = 1
         for neighbour in (first - 1, last + 1):
