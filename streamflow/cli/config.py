@@ -43,6 +43,18 @@ def read_document(path: Path) -> dict[str, Any]:
     return document
 
 
+def read_schema(reference: str) -> Any:
+    """The JSON Schema in a file, or the type that "FILE.py:NAME" names."""
+    file, suffix, name = (f"{reference}:" if reference.endswith(".py") else reference).rpartition(".py:")
+    if not suffix:
+        return read_document(Path(reference))
+    from streamflow.jobs.usercode import load_module
+
+    if (found := vars(load_module(f"{file}.py")).get(name)) is None:
+        raise ConfigError(f"{reference} names no type; write {file}.py:NAME, with the name of a class in that file")
+    return found
+
+
 def read_config(path: Path, flags: Iterable["Flag"]) -> dict[str, Any]:
     """The file's values by field name, with paths made relative to the file."""
     known = {_plain(key): flag for flag in flags for key in (flag.name, flag.spellings[0])}

@@ -1,12 +1,11 @@
 """`streamflow generate`."""
 
-from pathlib import Path
 from typing import Annotated
 
 from msgspec.structs import asdict
 
 from streamflow.cli.command import command
-from streamflow.cli.config import read_document
+from streamflow.cli.config import read_schema
 from streamflow.cli.models import ModelChoice, chosen_model
 from streamflow.cli.runner import OutputOptions, run_command
 from streamflow.cli.tools import ToolOptions, open_tools
@@ -19,7 +18,9 @@ from streamflow.options import about
 
 
 class ConversationOptions(LoopOptions, frozen=True, kw_only=True):
-    schema: Annotated[str | None, about("A JSON Schema file that answers must meet.", path=True)] = None
+    schema: Annotated[str | None, about("What answers must meet: a JSON Schema file, or FILE.py:TYPE.", path=True)] = (
+        None
+    )
 
 
 @command
@@ -46,7 +47,7 @@ async def generate(
     """
     loop = asdict(conversation)
     schema = loop.pop("schema")
-    output_schema = read_document(Path(schema)) if schema else None
+    output_schema = read_schema(schema) if schema else None
     async with open_tools(tools) as offered:
         pipeline = ChatPipeline(chosen_model(model), tools=offered, output_schema=output_schema, **loop)
         return await run_command(prompts, pipeline, output, input_, job, workspace)

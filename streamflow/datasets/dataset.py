@@ -129,7 +129,7 @@ def _is_held(lock: Path) -> bool:
     if not lock.exists():
         return False
     try:
-        with locked(lock):
+        with locked(lock, patience=0):
             return False
     except (ConflictError, PermissionError):
         return True

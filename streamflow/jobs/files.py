@@ -45,12 +45,12 @@ class JobFiles(Struct, frozen=True):
 
 
 @contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Hold a lock file, which the system releases if the process dies."""
+def locked(path: Path, patience: float = 0.5) -> Iterator[None]:
+    """Hold a lock file, which the system releases if the process dies. It waits, since `inspect` may be trying it."""
     from filelock import FileLock, Timeout
 
     try:
-        held = FileLock(path, timeout=0).acquire()
+        held = FileLock(path, timeout=patience).acquire()
     except Timeout:
         raise ConflictError(f"another job is writing {path.with_name(path.stem[1:])}") from None
     with held:

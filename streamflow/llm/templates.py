@@ -48,7 +48,8 @@ def template_fields(text: str) -> set[str]:
 
     tree = _environment().parse(text)
     keys = (item.arg.value for item in tree.find_all(nodes.Getitem) if isinstance(item.arg, nodes.Const))
-    return meta.find_undeclared_variables(tree) | {key for key in keys if isinstance(key, str)}
+    dotted = {item.attr for item in tree.find_all(nodes.Getattr) if item.node == nodes.Name("row", "load")}
+    return meta.find_undeclared_variables(tree) | dotted | {key for key in keys if isinstance(key, str)}
 
 
 def _as_text(value: Any) -> Any:

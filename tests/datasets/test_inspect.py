@@ -2,11 +2,14 @@ import json
 import os
 import subprocess
 import sys
+from threading import Timer
 
 import pytest
+from filelock import FileLock
 
 from streamflow.cli.app import run
 from streamflow.datasets import DatasetError, inspect_dataset, read_row
+from streamflow.jobs.files import locked
 from tests.datasets.samples import WITH_TOOLS, assistant, job, running, user, write
 
 
@@ -85,3 +88,12 @@ def test_the_command_ends_quietly_when_its_reader_has_gone(tmp_path):
     with os.fdopen(writing, "wb") as pipe:
         done = subprocess.run([*command, write(tmp_path / "d", [WITH_TOOLS])], stdout=pipe, stderr=subprocess.PIPE)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_a_starting_job_outwaits_a_look_at_its_lock(tmp_path):
+    look = FileLock(lock := tmp_path / ".d.lock", thread_local=False)
+    look.acquire()
+    (ending := Timer(0.05, look.release)).start()
+    with locked(lock):
+        ending.join()
+        assert not look.is_locked

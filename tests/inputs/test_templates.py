@@ -29,3 +29,7 @@ def test_what_is_missing_or_out_of_bounds_is_an_error(text):
 
 def test_the_fields_that_a_template_reads():
     assert template_fields("{% set x = a %}{{ x }} {{ row['b c'] }}") == {"a", "row", "b c"}
+
+
+def test_a_column_may_be_named_as_an_attribute_of_the_row():
+    assert template_fields("{{ row.topic }}") == {"row", "topic"}

@@ -162,3 +162,12 @@ async def test_a_closed_stdout_stops_the_job_without_a_traceback(desk):
     os.close(writing)
     _, err = await process.communicate()
     assert (process.returncode, b"stdout cannot be written" in err, b"Traceback" in err) == (1, True, False)
+
+
+def test_a_schema_may_be_a_type_in_a_python_file(desk, generate):
+    (desk.folder / "shapes.py").write_text("import msgspec\n\nclass Review(msgspec.Struct):\n    stars: int\n")
+    assert generate("--schema", "shapes.py:Review")[0] == 0
+    assert list(desk.rows[0]["metadata"]["output"]) == ["stars"]
+    for reference in "shapes.py", "shapes.py:Reviews":
+        code, err = generate("--schema", reference)
+        assert (code, "shapes.py:NAME" in err) == (2, True)
