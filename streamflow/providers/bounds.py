@@ -1,7 +1,7 @@
 """The most tokens that a request can be billed for. What has no bound is refused by name, with a `ConfigError`."""
 
 from streamflow.errors import ConfigError
-from streamflow.llm.messages import ImagePart
+from streamflow.llm.messages import AssistantMessage, ImagePart
 from streamflow.llm.model import ProviderTool, Request
 from streamflow.llm.tokens import estimate_request
 from streamflow.wire.codec import OUTPUT_CAPS
@@ -26,7 +26,7 @@ _STANDARD: dict[str, tuple[object, ...]] = {
 
 
 def most_prompt(request: Request) -> int:
-    """A token for each byte, of parameters too, since some hold text for the model."""
+    """A token for each byte, counting parameters, which may hold text, and the reasoning that is sent back."""
     for name in _UNBOUNDED:
         if name in request.parameters:
             raise ConfigError(f"nothing bounds what the parameter {name} costs: drop either it or the budget")
@@ -37,6 +37,8 @@ def most_prompt(request: Request) -> int:
     for message in request.messages:
         if isinstance(message.content, tuple):
             tokens += _IMAGE_TOKENS * sum(isinstance(part, ImagePart) for part in message.content)
+        elif isinstance(message, AssistantMessage) and message.opaque is not None:
+            tokens += len(ascii(message.opaque.data))
     return tokens + (_HIDDEN_TOKENS if request.tools or request.output_schema else 0)
 
 

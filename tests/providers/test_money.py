@@ -9,7 +9,7 @@ import pytest
 
 from streamflow.errors import ConfigError, Disposition
 from streamflow.llm.errors import BudgetError, ProviderError
-from streamflow.llm.messages import AssistantMessage, ImagePart, ImageURL, UserMessage
+from streamflow.llm.messages import AssistantMessage, ImagePart, ImageURL, Opaque, UserMessage
 from streamflow.llm.model import ManagedModel, ProviderTool, Reply, Request
 from streamflow.llm.usage import Meter, Usage, current_meter
 from streamflow.providers.factory import get_model
@@ -204,6 +204,11 @@ def test_a_reservation_covers_the_dearest_image():
     request = Request([UserMessage((ImagePart(ImageURL("data:image/png;base64,")),))], parameters={"max_tokens": 1})
     price = get_model("openai:gpt-4o-mini").price
     assert price.worst(request) >= price.cost(Usage(2833 + 8 * 5667, 1))
+
+
+def test_a_reservation_covers_encrypted_reasoning_that_is_sent_back():
+    earlier = AssistantMessage("Yes.", opaque=Opaque("responses", [{"encrypted_content": "x" * 9000}]))
+    assert Price.parse(PRICE).worst(Request([earlier], parameters={"max_tokens": 1})) > 9000
 
 
 def test_a_price_that_changes_with_the_hour_is_taken_at_its_highest(monkeypatch):
