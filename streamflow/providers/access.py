@@ -11,6 +11,8 @@ from msgspec import Struct
 from streamflow.errors import MASK, ConfigError, register_secret
 
 _PUBLIC_QUERY = ("api-version",)
+# Their values are ordinary words, which masking would blank out of tools' results.
+_PUBLIC_HEADERS = ("accept", "content-type", "user-agent", "http-referer", "x-title", "anthropic-version")
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
@@ -29,7 +31,8 @@ class Access(Struct, frozen=True, kw_only=True):
 
     def check(self) -> None:
         """Register the secrets, and refuse a URL or a header that cannot be sent."""
-        for value in (self.key or "", *self.headers.values()):
+        private = (value for name, value in self.headers.items() if name.lower() not in _PUBLIC_HEADERS)
+        for value in (self.key or "", *private):
             register_secret(value)
             register_secret(value.strip().removeprefix("Bearer ").removeprefix("Basic "))
         try:

@@ -6,7 +6,7 @@ import traceback
 
 import pytest
 
-from streamflow.errors import ConfigError
+from streamflow.errors import ConfigError, mask
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.model import Request
 from streamflow.providers.factory import endpoints
@@ -94,6 +94,11 @@ async def test_no_secret_is_shown_even_when_the_server_repeats_it():
     shown = f"{traceback.format_exception(caught.value)} {model.label} {model.access} {preview}"
     assert "hush" not in shown
     assert "bWU6" not in shown
+
+
+def test_the_values_of_headers_that_are_public_stay_ordinary_text():
+    endpoint("openrouter:a/b", headers={"X-Title": "translation", "Accept": "application/json", "X-Team": "hush-team"})
+    assert mask("a translation in application/json for hush-team") == "a translation in application/json for ***"
 
 
 async def test_proxy_variables_are_honoured(monkeypatch):
