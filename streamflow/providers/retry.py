@@ -172,8 +172,8 @@ class Call:
             return
         waited = self._pool.clock() - max(self._troubled_at, *(gate.succeeded_at for gate in gates))
         if waited >= self._account.stall_timeout and (trouble or not any(gate.in_flight for gate in gates)):
-            why = trouble or "the provider's rate limit is used up"
-            raise StalledError(f"no request has succeeded for {waited:.0f} s (--stall-timeout allows more): {why}")
+            cause = trouble or "the provider's rate limit is used up"
+            raise StalledError(f"no request has succeeded for {waited:.0f} s (--stall-timeout allows more): {cause}")
 
     @contextmanager
     def _waiting(self, reason: str) -> Iterator[None]:
