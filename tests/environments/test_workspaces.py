@@ -90,6 +90,20 @@ async def test_cleanup_follows_no_link(line, seed, workspaces):
     assert (seed / "sub" / "note.txt").read_text() == "seeded"
 
 
+async def test_a_link_that_leaves_the_seed_and_comes_back_leads_to_the_copy(seed):
+    (seed / "round").symlink_to("../" * 30 + str(seed / "sub" / "note.txt"))
+    async with lease_of("filesystem", workspace_from=seed) as lease:
+        (lease.cwd / "round").write_text("changed")
+        assert [(folder / "sub" / "note.txt").read_text() for folder in (seed, lease.cwd)] == ["seeded", "changed"]
+
+
+async def test_cleanup_removes_what_it_made_wherever_cwd_was_moved_to(seed, workspaces):
+    async with lease_of("filesystem") as lease:
+        lease.cwd = seed / "sub"
+    assert (seed / "sub" / "note.txt").read_text() == "seeded"
+    assert not list(workspaces.iterdir())
+
+
 async def test_a_lease_that_is_cancelled_while_it_is_made_leaves_nothing(seed, workspaces):
     leasing = asyncio.create_task(get_environment("filesystem", workspace_from=seed).lease(None))
     await asyncio.sleep(0)

@@ -21,12 +21,12 @@ class Workspace(Lease):
 
     def __init__(self, cwd: Path, environment: "Filesystem") -> None:
         super().__init__(cwd, {"name": environment.name})
-        self._retained = environment.retained
+        self._made, self._retained = cwd, environment.retained  # user code may point `cwd` at anything
 
     async def release(self, ending: Ending) -> Path | None:
         if ending in self._retained or "always" in self._retained:
-            return self.cwd
-        await asyncio.to_thread(_remove, self.cwd.parent)
+            return self._made
+        await asyncio.to_thread(_remove, self._made.parent)
         return None
 
 
@@ -93,8 +93,9 @@ def _copy(source: Path, target: Path, seed: Path, cwd: Path) -> None:
                 copy.chmod(mode | stat.S_IWUSR)
         elif stat.S_ISLNK(mode):
             link = entry.readlink()
-            # Left as it is, an absolute link into the seed would let a run change the original.
-            if link.is_absolute() and (real := Path(os.path.realpath(link))).is_relative_to(seed):
+            # Left as it is, a link that enters the seed from outside would let a run change the original.
+            leaves = link.is_absolute() or os.path.normpath(source.relative_to(seed) / link).startswith("../")
+            if leaves and (real := Path(os.path.realpath(entry))).is_relative_to(seed):
                 link = Path(os.path.relpath(cwd / real.relative_to(seed), target))
             copy.symlink_to(link)
 
