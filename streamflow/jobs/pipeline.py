@@ -186,7 +186,10 @@ class FunctionPipeline(Pipeline):
     async def respond(self, context: RunContext) -> Transcript:
         if self.model is None:
             context.model = _NoModel()
-        returned = await self.function(context)
+        try:
+            returned = await self.function(context)
+        except SystemExit as error:  # it would end the whole job, and perhaps with the exit code of success
+            raise RuntimeError(f"the pipeline called sys.exit({error.code!r})") from error
         try:
             return from_custom(returned, context)
         except RecordError as error:

@@ -6,6 +6,7 @@ import inspect
 import sys
 import traceback
 from collections.abc import Iterable
+from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -45,9 +46,7 @@ def load_module(file: StrPath) -> ModuleType:
         loader.exec_module(module)
     except (Exception, SystemExit) as error:
         del sys.modules[name]
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-        line = lines[-1] if lines else getattr(error, "lineno", 1)
-        raise ModuleError(f"{file}:{line}: {type(error).__name__}: {error}") from error
+        raise ModuleError(f"{file}:{_place(error, path)}: {type(error).__name__}: {error}") from error
     return module
 
 
@@ -91,7 +90,7 @@ def load_validators(file: StrPath) -> tuple[list[Any], list[Resource]]:
 
 
 def fingerprint(objects: Iterable[object]) -> str:
-    """A digest of the source of functions, or of other objects' classes. It blocks."""
+    """A digest of functions' source and the plain values they close over, or of other objects' classes. It blocks."""
     digest = hashlib.sha256()
     for each in objects:
         defined: Any = each if inspect.isroutine(each) else type(each)
@@ -99,7 +98,20 @@ def fingerprint(objects: Iterable[object]) -> str:
             digest.update(inspect.getsource(defined).encode())
         except (OSError, TypeError):  # typed at a prompt, or built in
             digest.update(defined.__qualname__.encode())
+        for cell in getattr(each, "__closure__", None) or ():
+            with suppress(ValueError):  # a variable that is not assigned yet
+                if isinstance(cell.cell_contents, str | int | float):
+                    digest.update(ascii(cell.cell_contents).encode())
     return digest.hexdigest()
+
+
+def _place(error: BaseException, path: Path) -> str:
+    """The line of `path` that raised, and that of the sibling in which it did."""
+    frames = [(Path(frame.filename), frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+    if not (lines := [line for file, line in frames if file == path]):
+        return str(getattr(error, "lineno", 1))
+    last, line = [(file, line) for file, line in frames if file.parent == path.parent][-1]
+    return str(line) if last == path else f"{lines[-1]}: in {last.name}:{line}"
 
 
 def _origin(name: str) -> Path | None:

@@ -71,6 +71,22 @@ def test_an_invalid_module_says_what_is_wrong_and_where(source, said, tmp_path, 
         load_pipeline(str(tmp_path / "broken.py"))
 
 
+def test_an_error_in_a_sibling_is_placed_there(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    (tmp_path / "importer.py").write_text("import faulty_sibling")
+    (tmp_path / "faulty_sibling.py").write_text("import json\n\njson.loads('')")
+    with pytest.raises(ModuleError, match=r"importer.py:1: in faulty_sibling.py:3: JSONDecodeError"):
+        load_pipeline(str(tmp_path / "importer.py"))
+
+
+async def test_a_pipeline_that_exits_fails_its_row(tmp_path):
+    source = "import sys, streamflow\n@streamflow.as_pipeline('a')\nasync def pipeline(context): sys.exit(0)"
+    (tmp_path / "exits.py").write_text(source)
+    (tmp_path / "prompts.jsonl").write_text('{"prompt": "a"}')
+    assert (await cli(["run", tmp_path / "exits.py", tmp_path / "prompts.jsonl", "-o", tmp_path / "out"]))[0] == 3
+    assert 'exits.py", line 3' in read(tmp_path / "out.errors")[0]["traceback"]
+
+
 @pytest.mark.parametrize(
     ("value", "said"),
     [
