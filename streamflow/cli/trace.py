@@ -10,6 +10,7 @@ from streamflow.jobs.environments.options import EnvironmentOptions
 from streamflow.jobs.inputs.options import InputOptions
 from streamflow.jobs.options import JobOptions
 from streamflow.jobs.pi import PiTracePipeline
+from streamflow.jobs.pi.install import find_installation
 from streamflow.jobs.pi.options import TraceOptions
 
 
@@ -35,6 +36,8 @@ async def trace(
     prompts
         A file of prompts, or - for stdin.
     """
+    if output.dry_run:
+        await find_installation(agent.pi)
     async with open_tools(tools) as offered:
         pipeline = PiTracePipeline(chosen_model(model), tools=offered, **asdict(agent))
         return await run_command(prompts, pipeline, output, input_, job, workspace)

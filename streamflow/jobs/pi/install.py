@@ -1,7 +1,9 @@
 """Finds Pi and Node, or says how to get them."""
 
 import asyncio
+import os
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 
 import msgspec
@@ -14,21 +16,24 @@ _PACKAGE = "@earendil-works/pi-coding-agent"
 _OLDEST_NODE = (22, 19)
 _GET_NODE = "Pi needs Node 22.19 or newer on PATH: get it from nodejs.org, or as conda-forge's nodejs"
 _GET_PI = f"run npm install -g {_PACKAGE}, or give its command with --pi"
+_ABOUT_NODE = "[process.versions.node, process.execPath, ...process.report.getReport().sharedObjects].join('\\n')"
+_HELPERS = {"grep": ("ripgrep", "command -v rg"), "find": ("fd-find", "command -v fd || command -v fdfind")}
 
 
 class Installation(Struct, frozen=True):
-    """`modules` is the folder that holds Pi's `script` and all that it imports."""
+    """`libraries` are those that Node loads from its own `lib`. `modules` holds Pi's `script` and all it imports."""
 
     node: Path
     node_version: str
+    libraries: tuple[Path, ...]
     modules: Path
     script: Path
     version: str
 
     def command(self, lease: Lease) -> tuple[str, str]:
         """Node and Pi's script, as `lease` knows them. Nothing else of the folders above them is shared."""
-        if (libraries := self.node.parent.parent / "lib").is_dir():
-            lease.share(libraries, "/opt/node/lib")
+        for library in self.libraries:  # not their folder, which may be ~/.local/lib
+            lease.share(library, f"/opt/node/{library.relative_to(self.node.parent.parent)}")
         modules = lease.share(self.modules, "/opt/pi/node_modules")
         return lease.share(self.node, "/opt/node/bin/node"), str(modules / self.script.relative_to(self.modules))
 
@@ -40,13 +45,22 @@ class _Manifest(Struct):
 async def find_installation(pi: str | None) -> Installation:
     modules, script, version = await asyncio.to_thread(_find_pi, pi or "pi")
     # Node is asked for its path because the command may be a version manager's shim.
-    found = await Lease(Path.cwd()).run(["node", "-p", "process.versions.node + ' ' + process.execPath"])
+    found = await Lease(Path.cwd()).run(["node", "-p", _ABOUT_NODE])
     if found.exit_code:
         raise ConfigError(f"{_GET_NODE} ({found.stderr.strip()})")
-    release, _, node = found.stdout.strip().partition(" ")
+    release, node, *loaded = found.stdout.splitlines()
     if tuple(map(int, release.split(".")[:2])) < _OLDEST_NODE:
         raise ConfigError(f"{_GET_NODE} (this is {release})")
-    return Installation(Path(node), release, modules, script, version)
+    own = Path(node).parent.parent / "lib"
+    libraries = tuple(path for path in map(Path, map(os.path.normpath, loaded)) if path.is_relative_to(own))
+    return Installation(Path(node), release, libraries, modules, script, version)
+
+
+async def check_helpers(lease: Lease, tools: Collection[str]) -> None:
+    """Refuse a tool that would fail at every call, since Pi is offline and cannot fetch the program behind it."""
+    for tool, (package, look) in _HELPERS.items():
+        if tool in tools and (await lease.run(look)).exit_code:
+            raise ConfigError(f"Pi's {tool} tool needs a program: apt install {package}, or leave it out of --pi-tools")
 
 
 def _find_pi(command: str) -> tuple[Path, Path, str]:

@@ -14,7 +14,7 @@ import msgspec
 
 from streamflow.jobs.environments import Lease
 from streamflow.jobs.pi.endpoint import Endpoint
-from streamflow.jobs.pi.install import Installation
+from streamflow.jobs.pi.install import Installation, check_helpers
 from streamflow.jobs.pi.options import TraceOptions
 
 _PRELOAD = Path(__file__).with_name("preload.cjs")
@@ -39,7 +39,7 @@ class Launcher:
     def __init__(self, installation: Installation, endpoint: Endpoint, options: TraceOptions) -> None:
         self._installation, self._endpoint, self._options = installation, endpoint, options
         self._caches: dict[str, Path | None] = {}
-        self._warming = asyncio.Lock()
+        self._preparing = asyncio.Lock()
 
     @asynccontextmanager
     async def running(self, lease: Lease, token: str, system: str | None) -> AsyncIterator[Process]:
@@ -47,7 +47,11 @@ class Launcher:
         place = copy.copy(lease)  # what Pi may read is not for the row's other commands
         node, script = self._installation.command(place)
         env = dict(_OFFLINE)
-        if cache := await self._cache(place, node, script):
+        async with self._preparing:
+            if script not in self._caches:
+                await check_helpers(place, self._options.pi_tools)
+                self._caches[script] = await self._warm(place, node, script)
+        if cache := self._caches[script]:
             env["NODE_COMPILE_CACHE"] = place.share(cache, "/opt/pi/cache")
         if not place.shares_network:
             env["STREAMFLOW_SOCKET"] = place.share(self._endpoint.socket, "/opt/pi/endpoint")
@@ -76,19 +80,16 @@ class Launcher:
             **{name: text.encode() for name, text in prompts.items() if text},
         }
 
-    async def _cache(self, place: Lease, node: str, script: str) -> Path | None:
+    async def _warm(self, place: Lease, node: str, script: str) -> Path | None:
         """Pi's compiled code, which takes a quarter off its start. In a sandbox no model's Pi may write it."""
-        async with self._warming:
-            if script not in self._caches:
-                key = blake2b(repr((self._installation, script)).encode(), digest_size=8).hexdigest()
-                cache, is_cold = await asyncio.to_thread(_cache_folder, key)
-                if cache and is_cold:
-                    trusted = copy.copy(place)
-                    seen = trusted.share(cache, "/opt/pi/cache", writable=True)
-                    env = {**_OFFLINE, "NODE_COMPILE_CACHE": seen, "PI_CODING_AGENT_DIR": seen}
-                    await trusted.run([node, script, "--version"], env=env)
-                self._caches[script] = cache
-            return self._caches[script]
+        key = blake2b(repr((self._installation, script)).encode(), digest_size=8).hexdigest()
+        cache, is_cold = await asyncio.to_thread(_cache_folder, key)
+        if cache and is_cold:
+            trusted = copy.copy(place)
+            seen = trusted.share(cache, "/opt/pi/cache", writable=True)
+            env = {**_OFFLINE, "NODE_COMPILE_CACHE": seen, "PI_CODING_AGENT_DIR": seen}
+            await trusted.run([node, script, "--version"], env=env)
+        return cache
 
 
 def _cache_folder(key: str) -> tuple[Path | None, bool]:
