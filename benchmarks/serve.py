@@ -8,6 +8,7 @@ import asyncio
 import json
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -17,19 +18,26 @@ from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from benchmarks.harness import CLIENT_CORE, SERVER_CORE, STREAMFLOW, Server, Table, isolate, mock_server
+from benchmarks.harness import CLIENT_CORE, SERVER_CORE, Server, Table, isolate, mock_server
 
 TARGET = 2500
 CONNECTIONS = 128
 READERS = 100
-TOKENS = 8000
+TOKENS = 2000
 FLAT = 1.1
+# The command itself, which also counts its live objects when it is sent a signal.
+COUNTING = """
+import gc, signal, sys
+from streamflow.cli import main
+signal.signal(signal.SIGUSR1, lambda *_: (gc.collect(), print(sys.getallocatedblocks(), flush=True)))
+main()
+"""
 
 
 @contextmanager
 def endpoint(mock: Server) -> Iterator[Server]:
     flags = ["--model", "m", "--base-url", mock.url, "--port", "0"]
-    command = ["taskset", "-c", str(CLIENT_CORE), STREAMFLOW, "serve", *flags]
+    command = ["taskset", "-c", str(CLIENT_CORE), sys.executable, "-c", COUNTING, "serve", *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield Server(process.stdout.readline().strip(), process)
@@ -86,7 +94,10 @@ def rss(server: Server) -> float:
 
 
 async def read_slowly(server: Server, mock: Server) -> float:
-    """The server's memory once the model has finished answers that nobody has read. Then each must arrive whole."""
+    """The server's memory once the model has finished answers that nobody has read.
+
+    Then every other reader hangs up, and the rest must get their answers whole.
+    """
     before, sockets = mock.stats()["answered"], []
     for _ in range(READERS):
         client = socket.socket()
@@ -101,7 +112,9 @@ async def read_slowly(server: Server, mock: Server) -> float:
         cpu = server.cpu()
         await asyncio.sleep(0.2)
     stalled = rss(server)
-    for client in sockets:
+    for client in sockets[::2]:
+        client.close()
+    for client in sockets[1::2]:
         reader, writer = await asyncio.open_connection(sock=client, limit=2**26)
         if (await read_reply(reader)).count(b" mock") < TOKENS - 3:
             raise SystemExit("a slow reader lost text")
@@ -109,26 +122,37 @@ async def read_slowly(server: Server, mock: Server) -> float:
     return stalled
 
 
+def live_objects(server: Server) -> int:
+    server.process.send_signal(signal.SIGUSR1)
+    return int(server.process.stdout.readline())
+
+
 def measure_memory(table: Table, mock: Server, waves: int) -> None:
-    mock.configure(answer_tokens=TOKENS, token_rate=TOKENS / 2)
+    """RSS swings with the allocator. So the second half of the waves is also judged by objects, which is exact."""
+    mock.configure(answer_tokens=TOKENS, token_rate=TOKENS)
+    peaks, objects = [], []
     with endpoint(mock) as server:
         idle = rss(server)
-        sizes = [asyncio.run(read_slowly(server, mock)) for _ in range(waves)]
-    figure = f"{idle:.0f} MB idle; {sizes[0]:.0f} MB in the first wave, {sizes[-1]:.0f} MB in the last"
+        for _ in range(2):
+            peaks.append(max(asyncio.run(read_slowly(server, mock)) for _ in range(waves // 2)))
+            objects.append(live_objects(server))
     case = f"{waves} waves of {READERS} stalled readers, {TOKENS:,} tokens each"
-    table.row(case, figure, "flat", sizes[-1] <= FLAT * sizes[0])
+    figure = f"{idle:.0f} MB idle; at most {peaks[0]:.0f} MB in the first half, {peaks[1]:.0f} MB in the second"
+    table.row(case, figure, "flat", peaks[1] <= FLAT * peaks[0])
+    readers, kept = waves // 2 * READERS, objects[1] - objects[0]
+    table.row(f"the last {readers:,} of those readers", f"{kept:+,} live objects", "under 1 each", kept < readers)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=5.0)
-    parser.add_argument("--waves", type=int, default=4)
+    parser.add_argument("--waves", type=int, default=20, help="an even number; 0 leaves memory out")
     arguments = parser.parse_args()
     isolate()
     os.sched_setaffinity(0, {SERVER_CORE})
     table = Table()
     with mock_server() as mock:
-        for stream in (False, True):
+        for stream in (False, True) if arguments.seconds else ():
             measure_rate(table, mock, stream, arguments.seconds)
         if arguments.waves:
             measure_memory(table, mock, arguments.waves)

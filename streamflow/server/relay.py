@@ -65,8 +65,10 @@ class Relay(Listener):
                 await self._stop_writing()
                 ending = self._ending(reply)
         finally:
+            self._over = True
             if self._writer is not None:
                 self._writer.cancel()
+                self._writer = None  # a cancelled task refers back to this, which would keep the unread text alive
         while len(self._unsent) > 1:
             await self._write(self._next())
         last = self._next() + ending if self._unsent else ending
@@ -93,7 +95,7 @@ class Relay(Listener):
         self._heard.add(field)
         if self._news is not None:
             self._wake()
-        elif self._writer is None:
+        elif self._writer is None and not self._over:
             # An answer that comes all at once is over before this, and so needs no task.
             self._writer = asyncio.get_running_loop().call_soon(self._start_writing)
 
