@@ -7,8 +7,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from streamflow.bench import run_bench
     from streamflow.chat.explainer import Explainer
     from streamflow.chat.session import ChatSession
+    from streamflow.datasets import export_dataset, inspect_dataset, merge_shards
     from streamflow.errors import AbortedError, ConfigError, ConflictError, StreamflowError
     from streamflow.flow import CancelToken, Flow
     from streamflow.jobs.environments import Environment, Lease
@@ -72,12 +74,16 @@ __all__ = [
     "Usage",
     "accept",
     "as_pipeline",
+    "export_dataset",
     "generate",
     "get_model",
+    "inspect_dataset",
+    "merge_shards",
     "open_job",
     "preview_job",
     "read_prompts",
     "reject",
+    "run_bench",
     "run_job",
     "run_loop",
     "schedule",
@@ -87,8 +93,10 @@ __all__ = [
 ]
 
 _NAMES_BY_MODULE = {
+    "bench": "run_bench",
     "chat.explainer": "Explainer",
     "chat.session": "ChatSession",
+    "datasets": "export_dataset inspect_dataset merge_shards",
     "errors": "AbortedError ConfigError ConflictError StreamflowError",
     "flow": "CancelToken Flow",
     "jobs.environments": "Environment Lease",

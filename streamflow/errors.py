@@ -24,11 +24,16 @@ def register_secret(value: str) -> None:
         _secrets.sort(key=len, reverse=True)  # one secret may contain another
 
 
-def mask(text: str) -> str:
-    """Return `text` without registered secrets or the credentials of URLs."""
+def mask_secrets(text: str) -> str:
+    """Return `text` without registered secrets. This is all that may be done to data, such as a tool's result."""
     for secret in _secrets:
         text = text.replace(secret, MASK)
-    return _URL_CREDENTIALS.sub(MASK, text)
+    return text
+
+
+def mask(text: str) -> str:
+    """Return a message without registered secrets or the credentials of any URL."""
+    return _URL_CREDENTIALS.sub(MASK, mask_secrets(text))
 
 
 def mask_all(value: Any) -> Any:

@@ -17,6 +17,7 @@ from streamflow.llm.messages import UserMessage
 from streamflow.llm.model import Request
 from streamflow.llm.tokens import estimate_message, estimate_request
 from streamflow.llm.usage import Usage
+from streamflow.providers.metering import unpriced
 from streamflow.providers.prices import BATCH_SHARE
 
 _BAD_LINES_SHOWN = 10
@@ -48,6 +49,9 @@ async def preview_job(prompts: Any, output: StrPath, pipeline: Pipeline, **optio
     parameters = pipeline.config.parameters
     cap: Any = parameters.get("max_tokens") or parameters.get("max_completion_tokens")
     preview, price, start = Preview(), getattr(pipeline.model, "price", None), 0
+    budgeted = job.options.budget is not None and pipeline.model is not None
+    if budgeted and price is None:
+        raise unpriced(pipeline.description["model"])
     async with aclosing(aiter(reader)) as read:
         async for prompt in read:
             rows = len(range(start + (first - start) % step, start + samples, step))
@@ -59,6 +63,8 @@ async def preview_job(prompts: Any, output: StrPath, pipeline: Pipeline, **optio
                     preview.problems.append(str(prompt.error))
             elif rows:
                 request = pipeline.config.first_request(prompt.opening, prompt.turns)
+                if budgeted and price is not None:
+                    price.worst(request)  # refuses what has no bound
                 preview.first_request = preview.first_request or _shown(pipeline, request)
                 for usage in _estimate(prompt, request, cap):
                     preview.requests += rows

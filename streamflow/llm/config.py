@@ -69,6 +69,8 @@ class LoopConfig:
         self.output_schema = self.output.json if self.output else None
         own = {"max_tokens": options.max_tokens, "reasoning_effort": options.reasoning_effort}
         self.parameters = options.parameters | {name: value for name, value in own.items() if value is not None}
+        if self.parameters.get("n") not in (None, 1):
+            raise ConfigError("the parameter n would pay for answers that are never read; use --samples for several")
         self.system = SystemMessage(options.system) if options.system else None
         self.may_pause = bool(self.client_tools) or self._has_approvals
         self.tools_running = 0

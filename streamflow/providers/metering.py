@@ -72,10 +72,7 @@ class Metered:
         if self._unresolved:
             await self._resolve()
         if self._price is None:
-            raise ConfigError(
-                f"a budget needs the price of {self._endpoint.name}, which is not known: "
-                "give --price IN,OUT in USD a million tokens"
-            )
+            raise unpriced(self._endpoint.name)
         worst = self._price.worst(request)
         if self._reports_cost:
             request, worst = _with_max_price(request, self._price), worst * _ROUTING_MARGIN
@@ -126,6 +123,12 @@ class _Nested(Meter):
     def record(self, usage: Usage) -> None:
         self._outer.record(usage)
         self.usage, self.heard = self._outer.usage, True
+
+
+def unpriced(model: str) -> ConfigError:
+    return ConfigError(
+        f"a budget needs the price of {model}, which is not known: give --price IN,OUT in USD a million tokens"
+    )
 
 
 def _with_max_price(request: Request, price: Price) -> Request:

@@ -61,7 +61,10 @@ def test_failed_rows_exit_3_and_the_next_command_holds_no_secret_and_no_overwrit
         (["--param", "stop=['a']"], "not JSON"),
         (["--tools", "absent.py"], "absent.py: no such file"),
         (["--config", "absent.toml"], "absent.toml"),
-        (["--budget", "1"], "--"),
+        (["--budget", "1"], "--price"),
+        (["--budget", "1", "--dry-run"], "--price"),
+        (["--budget", "1", "--price", "1,1", "--dry-run"], "--max-tokens"),
+        (["--param", "n=4"], "--samples"),
     ],
 )
 def test_a_mistake_gets_one_line_and_exit_2(generate, flags, words):

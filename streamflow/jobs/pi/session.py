@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-from streamflow.errors import StreamflowError, mask
+from streamflow.errors import StreamflowError, mask_secrets
 from streamflow.flow.tasks import Crew, interrupt
 from streamflow.llm.messages import AssistantMessage, FunctionCall, ToolCall, ToolMessage
 from streamflow.llm.model import Reply, Request
@@ -79,8 +79,7 @@ class Session:
             result = result_in(await self._next_request())
             assert result is not None
             await self._until(lambda: call.id in self._failed_calls)
-            # A workspace may hold one of our keys. The URLs in its files must stay as they are, or edits would miss.
-            content = "://".join(map(mask, result.content.split("://")))
+            content = mask_secrets(result.content)  # a workspace may hold one of our keys
             return ToolResult(content, self._failed_calls.pop(call.id))
 
     async def conclude(self, text: str) -> None:
