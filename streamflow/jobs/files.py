@@ -33,11 +33,14 @@ class JobFiles(Struct, frozen=True):
         guarded = [path.resolve() for path in (self.output, self.journal) if path]
         return [path.with_name(f".{path.name}.lock") for path in guarded]
 
+    @property
+    def paths(self) -> list[Path]:
+        logs = [beside(self.journal.resolve(), suffix) for suffix in ("-wal", "-shm")]
+        return [path for path in (self.output, self.partial, self.errors, self.journal) if path] + logs + self.locks
+
     def check_apart_from(self, others: Iterable[Path]) -> None:
         """Refuse if any two of the job's files and `others` are the same file."""
-        logs = [beside(self.journal, suffix) for suffix in ("-wal", "-shm")]
-        paths = [path for path in (*others, self.output, self.partial, self.errors, self.journal) if path]
-        paths += logs + self.locks
+        paths = [*others, *self.paths]
         for place, path in enumerate(paths):
             for earlier in paths[:place]:
                 if same_file(earlier, path):

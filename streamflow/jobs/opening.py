@@ -15,7 +15,6 @@ from streamflow.atomic import StrPath, beside, check_replaceable, create
 from streamflow.errors import AbortedError, ConfigError, ConflictError
 from streamflow.flow import CancelToken
 from streamflow.jobs.budget import Spend
-from streamflow.jobs.environments import CurrentDirectory
 from streamflow.jobs.environments.options import take_environment
 from streamflow.jobs.files import JobFiles, locked
 from streamflow.jobs.job import Job
@@ -54,14 +53,14 @@ async def open_job(
         settings = msgspec.json.decode(msgspec.json.encode({**pipeline.settings, "shard": chosen.shard}))
     except UnicodeEncodeError:
         raise ConfigError("the system prompt, the model's name or a parameter is not valid UTF-8") from None
-    if environment.name != CurrentDirectory.name:
-        settings["environment"] = environment.name
+    settings |= environment.settings
     held, executor = ExitStack(), ThreadPoolExecutor(1, "streamflow-journal")
     work = Worker(executor)
 
     def acquire() -> Job:
         files = _files(output, chosen, held)
         files.check_apart_from([*inputs, *([Path(chosen.events)] if chosen.events else [])])
+        environment.leave_out(files.paths)
         for lock in files.locks:
             held.enter_context(locked(lock))
         store = _open_store(files, held)

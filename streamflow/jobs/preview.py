@@ -46,6 +46,9 @@ async def preview_job(prompts: Any, output: StrPath, pipeline: Pipeline, **optio
     pipeline.config.compile()
     async with open_job(output, pipeline, inputs=[reader.path] if reader.path else [], **options) as job:
         samples, (first, step) = job.options.samples, job.options.stride
+        if not job.options.ray:  # there it is for the workers to open
+            async with job.environment:
+                pass
     parameters = pipeline.config.parameters
     cap: Any = parameters.get("max_tokens") or parameters.get("max_completion_tokens")
     preview, price, start = Preview(), getattr(pipeline.model, "price", None), 0

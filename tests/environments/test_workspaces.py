@@ -8,6 +8,7 @@ import pytest
 
 from streamflow import AbortedError, CancelToken, ChatPipeline, ConfigError, ToolError, as_pipeline, run_job, run_loop
 from streamflow.jobs.environments import Environment, Lease, get_environment
+from streamflow.jobs.preview import preview_job
 from tests.environments.support import lease_of
 
 
@@ -151,6 +152,24 @@ async def test_a_job_is_not_continued_in_another_environment(tmp_path):
     await run_job(["a"], tmp_path / "out.jsonl", ChatPipeline("mock:demo"))
     with pytest.raises(ConfigError, match="environment: not set, now 'filesystem'"):
         await run_job(["a", "b"], tmp_path / "out.jsonl", ChatPipeline("mock:demo"), environment="filesystem")
+
+
+async def test_a_job_is_not_continued_from_another_seed(tmp_path, seed):
+    await run_job(["a"], tmp_path / "out.jsonl", marks, environment="filesystem", workspace_from=seed)
+    with pytest.raises(ConfigError, match="workspace_from"):
+        await run_job(["a", "b"], tmp_path / "out.jsonl", marks, environment="filesystem", workspace_from=seed / "sub")
+
+
+async def test_a_jobs_own_files_are_not_copied_with_the_seed(seed, workspaces):
+    options = {"environment": "filesystem", "workspace_from": seed, "retain": "always", "on_failure": "skip"}
+    for prompts in (["failure", "a"], ["failure", "a", "b"]):
+        await run_job(prompts, seed / "out.jsonl", marks, **options)
+    assert {file.name for file in workspaces.glob("*/workspace/*")} == {"failure", "a", "b", "sub"}
+
+
+async def test_a_dry_run_checks_the_environment(tmp_path):
+    with pytest.raises(ConfigError, match="is not a folder"):
+        await preview_job(["a"], tmp_path / "out", marks, environment="filesystem", workspace_from=tmp_path / "none")
 
 
 async def test_an_environment_can_be_pickled(seed):

@@ -3,7 +3,7 @@
 import asyncio
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Any, Literal
@@ -71,6 +71,14 @@ class Environment(Resource, ABC):
 
     name = "custom"
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What shapes its runs. A job is not continued with other settings unless it is told to."""
+        return {"environment": self.name}
+
+    def leave_out(self, paths: Iterable[Path]) -> None:
+        """Hear of a job's own files, which no workspace may be given. It blocks."""
+
     @abstractmethod
     async def lease(self, context: RunContext) -> Lease:
         """A place for this run. If it raises, it must leave nothing behind, and the row fails."""
@@ -80,6 +88,10 @@ class CurrentDirectory(Environment):
     """Every run works in the process's own directory, through one lease that needs no release."""
 
     name = "current-directory"
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {}
 
     @property
     def shared(self) -> Lease:

@@ -5,8 +5,10 @@ import os
 import shutil
 import stat
 import tempfile
+from collections.abc import Iterable
 from contextlib import AsyncExitStack
 from pathlib import Path
+from typing import Any
 
 from streamflow.errors import ConfigError
 from streamflow.jobs.environments.base import Ending, Environment, Lease
@@ -40,6 +42,15 @@ class Filesystem(Environment):
         if "never" in self.retained and len(self.retained) > 1:
             raise ConfigError("--retain never cannot be given with another value")
         self._seed = None if options.workspace_from is None else Path(options.workspace_from).resolve()
+        self._left_out: set[Path] = set()
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return super().settings | ({"workspace_from": str(self._seed)} if self._seed else {})
+
+    def leave_out(self, paths: Iterable[Path]) -> None:
+        # They hold other rows' answers, and closing a copied journal would drop this process's locks on it.
+        self._left_out.update(path.resolve() for path in paths)
 
     async def open(self, stack: AsyncExitStack) -> None:
         if self._seed is None:
@@ -69,7 +80,7 @@ class Filesystem(Environment):
             if self._seed is None:
                 cwd.mkdir()
             else:
-                _copy(self._seed, cwd, self._seed, cwd)
+                _copy(self._seed, cwd, self._seed, cwd, self._left_out)
         except BaseException:
             _remove(cwd.parent)
             raise
@@ -80,13 +91,15 @@ def _temporary() -> Path:
     return Path(tempfile.gettempdir()).resolve()
 
 
-def _copy(source: Path, target: Path, seed: Path, cwd: Path) -> None:
+def _copy(source: Path, target: Path, seed: Path, cwd: Path, left_out: set[Path]) -> None:
     """Copy a folder, writable. Links stay links, and sockets, pipes and devices are left out."""
     target.mkdir()
     for entry in source.iterdir():
+        if entry in left_out:
+            continue
         copy, mode = target / entry.name, entry.lstat().st_mode
         if stat.S_ISDIR(mode):
-            _copy(entry, copy, seed, cwd)
+            _copy(entry, copy, seed, cwd, left_out)
         elif stat.S_ISREG(mode):
             shutil.copy2(entry, copy)
             if not mode & stat.S_IWUSR:
