@@ -21,7 +21,7 @@ def desk(tmp_path, mock, monkeypatch):
     return BatchDesk(tmp_path, mock, "chat")
 
 
-@pytest.fixture(params=["chat", "messages"])
+@pytest.fixture(params=["chat", pytest.param("messages", marks=pytest.mark.full)])
 def either(desk, request):
     """A job that uses each service in turn."""
     desk.api = request.param

@@ -68,4 +68,4 @@ def echoes(prompts):
 
 def name_in(error):
     """The batch that an error says how to forget."""
-    return str(error).partition("--forget ")[2].rstrip("`")
+    return str(error).partition("--forget ")[2].partition("`")[0]

@@ -1,13 +1,16 @@
 """Nothing is bought twice, and no batch is left running unawares."""
 
+import asyncio
 import logging
+import random
 import signal
+from contextlib import suppress
 from itertools import count
 
 import pytest
 
 from streamflow.errors import ConfigError, ConflictError
-from streamflow.jobs.batches import Cancelled, outstanding
+from streamflow.jobs.batches import Cancelled, cancel_batches, outstanding
 from streamflow.jobs.batches.outstanding import LostBatchError
 from streamflow.testing import MockProvider
 from tests.batches.support import NEVER, BatchDesk, echoes, name_in
@@ -145,6 +148,9 @@ async def test_cancel_refuses_what_is_not_there(desk):
     await desk.run(["a"])
     with pytest.raises(ConfigError, match="no batch named batch_9"):
         await desk.cancel(forget="batch_9")
+    await desk.leave_running(["a", "b"])
+    with pytest.raises(ConfigError, match=f"sent to {desk.mock.url}: give the job's --base-url"):
+        await cancel_batches(desk.out)
 
 
 @pytest.mark.full
@@ -189,3 +195,36 @@ async def test_a_kill_at_any_step_buys_nothing_twice(tmp_path, monkeypatch, api)
         if code != -signal.SIGKILL:
             break
     assert (code, step > 20) == (0, True)
+
+
+@pytest.mark.full
+async def test_kills_and_edits_amid_many_troubled_batches_buy_each_reply_once(either):
+    dice = random.Random(either.api)
+    prompts = [{"prompt": [f"p{i % 900}", f"q{i}"]} for i in range(1500)]
+    small = """
+from streamflow.jobs.batches import backlog, outstanding
+from streamflow.providers.batches import anthropic, openai
+anthropic.AnthropicBatches.most_requests = openai.OpenAIBatches.most_requests = 120
+backlog.MOST_ROWS, backlog._LINGER_SECONDS, outstanding._APPEAR_SECONDS = 600, 0.05, 0
+"""
+    either.mock.configure(batch_delay=0.1, batch_expire_after=100, fault_rate=0.05)
+    arguments = command(either, "--max-tokens", "20", "--budget", "1000000", "--max-retries", "20")
+    for kills_left in range(8, -99, -1):
+        dice.shuffle(prompts)
+        either.write(prompts)
+        process, moment = await start(arguments, small), len(either.sizes) + dice.randrange(1, 6)
+        ending = asyncio.ensure_future(process.communicate())
+        if kills_left > 0:
+            await until(lambda moment=moment, ending=ending: len(either.sizes) >= moment or ending.done())
+            await asyncio.sleep(dice.random() / 10)
+            with suppress(ProcessLookupError):
+                process.kill()
+        said = (await ending)[1].decode()
+        if "--forget" in said:
+            await either.cancel(forget=name_in(said))
+        elif process.returncode != -signal.SIGKILL:
+            break
+    assert process.returncode == 0, said
+    assert either.answers == echoes(row["prompt"][1] for row in prompts)
+    assert either.mock.stats.answered == 2 * len(prompts)
+    assert either.spend.usage.cost_usd == either.tokens / 2

@@ -30,7 +30,7 @@ def comparable(rows, share):
     return rows
 
 
-@pytest.mark.parametrize("api", ["chat", "messages", "responses"])
+@pytest.mark.parametrize("api", ["chat", "messages", pytest.param("responses", marks=pytest.mark.full)])
 async def test_records_and_errors_are_those_of_a_direct_job_at_half_the_price(desk, api):
     desk.api = api
     desk.mock.configure(fail_prompts=["bad"], fail_status=400)
@@ -70,6 +70,7 @@ async def test_batches_are_split_by_size_and_a_request_that_fits_none_fails(eith
     assert [error["code"] for error in read(either.errors)] == ["request_too_large"]
 
 
+@pytest.mark.full
 async def test_only_so_many_rows_are_under_way(desk, monkeypatch):
     monkeypatch.setattr(backlog, "MOST_ROWS", 200)
     monkeypatch.setattr(backlog, "_LINGER_SECONDS", 0.02)

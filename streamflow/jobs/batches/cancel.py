@@ -23,9 +23,10 @@ from streamflow.jobs.journal.writer import Journal, Worker
 from streamflow.jobs.ledger import Ledger
 from streamflow.jobs.options import JobOptions
 from streamflow.llm.errors import ProviderError
-from streamflow.llm.model import Model
+from streamflow.llm.model import ManagedModel, Model
 from streamflow.providers.batches import BatchService, service_for
 from streamflow.providers.factory import get_model
+from streamflow.providers.vendors import VENDORS
 
 _LONGEST_POLL_SECONDS = 10.0
 
@@ -61,9 +62,7 @@ async def cancel_batches(
                 raise ConfigError(f"this job has no batch named {min(unknown)}")
             if not note.sent:
                 return []
-            if model is None and note.path != "chat/completions":
-                options["api"] = options.get("api") or note.path
-            service = service_for(get_model(model or opened.note.settings[-1]["model"], **options))
+            service = service_for(get_model(model, **options) if model else _own_model(opened, note, options))
             if service.codec.path != note.path:
                 raise ConfigError(f"the batches were sent to {note.path}: give the same --api as the job had")
             # With any cap, each batch's cost is settled against what was reserved for it.
@@ -86,7 +85,15 @@ def _open(files: JobFiles, held: ExitStack, work: Worker) -> tuple[Journal, Batc
     store = Store(held.enter_context(closing(connect(files.journal, writable=True))))
     if (job := store.job) is None:
         raise ConfigError(f"{files.journal} holds no job")
-    return Journal(store, work, job, store.spend, store.last_answer()), read_note(store) or BatchNote(0, "")
+    return Journal(store, work, job, store.spend, store.last_answer()), read_note(store) or BatchNote(0, "", "")
+
+
+def _own_model(journal: Journal, note: BatchNote, options: dict[str, Any]) -> ManagedModel:
+    # The URL is not taken from the journal, which would let a file say where a key goes.
+    if not options.get("base_url") and all(note.url != vendor.url for vendor in VENDORS.values()):
+        raise ConfigError(f"the batches were sent to {note.url}: give the job's --base-url")
+    api = options.get("api") or note.path.removesuffix("/completions")
+    return get_model(journal.note.settings[-1]["model"], **options | {"api": api})
 
 
 async def _forget(out: Outstanding, batch: Batch) -> Cancelled:

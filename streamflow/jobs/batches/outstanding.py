@@ -70,7 +70,7 @@ class Outstanding:
         self._journal, self._budget, self._service, self._released = journal, budget, service, released
         self._folder = folder
         self.table = Table(journal.store.db)
-        self.note = BatchNote(len(journal.note.settings), service.codec.path)
+        self.note = BatchNote(len(journal.note.settings), service.codec.path, service.label)
 
     async def attach(self) -> None:
         """Take over what earlier runs left. The job must have begun."""

@@ -58,10 +58,14 @@ class Batch(Struct):
 
 
 class BatchNote(Struct):
-    """The table's rows were asked with the job's settings number `settings`, in the format of the API `path`."""
+    """The table's rows were asked with the job's settings number `settings`, in the format of the API `path`.
+
+    `url` is where the last run sent them, without its secrets.
+    """
 
     settings: int
     path: str
+    url: str
     open: list[Batch] = []
 
     @property

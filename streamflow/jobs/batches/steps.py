@@ -86,7 +86,7 @@ class Stepper:
                 result.state, context.run_id, started, meter.usage, replies.failures, context.state, changed
             )
             return Pause(entry.id, _saved(paused), replies.paid or bool(meter.usage), replies.body, replies.worst)
-        except (Exception, asyncio.CancelledError) as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
             if is_cancellation(error):
                 raise
             return failure(row, context, meter, error)

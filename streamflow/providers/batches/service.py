@@ -56,6 +56,7 @@ class BatchService(Resource, ABC):
 
     def __init__(self, codec: Codec, access: Access, timeout: float) -> None:
         self.codec, self._access, self._timeout = codec, access, timeout
+        self.label = access.shown()
         self.answered = False
         """Whether any reply has come."""
 
