@@ -3,6 +3,16 @@
 from streamflow.datasets.dataset import DatasetError
 from streamflow.datasets.export import ExportResult, export_dataset
 from streamflow.datasets.inspect import inspect_dataset, read_row
+from streamflow.datasets.merge import MergeResult, merge_shards
 from streamflow.datasets.summary import Summary
 
-__all__ = ["DatasetError", "ExportResult", "Summary", "export_dataset", "inspect_dataset", "read_row"]
+__all__ = [
+    "DatasetError",
+    "ExportResult",
+    "MergeResult",
+    "Summary",
+    "export_dataset",
+    "inspect_dataset",
+    "merge_shards",
+    "read_row",
+]
