@@ -96,7 +96,7 @@ class Agent:
     def _parameters(self, request: Request) -> dict[str, Any] | None:
         if not request.parameters:
             return None
-        chosen = allowed(request, self._plain.parameters.get("max_tokens"))
+        chosen = allowed(request, self._plain.parameters)
         if self._respell:
             self._respell(chosen)
         return chosen

@@ -1,6 +1,6 @@
 """Which of a client's parameters reach the provider, and how its API spells them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from streamflow.llm.model import ManagedModel, Request, ToolSpec
@@ -20,8 +20,8 @@ _ALLOWED = frozenset(
 )
 
 
-def allowed(request: Request, most_tokens: int | None) -> dict[str, Any]:
-    """The parameters of `request` that a client may set. Raises `HTTPError` for those that cannot be honoured."""
+def allowed(request: Request, own: Mapping[str, Any]) -> dict[str, Any]:
+    """The parameters of `request` that a client may set over the server's `own`. Raises `HTTPError`."""
     given = request.parameters
     if given.get("n") not in (None, 1) or given.get("logprobs"):
         raise HTTPError(400, "this server gives one choice and no logprobs; leave out n and logprobs")
@@ -36,7 +36,7 @@ def allowed(request: Request, most_tokens: int | None) -> dict[str, Any]:
     if (cap := chosen.get("max_tokens")) is not None:
         if type(cap) is not int or cap < 1:
             raise HTTPError(400, "max_tokens must be a whole number, 1 or more")
-        chosen["max_tokens"] = min(cap, most_tokens or cap)
+        chosen["max_tokens"] = min(cap, own.get("max_tokens", cap))
     return chosen
 
 

@@ -326,6 +326,25 @@ async def test_a_client_that_hangs_up_cancels_its_run(stream, own_runner):
     assert token.reason == "the client hung up"
 
 
+async def test_a_reader_that_stalls_gets_a_long_answer_whole_and_in_order():
+    words, finished = [f"{n:019999} " for n in range(400)], asyncio.Event()
+
+    async def complete(request, listen=None):
+        for word in words:
+            listen.chunk(0.0, word, "")
+            await asyncio.sleep(0)
+        finished.set()
+        return Reply(AssistantMessage("".join(words)))
+
+    async with (
+        client_of(Hook(complete=complete)) as client,
+        await client.chat.completions.create(model="m", messages=HELLO, stream=True) as chunks,
+    ):
+        await finished.wait()
+        pieces = [chunk.choices[0].delta.content or "" async for chunk in chunks]
+    assert "".join(pieces).split() == [word.strip() for word in words]
+
+
 async def test_web_pages_and_wrong_tokens_are_refused():
     async with client_of("mock:echo") as client:
         for headers in ({"Origin": "https://page.example"}, {"Host": "page.example"}):
