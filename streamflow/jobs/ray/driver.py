@@ -28,7 +28,7 @@ from streamflow.providers.stack import Stack
 _READ_AHEAD = 512
 _MOST_LOSSES = 3
 # A call through Ray costs the driver as much as a few dozen rows, so the more workers, the less often each is heard.
-_GATHER_SECONDS_EACH, _LONGEST_GATHER = 0.01, 0.04
+_GATHER_SECONDS_EACH, _LONGEST_GATHER = 0.004, 0.04
 _PATIENCE_SECONDS = 30.0
 _NO_WORKER = "a Ray worker"
 

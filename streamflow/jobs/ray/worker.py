@@ -28,7 +28,7 @@ from streamflow.llm.resource import logger
 from streamflow.providers.pool import MOST_IN_FLIGHT
 
 _HEARTBEAT_SECONDS = 0.25
-_SPARE_SECONDS = 0.2  # more than it takes from a report to the rows that it asks for
+_SPARE_SECONDS = 0.08  # more than it takes from a report to the rows that it asks for
 _STALE_SECONDS = 0.5
 _MEMORY_SECONDS = 0.5
 _BUSY_CPU, _BUSY_MARGIN = 0.7, 8
