@@ -2,8 +2,8 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable
-from contextlib import suppress
+from collections.abc import Coroutine
+from typing import Any
 
 from aiohttp import web
 from msgspec.json import encode
@@ -27,9 +27,7 @@ class Relay(Listener):
         self._http, self._request, self._chunks, self._hold_back = http, request, chunks, hold_back
         self._response: web.StreamResponse | None = None
         self._unsent: deque[tuple[str, str]] = deque()
-        self._writer: asyncio.Handle | asyncio.Task[None] | None = None
-        self._news: asyncio.Future[None] | None = None
-        self._over = False
+        self._news = asyncio.Event()
         self._heard: set[str] = set()
         """The fields that the current attempt has written to."""
         self._gap = ""
@@ -51,24 +49,27 @@ class Relay(Listener):
         if self._heard:
             raise error  # the format has no way to take text back
 
-    async def send(self, answering: Awaitable[Reply]) -> web.StreamResponse:
-        """Await `answering`, which this listens to, and write the rest. No write outlasts this call."""
+    async def send(self, answering: Coroutine[Any, Any, Reply]) -> web.StreamResponse:
+        """Run `answering`, which this listens to. It is cancelled and awaited if the client goes away."""
+        run = asyncio.create_task(answering)
+        run.add_done_callback(lambda _: self._news.set())
         try:
-            try:
-                reply = await answering
-            except Exception as error:
-                await self._stop_writing()
-                if self._response is None:
-                    raise
-                ending = _event(HTTPError.of(error).body)
-            else:
-                await self._stop_writing()
-                ending = self._ending(reply)
-        finally:
-            self._over = True
-            if self._writer is not None:
-                self._writer.cancel()
-                self._writer = None  # a cancelled task refers back to this, which would keep the unread text alive
+            while not run.done():
+                await self._news.wait()
+                self._news.clear()
+                while self._unsent and not run.done():
+                    await self._write(self._next())
+        except BaseException:
+            self._unsent.clear()  # a traceback keeps this object until the collector comes
+            run.cancel()
+            await asyncio.gather(run, return_exceptions=True)
+            raise
+        try:
+            ending = self._ending(run.result())
+        except Exception as error:
+            if self._response is None:
+                raise
+            ending = _event(HTTPError.of(error).body)
         while len(self._unsent) > 1:
             await self._write(self._next())
         last = self._next() + ending if self._unsent else ending
@@ -89,38 +90,12 @@ class Relay(Listener):
         if self._gap and field == "content":
             text, self._gap = self._gap + text, ""
         unsent = self._unsent
-        if unsent and unsent[-1][0] == field and len(unsent[-1][1]) < _PIECE:
-            text = unsent.pop()[1] + text
-        unsent.append((field, text))
         self._heard.add(field)
-        if self._news is not None:
-            self._wake()
-        elif self._writer is None and not self._over:
-            # An answer that comes all at once is over before this, and so needs no task.
-            self._writer = asyncio.get_running_loop().call_soon(self._start_writing)
-
-    def _start_writing(self) -> None:
-        self._writer = asyncio.create_task(self._keep_writing())
-
-    async def _keep_writing(self) -> None:
-        with suppress(ConnectionError):  # the client has hung up, which stops its run
-            while not self._over:
-                if self._unsent:
-                    await self._write(self._next())
-                else:
-                    self._news = asyncio.get_running_loop().create_future()
-                    await self._news
-
-    def _wake(self) -> None:
-        news, self._news = self._news, None
-        if news is not None and not news.done():
-            news.set_result(None)
-
-    async def _stop_writing(self) -> None:
-        self._over = True
-        if isinstance(self._writer, asyncio.Task):
-            self._wake()
-            await self._writer
+        if unsent and (last := unsent[-1])[0] == field and len(last[1]) < _PIECE:
+            unsent[-1] = field, last[1] + text
+        else:
+            unsent.append((field, text))
+            self._news.set()
 
     def _next(self) -> bytes:
         field, text = self._unsent.popleft()
