@@ -37,11 +37,10 @@ class Tap(asyncio.BufferedProtocol):
     `awaited` is the latest body that anyone has waited for.
     """
 
-    __slots__ = ("_at", "_between_chunks", "_buffer", "_protocol", "_reader", "awaited")
+    __slots__ = ("_at", "_between_chunks", "_protocol", "_reader", "awaited")
 
     def __init__(self, protocol: ResponseHandler) -> None:
         self._protocol = protocol
-        self._buffer = _inbox.buffer
         self._at = 0.0
         self.awaited: StreamReader | None = None
         self._reader: tuple[StreamReader, Take] | None = None
@@ -61,11 +60,11 @@ class Tap(asyncio.BufferedProtocol):
             raise error
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._buffer
+        return _inbox.buffer  # not kept, since a loop may move to another thread
 
     def buffer_updated(self, nbytes: int) -> None:
         at = self._at = perf_counter()
-        data = self._buffer[:nbytes].tobytes()
+        data = _inbox.buffer[:nbytes].tobytes()
         if self._reader is None:
             self._protocol.data_received(data)
             return

@@ -6,7 +6,9 @@ import ssl
 import subprocess
 import time
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
@@ -15,6 +17,7 @@ from aiohttp.test_utils import RawTestServer
 from streamflow.llm.messages import UserMessage
 from streamflow.llm.model import Listener, Request
 from streamflow.providers.factory import get_model
+from streamflow.providers.tap import Tap
 
 WORD = b'data: {"choices":[{"delta":{"content":"word "}}]}\n\n'
 REQUEST = Request([UserMessage("hi")], stream=True)
@@ -116,3 +119,19 @@ async def test_reads_may_hold_any_part_of_the_chunks(chunked):
         async with get_model("m", base_url=url, max_retries=0) as model:
             reply = await model.complete(REQUEST)
     assert reply.text.split() == [str(n) for n, event in enumerate(events) if event.startswith(b"data")]
+
+
+def test_connections_that_move_to_other_threads_do_not_read_over_each_other():
+    """Two loops may be started in one thread, and then run side by side in two."""
+    heard = []
+    one, other = (Tap(SimpleNamespace(data_received=heard.append)) for _ in range(2))
+
+    def read_meanwhile():
+        other.get_buffer(-1)[:3] = b"two"
+        other.buffer_updated(3)
+
+    one.get_buffer(-1)[:3] = b"one"
+    with ThreadPoolExecutor() as pool:
+        pool.submit(read_meanwhile).result()
+    one.buffer_updated(3)
+    assert heard == [b"two", b"one"]
