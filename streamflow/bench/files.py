@@ -19,6 +19,7 @@ from streamflow.bench.timing import Sample
 from streamflow.errors import ConfigError, ConflictError
 
 _BLOCK = 1 << 18
+_MARK = b"send_delay_ms"  # near the end of every kind of file: among the formulas, or on the last line
 
 
 class Files:
@@ -55,8 +56,18 @@ async def open_files(options: FileOptions, inputs: Iterable[Path]) -> AsyncItera
         opened = {}
         for kind, path in paths.items():
             try:
+                _check_ours(path)
                 opened[kind] = stack.enter_context(atomic_write(path))
             except OSError as error:
                 raise ConfigError(f"{path} cannot be written: {error.strerror}") from None
         yield Files(opened)
         await asyncio.to_thread(stack.pop_all().close)
+
+
+def _check_ours(path: Path) -> None:
+    """`--jsonl` is easily taken for the input's flag."""
+    if path.is_file() and (size := path.stat().st_size):
+        with path.open("rb") as file:
+            file.seek(max(size - _BLOCK, 0))
+            if _MARK not in file.read():
+                raise ConflictError(f"{path} exists and is not from a benchmark; move it, or choose another name")

@@ -65,5 +65,5 @@ class Objective:
 
 
 def parse_objectives(given: str | tuple[str, ...]) -> list[Objective]:
-    texts = ",".join((given,) if isinstance(given, str) else given).replace(" ", "")
-    return [Objective.parse(text) for text in texts.split(",") if text]
+    lists = (given,) if isinstance(given, str) else given
+    return [Objective.parse(text) for each in lists for text in each.replace(" ", "").split(",")]

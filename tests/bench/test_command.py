@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from streamflow.cli.app import run
 
 
@@ -50,3 +52,20 @@ def test_a_pipeline_is_loaded_from_its_file(tmp_path, capsys):
 def test_with_no_model_it_says_what_to_give(capsys):
     assert bench() == 2
     assert "--model" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kind", ["json", "jsonl", "html"])
+def test_only_a_benchmarks_own_file_is_replaced(tmp_path, capsys, kind):
+    path, mine = tmp_path / "out", '{"prompt": "mine"}\n'
+    path.write_text(mine)
+    assert bench("--model", "mock:echo", f"--{kind}", path) == 2
+    assert ("another name" in capsys.readouterr().err, path.read_text()) == (True, mine)
+    path.write_text("")
+    for name in ("mock:first", "mock:second"):
+        assert bench("--model", name, f"--{kind}", path) == 0
+        assert name in path.read_text()
+
+
+def test_a_blank_objective_does_not_pass(capsys):
+    assert bench("--model", "mock:echo", "--slo", "") == 2
+    assert "ttft_p99=500ms" in capsys.readouterr().err
