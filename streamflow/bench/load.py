@@ -24,7 +24,7 @@ from streamflow.flow import CancelToken, Flow
 from streamflow.jobs.budget import Budget
 from streamflow.jobs.prompt import Prompt
 from streamflow.jobs.runner import is_cancellation
-from streamflow.llm.errors import BudgetError
+from streamflow.llm.errors import BudgetError, ProviderError
 from streamflow.llm.usage import Meter
 
 _LONGEST_RAMP = 10.0
@@ -63,7 +63,7 @@ class Load:
 
     def __init__(self, rig: Rig, target: Target, level: float, compared: bool) -> None:
         options = rig.options
-        self._rig, self._target = rig, target
+        self._rig, self._target, self._compared = rig, target, compared
         self._rate = level if options.rate else None
         self._cap = options.max_concurrency if options.rate else int(level)
         usual = math.ceil(level * (_SECONDS_OF_RATE if options.rate else _REQUESTS_A_STREAM))
@@ -78,7 +78,6 @@ class Load:
         self._random = random.Random(options.seed)
         self._indexes = count()
         self._round = Round()
-        self._any_ended = False
 
     def run(self, tokens_asked: int | None) -> Run:
         """The figures so far. An endpoint's own cap on replies replaces `tokens_asked`."""
@@ -91,7 +90,6 @@ class Load:
         if target.pace is None and rig.options.warmup is None:
             await Flow([_Ticket(next(self._warming), None)]).map(self._send).map(self._time).drain(token=rig.token)
         this = self._round = Round()
-        self._any_ended = False
         share = (self._requests + len(tally.rounds)) // self.rounds
         tally.rounds.append(this)
         with ExitStack() as watch:
@@ -121,7 +119,7 @@ class Load:
                 return
             if place > 0 and max(due, perf_counter()) >= deadline:
                 return
-            if (rate or not self._any_ended) and (early := due - perf_counter()) > 0:
+            if (rate or not self._round.ends) and (early := due - perf_counter()) > 0:
                 await asyncio.sleep(early)
             if rig.stop is not None:
                 return
@@ -138,6 +136,8 @@ class Load:
     async def _send(self, ticket: _Ticket) -> tuple[_Ticket, Visit]:
         rig, monitor = self._rig, self._monitor
         visit = Visit(self._target, Meter(rig.budget), rig.origin)
+        if ticket.index is not None:
+            self._round.start(visit.began)
         monitor.in_flight += 1
         self._round.peak = max(self._round.peak, monitor.in_flight)
         try:
@@ -148,10 +148,13 @@ class Load:
             visit.error = error
             unreachable = getattr(error, "code", None) == "connect" and not self._target.answered
             if unreachable or getattr(error, "disposition", None) is Disposition.STOP_JOB:
+                if self._compared and rig.stop is None and isinstance(error, ProviderError):
+                    error.args = (f"the endpoint {self._target.name!r}: {error}",)
                 rig.stop = rig.stop or error
         finally:
             monitor.in_flight -= 1
-        visit.ended, self._any_ended = perf_counter(), True
+        visit.ended = perf_counter()
+        self._round.ends += 1
         return ticket, visit
 
     def _time(self, result: tuple[_Ticket, Visit]) -> None:

@@ -20,8 +20,9 @@ FORMULAS = {
     "scheduled_ttft_ms": "first chunk of any output - the time that the request was due (rates only)",
     "scheduled_latency_ms": "end of the reply - the time that the request was due (rates only)",
     "conversation_ms": "end of a prompt's last reply - its start, tools included (follow-ups and pipelines only)",
-    "seconds": "for each round of n requests, the greater of (last end - first end) * n / (n - 1) "
-    "and sum of latencies / most in flight",
+    "seconds": "for each round of n requests, n * pace, and at least sum of latencies / most in flight; "
+    "pace is (last end - first end) / (n - 1), or (last start - first start) / min(k, n - 1) if that is less "
+    "and k, the requests that ended between those starts, is n / 2 or more",
     "requests_per_s": "successful requests / seconds",
     "output_tokens_per_s": "output tokens of successful requests, reasoning included / seconds",
     "total_tokens_per_s": "input and output tokens of successful requests / seconds",

@@ -19,12 +19,22 @@ _STUDENT_95 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26)  # by degr
 
 
 class Round:
-    """An unbroken stretch of load. `peak` is the most prompts that it had in flight."""
+    """An unbroken stretch of load.
+
+    `peak` is the most prompts that it had in flight, and `ends` how many have ended, both with the warm-up's.
+    """
 
     def __init__(self) -> None:
-        self.peak = self.prompts = self.output_tokens = 0
+        self.peak = self.ends = self.prompts = self.output_tokens = 0
         self.busy = 0.0
         self._first_end, self._last_end = math.inf, -math.inf
+        self._first_start: tuple[float, int] | None = None
+        self._sending, self._ends_while_sending = 0.0, 0
+
+    def start(self, at: float) -> None:
+        """Note that a measured prompt has started."""
+        began, ends = self._first_start = self._first_start or (at, self.ends)
+        self._sending, self._ends_while_sending = at - began, self.ends - ends
 
     def add(self, began: float, ended: float) -> None:
         self.prompts += 1
@@ -35,12 +45,15 @@ class Round:
     def seconds(self) -> float:
         """The time that its prompts account for, without the filling and draining at its ends.
 
-        The pace of their ends tells it, unless they end in bursts, and then Little's law does.
+        The pace of ends tells it. Taken over all their ends, it includes the wait for the last slow ones; taken while
+        they were being sent, it includes any filling. If they end in bursts, both are too quick: Little's law holds.
         """
         if self.prompts < 2:
             return self.busy
-        by_pace = (self._last_end - self._first_end) * self.prompts / (self.prompts - 1)
-        return max(by_pace, self.busy / min(self.peak, self.prompts))
+        pace = (self._last_end - self._first_end) / (self.prompts - 1)
+        if self._ends_while_sending >= self.prompts / 2:
+            pace = min(pace, self._sending / min(self._ends_while_sending, self.prompts - 1))
+        return max(pace * self.prompts, self.busy / min(self.peak, self.prompts))
 
 
 class Tally:

@@ -6,6 +6,7 @@ from typing import Self
 from msgspec import Struct
 
 from streamflow.jobs.rows import Reason
+from streamflow.llm.failures import EmptyAnswerError
 from streamflow.llm.model import Listener, Reply, Request
 from streamflow.llm.tokens import estimate_request, estimate_tokens
 from streamflow.llm.usage import Usage
@@ -89,6 +90,8 @@ class Sample(Struct, gc=False):
         streamed = self.output_tokens - (0 if watch.thought else usage.reasoning_tokens or 0)
         if streamed > 1 and chunks and chunks[-1] > chunks[0]:
             self.tpot_ms = (chunks[-1] - chunks[0]) * 1000 / (streamed - 1)
+        if not self.output_tokens:
+            self.error, self.message = EmptyAnswerError.code, "the reply held no output, and counted no token"
 
     def fail(self, error: BaseException) -> None:
         reason, status = Reason.of(error), getattr(error, "status", None)

@@ -65,8 +65,8 @@ def warnings_for(run: Run, tokens_asked: int | None) -> Iterator[str]:
         yield f"replies came in about {number(chunks)} large chunks, so TPOT may be {1 / chunks:.0%} too low"
     if _matters(lag, run.gap_ms.mean, _USUAL_MS, 0.4) and not run.client.limited:
         yield f"the client's event loop ran {number(lag)} ms late on average, which blurs the gaps between chunks"
-    if run.complete and run.concurrency and run.client.peak_in_flight < run.concurrency:
-        yield f"at most {run.client.peak_in_flight:,} requests were in flight; raise --requests to reach this load"
+    if run.complete and run.concurrency and (most := min(run.client.peak_in_flight, run.requests)) < run.concurrency:
+        yield f"at most {most:,} measured requests were in flight; raise --requests to reach this load"
 
 
 def _matters(own_ms: float | None, figure_ms: float | None, floor_ms: float, weight: float) -> bool:

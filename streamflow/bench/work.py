@@ -21,7 +21,7 @@ _visit: ContextVar[Visit] = ContextVar("visit")
 
 
 class Work(Resource):
-    """Sends a prompt and its follow-ups. Any whole reply will do, even one that is cut off or empty."""
+    """Sends a prompt and its follow-ups. Any whole reply will do, even one that is cut off."""
 
     converses = False
     """Whether a prompt's time is worth reporting even when it makes one request."""

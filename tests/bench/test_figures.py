@@ -1,5 +1,7 @@
 """The formulas, on models that tell the listener made-up times, so that no test depends on the machine's speed."""
 
+import asyncio
+from itertools import cycle
 from time import perf_counter
 
 import pytest
@@ -11,6 +13,8 @@ from streamflow.datasets.histogram import Histogram
 from streamflow.llm.messages import AssistantMessage
 from streamflow.llm.model import Reply
 from streamflow.llm.usage import Usage
+from streamflow.testing import MockProvider
+from tests.flow.clock import now, virtual
 
 
 class Timed:
@@ -89,3 +93,41 @@ def test_throughput_leaves_out_filling_and_draining(spans, peak, per_second):
 def test_an_interval_is_given_only_where_there_are_enough_values():
     figures = Figures.of(Histogram(range(1, 101)))
     assert figures.ci95 == {"p50": (40, 61), "p90": (84, 97), "p99": None}
+
+
+async def test_a_reply_with_no_token_at_all_is_a_failure():
+    class Silent:
+        async def complete(self, request, listen=None):
+            return Reply(AssistantMessage(""), usage=Usage(5, 0))
+
+    report = await run_bench(Silent(), requests=3, slo="latency_p99=100s")
+    assert (report.passed, report.runs[0].errors["empty_answer"].count, report.runs[0].latency_ms.p50) == (
+        False,
+        3,
+        None,
+    )
+
+
+@pytest.mark.parametrize(
+    ("load", "per_second"), [({"concurrency": 16}, 16), ({"rate": 20, "arrivals": "constant"}, 20)]
+)
+@virtual
+async def test_the_wait_for_the_last_slow_replies_does_not_lower_throughput(monkeypatch, load, per_second):
+    """Replies take a second on average, and one in ten takes most of that time."""
+    seconds = cycle([*[0.2] * 9, 8.2])
+
+    class Uneven:
+        async def complete(self, request, listen=None):
+            await asyncio.sleep(next(seconds))
+            return Reply(AssistantMessage("a"))
+
+    for module in ("run", "load", "monitor", "targets", "timing"):
+        monkeypatch.setattr(f"streamflow.bench.{module}.perf_counter", now)
+    (run,) = (await run_bench(Uneven(), requests=160, warmup=160, **load)).runs
+    assert run.requests_per_s == pytest.approx(per_second, rel=0.05)
+
+
+async def test_too_few_requests_for_the_load_are_noted_though_the_warm_up_reached_it():
+    async with MockProvider() as mock:
+        (run,) = (await run_bench("m", base_url=mock.url, concurrency=8, requests=2, warmup=8)).runs
+    assert any("at most 2 measured requests" in warning for warning in run.warnings)

@@ -128,6 +128,13 @@ async def test_a_refused_key_or_a_closed_port_stops_it_after_one_request():
         await run_bench("m", base_url=mock.url, concurrency=50)
 
 
+async def test_a_comparison_names_the_endpoint_that_stopped_it():
+    async with MockProvider() as mock:
+        endpoints = {"good": {"base_url": mock.url}, "typo": {"base_url": f"{mock.url}/nope"}}
+        report = await run_bench("m", endpoints=endpoints, requests=4)
+    assert report.stopped.startswith("the endpoint 'typo': HTTP 404")
+
+
 async def test_cancelling_keeps_the_runs_so_far():
     token = CancelToken()
     report = await run_bench("mock:echo", concurrency=[1, 2], token=token, on_run=lambda run: token.cancel("enough"))
