@@ -123,6 +123,7 @@ async def read_slowly(server: Server, mock: Server) -> float:
 
 
 def live_objects(server: Server) -> int:
+    time.sleep(1)  # for the last connections to close
     server.process.send_signal(signal.SIGUSR1)
     return int(server.process.stdout.readline())
 
@@ -146,7 +147,7 @@ def measure_memory(table: Table, mock: Server, waves: int) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=5.0)
-    parser.add_argument("--waves", type=int, default=20, help="an even number; 0 leaves memory out")
+    parser.add_argument("--waves", type=int, default=30, help="an even number; 0 leaves memory out")
     arguments = parser.parse_args()
     isolate()
     os.sched_setaffinity(0, {SERVER_CORE})
