@@ -24,6 +24,9 @@ from streamflow.llm.usage import Account, Meter, current_meter
 if TYPE_CHECKING:
     from streamflow.jobs.pipeline import Pipeline
 
+ROW_ERRORS = (Exception, SystemExit, asyncio.CancelledError)
+"""What a row's code may raise, for `failure`."""
+
 
 class Runner:
     """The pipeline and `environment`, by default the pipeline's, must be open. `config` may add hooks to its own."""
@@ -60,9 +63,7 @@ class Runner:
             if self._shared_lease is not None:
                 return await self.conclude(row, context, meter, time.time(), await self._pipeline.respond(context))
             return await leased(self.environment, context, lambda: self._answer(row, context, meter))
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
-            if is_cancellation(error):
-                raise
+        except ROW_ERRORS as error:
             return failure(row, context, meter, error)
         finally:
             current_meter.reset(bound)
@@ -122,6 +123,9 @@ class Runner:
 
 
 def failure(row: Row, context: RunContext, meter: Meter, error: BaseException) -> Outcome:
+    """The outcome of a row that raised `error`. The task's own cancellation is raised again."""
+    if is_cancellation(error):
+        raise error
     return Outcome(row, "failed", None, error, meter.usage, tuple(map(without_opaque, context.messages)))
 
 

@@ -1,6 +1,5 @@
 """Takes a row from one batch to the next: it reads its result, and runs until it ends or needs another reply."""
 
-import asyncio
 import time
 from typing import Any
 
@@ -14,7 +13,7 @@ from streamflow.jobs.batches.saved import Entry, Pause
 from streamflow.jobs.job import Job
 from streamflow.jobs.records import from_loop
 from streamflow.jobs.rows import Outcome
-from streamflow.jobs.runner import failure, is_cancellation
+from streamflow.jobs.runner import ROW_ERRORS, failure
 from streamflow.llm.context import RunContext
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.loop import run_loop
@@ -86,9 +85,7 @@ class Stepper:
                 result.state, context.run_id, started, meter.usage, replies.failures, context.state, changed
             )
             return Pause(entry.id, _saved(paused), replies.paid or bool(meter.usage), replies.body, replies.worst)
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
-            if is_cancellation(error):
-                raise
+        except ROW_ERRORS as error:
             return failure(row, context, meter, error)
         finally:
             current_meter.reset(bound)
