@@ -91,6 +91,14 @@ async def test_results_that_are_cut_short_are_fetched_again_and_counted_once(eit
     assert (cuts, either.sizes, result.usage.cost_usd) == ([], [5], either.tokens / 2)
 
 
+async def test_the_lines_of_expired_requests_do_not_make_up_for_missing_replies(desk, monkeypatch):
+    cuts = [lambda body: body.partition(b"\n")[0]]
+    intercept(monkeypatch, lambda http, body: cuts.pop()(body) if cuts and http.path.endswith("content") else body)
+    desk.mock.configure(batch_expire_after=4)
+    await desk.run(numbered(8))
+    assert (cuts, desk.requested) == ([], dict.fromkeys(numbered(8), 1))
+
+
 async def test_an_outage_stops_the_job_at_the_stall_timeout_with_its_batch_kept(desk, monkeypatch):
     with monkeypatch.context() as patch:
         intercept(patch, lambda http, body: None if http.method == "GET" else body)

@@ -168,6 +168,7 @@ class Outstanding:
 
     async def _download(self, batch: Batch, status: Status, inbox: Inbox, ending: Ending) -> None:
         seen: set[int] = set()
+        never_ran = 0
         async with aclosing(self._service.results(status)) as blocks:
             async for lines in blocks:
                 kept = []
@@ -175,11 +176,13 @@ class Outstanding:
                     tag, _, number = custom_id.partition("-")
                     if tag == batch.tag and number.isdecimal() and (row := int(number)) not in seen:
                         seen.add(row)
+                        never_ran += result is None
                         if result is not None and self._count(result, batch.price, ending):
                             kept.append((row, result))
                 await self._journal.work(inbox.add, kept)
-        if len(seen) < status.promised:
-            raise incomplete(f"the results of {batch.id} hold {len(seen):,} of {status.promised:,} lines", None)
+        # Where only the requests that ran are promised, the lines of the others must not stand in for them.
+        if (found := len(seen) - (never_ran if status.promised < status.total else 0)) < status.promised:
+            raise incomplete(f"the results of {batch.id} hold {found:,} of {status.promised:,} lines", None)
 
     def _count(self, result: Result, price: Price | None, ending: Ending) -> bool:
         """Add a result to `ending`, and say whether it is about its row. One that is about the job is not kept."""
