@@ -34,6 +34,8 @@ class Traffic:
         self._queue_is_short = False
         self._sending: Batch | None = None
         self._collecting = False
+        # Sent before there was a budget, so that nothing says how much of it they leave.
+        self._unreserved = {batch.tag for batch in out.note.sent if not batch.reserved}
 
     async def keep_sending(self) -> None:
         job = self._job
@@ -81,7 +83,11 @@ class Traffic:
 
     def _room(self) -> float:
         ledger = self._job.ledger
-        return inf if ledger.remaining is None else ledger.remaining - ledger.spend.reserved
+        if ledger.remaining is None:
+            return inf
+        if any(batch.tag in self._unreserved for batch in self._out.note.open):
+            return -inf
+        return ledger.remaining - ledger.spend.reserved
 
     async def _send(self) -> None:
         job, out = self._job, self._out
