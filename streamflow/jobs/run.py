@@ -82,18 +82,6 @@ async def run_job(
 
 
 def _generate_stage(job: Job) -> Callable[[AsyncIterable[Row]], AsyncIterable[Outcome]]:
-    if job.options.batch_api:
-        from streamflow.jobs.batches import generate_in_batches
-
-        return generate_in_batches(job.pipeline, job)
-    if job.has_batch_rows:
-        from streamflow.jobs.batches import after_batches
-
-        return after_batches(job, _direct_stage(job))
-    return _direct_stage(job)
-
-
-def _direct_stage(job: Job) -> Callable[[AsyncIterable[Row]], AsyncIterable[Outcome]]:
     if job.options.ray is not None:
         from streamflow.jobs.ray import generate_on_ray
 

@@ -9,9 +9,12 @@ from itertools import count
 
 import pytest
 
+from streamflow import Flow, generate, open_job, read_prompts, run_job, schedule, write_ordered
 from streamflow.errors import ConfigError, ConflictError
 from streamflow.jobs.batches import Cancelled, cancel_batches, outstanding
 from streamflow.jobs.batches.outstanding import LostBatchError
+from streamflow.jobs.ray import generate_on_ray
+from streamflow.llm.errors import BudgetError
 from streamflow.testing import MockProvider
 from tests.batches.support import NEVER, BatchDesk, echoes, name_in
 from tests.jobs.support import cli, numbered, start, until
@@ -120,6 +123,48 @@ async def test_cancelling_keeps_what_was_finished(either, batch_api):
     assert result.usage.cost_usd == sum(row["metadata"]["usage"]["cost_usd"] for row in either.rows)
 
 
+@pytest.mark.parametrize("batch_api", [True, False])
+async def test_stages_composed_by_hand_use_what_batches_bought(desk, batch_api):
+    await desk.leave_running(numbered(4))
+    if not batch_api:
+        await desk.cancel()
+    desk.let_end()
+    pipeline = desk.pipeline()
+    async with open_job(desk.out, pipeline, batch_api=batch_api) as job:
+        rows = Flow(read_prompts(numbered(4))).pipe(schedule(job))
+        await rows.pipe(generate(pipeline, job)).pipe(write_ordered(job)).drain()
+    assert (desk.requested, desk.mock.stats.batched) == (dict.fromkeys(numbered(4), 1), 4 if batch_api else 2)
+    assert desk.answers == echoes(numbered(4))
+
+
+async def test_ray_is_refused_the_rows_of_a_batch_job(desk):
+    pipeline = desk.pipeline()
+    async with open_job(desk.out, pipeline, batch_api=True) as job:
+        with pytest.raises(ConfigError, match="cannot be combined"):
+            generate_on_ray(pipeline, job)
+
+
+async def test_batches_are_not_sent_from_a_journal_that_ends_with_the_process(desk, capfd):
+    with pytest.raises(ConfigError, match="--journal"):
+        await run_job(["a"], "-", desk.pipeline(), batch_api=True)
+    assert not desk.sizes
+    await run_job(["a"], "-", desk.pipeline(), batch_api=True, journal=str(desk.journal))
+    assert "You said: a" in capfd.readouterr().out
+
+
+async def test_a_new_budget_sends_nothing_until_it_knows_what_earlier_batches_cost(desk):
+    pipeline = desk.pipeline(max_tokens=10)
+    await desk.leave_running(numbered(20), pipeline)
+
+    def end_once_held_up(progress):
+        if progress.pace == "the budget" or desk.sizes[1:]:
+            desk.let_end()
+
+    with pytest.raises(BudgetError):
+        await desk.run(numbered(21), pipeline, budget=30, on_progress=end_once_held_up)
+    assert desk.sizes == [20]
+
+
 async def test_replies_for_old_settings_are_given_up_only_when_told(desk):
     await desk.leave_running(numbered(4))
     await desk.cancel()
@@ -169,6 +214,7 @@ async def test_ctrl_c_leaves_the_batches_running_and_the_command_cancels_them(de
 
 
 @pytest.mark.full
+@pytest.mark.timeout(600)  # it starts a process for each step
 @pytest.mark.parametrize("api", ["chat", "messages"])
 async def test_a_kill_at_any_step_buys_nothing_twice(tmp_path, monkeypatch, api):
     monkeypatch.setattr(outstanding, "_APPEAR_SECONDS", 0)

@@ -1,6 +1,6 @@
 """Lets a job go on without batches, keeping the replies that earlier batches bought."""
 
-from collections.abc import AsyncIterable, AsyncIterator, Callable
+from collections.abc import AsyncIterable, AsyncIterator
 
 from streamflow.flow import Channel, Flow
 from streamflow.jobs.batches.backlog import needs_model
@@ -11,8 +11,7 @@ from streamflow.jobs.batches.stage import in_chunks, usual_price
 from streamflow.jobs.batches.steps import Stepper
 from streamflow.jobs.job import Job
 from streamflow.jobs.rows import Outcome, Row
-
-Stage = Callable[[AsyncIterable[Row]], AsyncIterable[Outcome]]
+from streamflow.jobs.stages.generate import Stage
 
 
 def after_batches(job: Job, generate: Stage) -> Stage:

@@ -16,19 +16,21 @@ from streamflow.jobs.batches.traffic import Traffic
 from streamflow.jobs.job import Job
 from streamflow.jobs.pipeline import Pipeline
 from streamflow.jobs.rows import Outcome, Row
-from streamflow.jobs.stages.generate import check_pipeline
+from streamflow.jobs.stages.generate import Stage
 from streamflow.providers.prices import Price
 
 
-def generate_in_batches(pipeline: Pipeline, job: Job) -> Callable[[AsyncIterable[Row]], AsyncIterator[Outcome]]:
+def generate_in_batches(job: Job) -> Stage:
     """Yield each row's outcome, in any order, having its model calls answered by the provider's batch service.
 
-    The job must have been opened with `batch_api`. Rows wait in its journal, up to 200,000 at once. However the stage
-    is left, its batches go on running, and the job's next run collects them.
+    Rows wait in the journal, up to 200,000 at once. However the stage is left, its batches go on running, and the
+    job's next run collects them.
     """
-    check_pipeline(pipeline, job)
-    if not job.options.batch_api:
-        raise ConfigError("generate_in_batches needs a job that was opened with batch_api=True")
+    if job.files.output is None and job.options.journal is None:
+        raise ConfigError(
+            "batches outlive this process, and only a journal can find them again: give an output file, or --journal"
+        )
+    pipeline = job.pipeline
     service = batch_service(pipeline, job.environment)
 
     async def stage(rows: AsyncIterable[Row]) -> AsyncIterator[Outcome]:

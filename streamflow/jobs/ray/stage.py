@@ -1,25 +1,27 @@
 """The generate stage, with its rows run on Ray."""
 
 import asyncio
-from collections.abc import AsyncIterable, AsyncIterator, Callable
+from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import aclosing
 from importlib.util import find_spec
 
-from streamflow.errors import MissingExtraError
+from streamflow.errors import ConfigError, MissingExtraError
 from streamflow.jobs.job import Job
 from streamflow.jobs.pipeline import Pipeline
 from streamflow.jobs.ray.cluster import import_ray
 from streamflow.jobs.rows import Outcome, Row
-from streamflow.jobs.stages.generate import check_pipeline
+from streamflow.jobs.stages.generate import Stage, check_pipeline, keeping_batch_replies
 
 
-def generate_on_ray(pipeline: Pipeline, job: Job) -> Callable[[AsyncIterable[Row]], AsyncIterator[Outcome]]:
+def generate_on_ray(pipeline: Pipeline, job: Job) -> Stage:
     """Like `generate`, on the cluster and workers of the job's options. Each worker opens its own copy of the pipeline.
 
     A lost worker's rows run again on another. However the stage ends, its workers are closed and their last answers
     journalled first.
     """
     check_pipeline(pipeline, job)
+    if job.options.batch_api:
+        raise ConfigError("batch_api cannot be combined with Ray: use generate")
     if find_spec("ray") is None:
         raise MissingExtraError("--ray", "ray")
 
@@ -33,4 +35,4 @@ def generate_on_ray(pipeline: Pipeline, job: Job) -> Callable[[AsyncIterable[Row
             async for outcome in outcomes:
                 yield outcome
 
-    return stage
+    return keeping_batch_replies(job, stage)

@@ -14,20 +14,24 @@ from streamflow.jobs.pipeline import Pipeline
 from streamflow.jobs.rows import Outcome, Row
 from streamflow.jobs.runner import Runner
 
+Stage = Callable[[AsyncIterable[Row]], AsyncIterator[Outcome]]
+
 _RESIZE_SECONDS = 0.02
 _MOST_ASLEEP = 4  # rows in back-off that are made up for, per row of concurrency
 
 
-def generate(
-    pipeline: Pipeline, job: Job | None = None, *, concurrency: int | Literal["auto"] | None = None
-) -> Callable[[AsyncIterable[Row]], AsyncIterator[Outcome]]:
+def generate(pipeline: Pipeline, job: Job | None = None, *, concurrency: int | Literal["auto"] | None = None) -> Stage:
     """Yield each row's outcome as it finishes, in any order. The pipeline and environment are open meanwhile.
 
     A row's failure is an outcome; an error that is about no one row is raised. With a job, its concurrency and budget
-    apply, and each answer is journalled before any later stage sees it.
+    apply, each answer is journalled before any later stage sees it, and `batch_api` sends the rows in batches.
     """
     if job is not None:
         check_pipeline(pipeline, job)
+        if job.options.batch_api:
+            from streamflow.jobs.batches.stage import generate_in_batches
+
+            return generate_in_batches(job)
     options = job.options if job and concurrency is None else JobOptions.parse({"concurrency": concurrency or "auto"})
 
     async def stage(rows: AsyncIterable[Row]) -> AsyncIterator[Outcome]:
@@ -39,7 +43,16 @@ def generate(
                     async for outcome in outcomes:
                         yield outcome
 
-    return stage
+    return stage if job is None else keeping_batch_replies(job, stage)
+
+
+def keeping_batch_replies(job: Job, stage: Stage) -> Stage:
+    """`stage`, kept from buying again what the job's earlier batches bought."""
+    if not job.has_batch_rows:
+        return stage
+    from streamflow.jobs.batches.direct import after_batches
+
+    return after_batches(job, stage)
 
 
 def check_pipeline(pipeline: Pipeline, job: Job) -> None:
