@@ -21,7 +21,7 @@ _MOST_NAMED = 20
 
 class MergeOptions(Options, frozen=True, kw_only=True):
     output: Annotated[str, about("The file to write. It is replaced only when whole.", flag="--output -o", path=True)]
-    allow_changes: Annotated[bool, about("Accept shards that were made with different settings.")] = False
+    allow_changes: Annotated[bool, about("Accept shards with different settings, or that end early.")] = False
 
     def __post_init__(self) -> None:
         if self.output == "-":
@@ -74,7 +74,7 @@ class _Part:
         if first and not self.shard:
             raise DatasetError(f"{path} is not a shard: it was not made with --shard")
         self.has_reasons = self.dataset.journal is not None or self.dataset.files.errors.is_file()
-        self.accounted = 0
+        self.accounted, self.last = 0, -1
 
     def index_among(self, count: int) -> int | None:
         """Which shard it is. One with no records is known by its errors, if it has any."""
@@ -86,18 +86,33 @@ class _Part:
         """Each index with its line, which no longer names a shard."""
         if (shard := self.shard) is None:
             return
-        ending, last = shard.ending, -1
+        ending = shard.ending
         for row, line in self.dataset.rows(_Line):
             index = row.metadata.index
-            if row.metadata.shard != shard or index % shard.count != shard.index or not last < index < shard.rows:
+            if row.metadata.shard != shard or index % shard.count != shard.index or not self.last < index < shard.rows:
                 raise DatasetError(f"{self.path} was edited or joined to another file: row {index} is out of place")
-            last, self.accounted = index, self.accounted + 1
+            self.last, self.accounted = index, self.accounted + 1
             yield index, line[: -len(ending)] + LINE_END if line.endswith(ending) else line.rstrip() + b"\n"
 
     def errors(self) -> Iterator[tuple[int, bytes]]:
         for place, line in self.dataset.errors(_Place):
             self.accounted += 1
             yield place.index, line
+
+    def check_whole(self, index: int, job: Shard, may_end_early: bool) -> None:
+        """Once it has been read as shard `index`. With no reasons at hand, only a gap at its end is suspect."""
+        rows = range(index, job.rows, job.count)
+        if self.has_reasons:
+            if self.accounted != len(rows):
+                raise DatasetError(
+                    f"{self.path} and its errors hold {self.accounted:,} rows, but shard {index}/{job.count} has "
+                    f"{len(rows):,}; copy them again"
+                )
+        elif self.last != rows[-1] and not may_end_early:
+            raise DatasetError(
+                f"{self.path} ends at row {self.last}, before its last, {rows[-1]}, so it may be cut short. If those "
+                "rows failed or were rejected, put its .errors file beside it, or pass --allow-changes"
+            )
 
 
 def _merge(opened: Dataset, paths: list[Path], options: MergeOptions) -> MergeResult:
@@ -117,11 +132,7 @@ def _merge(opened: Dataset, paths: list[Path], options: MergeOptions) -> MergeRe
             if (first := next(reasons, None)) is not None:
                 stack.enter_context(atomic_write(errors, like=opened.path)).writelines(chain([first], reasons))
             for index, part in placed.items():
-                if part.has_reasons and part.accounted != (rows := len(range(index, job.rows, job.count))):
-                    raise DatasetError(
-                        f"{part.path} and its errors hold {part.accounted:,} rows, but shard {index}/{job.count} has "
-                        f"{rows:,}; copy them again"
-                    )
+                part.check_whole(index, job, options.allow_changes)
     if first is None:
         errors.unlink(missing_ok=True)
     return MergeResult(output, records, job.rows - records, None if first is None else errors)

@@ -56,10 +56,17 @@ async def test_gaps_and_an_empty_shard_are_explained_by_either_side_file(make, o
 
 
 async def test_gaps_need_no_side_files_but_an_empty_file_proves_nothing(make, out):
-    shards = [await make(f"{i}/2", rejecting=(0, 9)) for i in range(2)]
+    shards = [await make(f"{i}/2", rejecting=(0, 7)) for i in range(2)]
     assert (await merge_shards(shards, out)).absent == 2
     shards[1].write_bytes(b"")
     await refused(shards, out, r"shard 1/2 is missing; .*1of2.jsonl is empty")
+
+
+async def test_a_shard_that_ends_early_with_no_side_file_to_say_why_is_refused(make, out):
+    shards = [await make(f"{i}/2") for i in range(2)]
+    shards[1].write_bytes(b"".join(shards[1].read_bytes().splitlines(keepends=True)[:-1]))
+    await refused(shards, out, "1of2.jsonl ends at row 7, before its last, 9")
+    assert (await merge_shards(shards, out, allow_changes=True)).absent == 1
 
 
 async def test_shards_past_the_last_row_are_empty(make, out):
