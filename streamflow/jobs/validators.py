@@ -36,10 +36,12 @@ Validator = Callable[[Record], Judgement | Awaitable[Judgement]]
 
 
 def accept(**metadata: Any) -> Verdict:
+    """A validator's yes, which adds `metadata` to the record."""
     return Verdict(None, metadata)
 
 
 def reject(reason: str, **metadata: Any) -> Verdict:
+    """A validator's no, which keeps the row out of the dataset without failing it."""
     return Verdict(str(reason or "rejected with no reason"), metadata)
 
 

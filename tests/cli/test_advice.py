@@ -16,4 +16,5 @@ def test_a_bad_line_is_to_be_mended_not_retried(tmp_path, monkeypatch, capsys):
     code, said = advice(['"a"', '{"prompt": ""}', '{"prompt": "c'])
     assert (code, "mend those lines" in said, "--retry-failed" in said) == (3, True, False)
     assert advice(['"a"', '"b"', '"c"'])[0] == 0
-    assert advice(['"a"', '{"prompt": ""}', '"c"'], "--max-tokens", "1", "--overwrite")[1].endswith("--retry-failed")
+    code, said = advice(['"a"', '{"prompt": ""}', '"c d"'], "--max-tokens", "3", "--overwrite")
+    assert (code, said.endswith("--retry-failed")) == (3, True)

@@ -13,7 +13,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-PROGRAMS = [path for path in sorted(ROOT.glob("examples/*.py")) if '__name__ == "__main__"' in path.read_text()]
+PROGRAMS = [path for path in sorted(ROOT.glob("examples/*.py")) if "asyncio.run(" in path.read_text()]
 
 
 def blocks():
