@@ -5,12 +5,26 @@ Run as `python -m benchmarks.bench [CASE ...]`. Each client has one core, and th
 
 import argparse
 import json
+import subprocess
+import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.harness import ROOT, STREAMFLOW, Run, Server, Table, isolate, mock_server, peer_python, run_client
+from benchmarks.harness import (
+    CLIENT_CORE,
+    ROOT,
+    STREAMFLOW,
+    Run,
+    Server,
+    Table,
+    isolate,
+    mock_server,
+    peer_python,
+    run_client,
+)
 
 TTFT_MS, TPOT_MS, INPUT_TOKENS, OUTPUT_TOKENS = 100, 10, 128, 128
 PACED = {"latency": TTFT_MS / 1000, "token_rate": 1000 / TPOT_MS, "answer_tokens": OUTPUT_TOKENS}
@@ -102,13 +116,18 @@ def streams(table: Table, options: argparse.Namespace) -> None:
 
 
 def overload(table: Table, options: argparse.Namespace) -> None:
+    """More streams alone would not do: the mock gives out at about the same number as the client."""
     with mock_server(**PACED) as server:
-        for case, flags, limited in (
-            ("3,000 streams", ("--concurrency", 3000, "--requests", 3000, "--output-tokens", 32), True),
-            ("20,000 requests a second", ("--rate", 20_000, "--duration", 2, "--output-tokens", 2), True),
-            ("64 streams", ("--concurrency", 64, "--requests", 128), False),
+        for case, flags, rivals, limited in (
+            ("400 streams on a quarter of a core", ("--concurrency", 400, "--requests", 800), 3, True),
+            ("20,000 requests a second", ("--rate", 20_000, "--duration", 2, "--output-tokens", 2), 0, True),
+            ("64 streams", ("--concurrency", 64, "--requests", 128), 0, False),
         ):
-            run, process = bench(server, *flags)
+            with ExitStack() as running:
+                for _ in range(rivals):
+                    spin = ["taskset", "-c", str(CLIENT_CORE), sys.executable, "-c", "while True: pass"]
+                    running.callback(running.enter_context(subprocess.Popen(spin)).kill)
+                run, process = bench(server, *flags)
             said = "The client was the limit" in process.stdout and run["client"]["limited"]
             blamed, wanted = ("the client" if each else "the server" for each in (said, limited))
             table.row(case, f"TTFT {run['ttft_ms']['p50']:.0f} ms, set by {blamed}", wanted, said == limited)

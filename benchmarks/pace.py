@@ -4,7 +4,8 @@ import argparse
 import json
 import sys
 import tempfile
-import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -68,17 +69,21 @@ def three_endpoints(table: Table, rows: int = 16_000, slots: int = 50, killed_at
     latencies = (0.1, 0.2, 0.4)
     with ExitStack() as running:
         servers = [running.enter_context(mock_server(latency=latency, slots=slots)) for latency in latencies]
-        killer = threading.Timer(killed_at, servers[1].process.kill)
-        killer.start()
-        wall = generate(servers, rows).wall
-        killer.join()
+        job = running.enter_context(ThreadPoolExecutor()).submit(lambda: generate(servers, rows))
+        started = time.perf_counter()
+        while not (job.done() or servers[0].stats()["requests"]):
+            time.sleep(0.02)
+        start_up = time.perf_counter() - started
+        time.sleep(killed_at)
+        servers[1].process.kill()
+        wall = job.result().wall - start_up
         lifetimes = (wall, min(killed_at, wall), wall)
     share = rows / sum(slots / latency * seconds for latency, seconds in zip(latencies, lifetimes, strict=True))
-    figure = f"{share:.0%} of their summed capacity, every row"
+    figure = f"{share:.0%} of their summed capacity after {start_up:.1f} s of start-up, every row"
     table.row("three endpoints of unequal speed, one killed midway", figure, "90%", share >= 0.9)
 
 
-def money(table: Table, rows: int = 10_000) -> None:
+def money(table: Table, rows: int = 25_000) -> None:
     plain = ("--concurrency", 256, "--max-tokens", 256)
     priced = (*plain, "--price", "0.15,0.6")
     jobs = {"plain": plain, "auto": plain[2:], "priced": priced, "budgeted": (*priced, "--budget", 100)}
