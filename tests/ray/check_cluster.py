@@ -308,8 +308,9 @@ async def test_a_killed_actor_and_a_killed_node_lose_and_double_no_row(cluster, 
         os.kill(next(pid for pid, where in places().items() if where != node.node_id), signal.SIGKILL)
         await until(lambda: len(held.prompts) == 12)
         await asyncio.to_thread(cluster.remove_node, node, allow_graceful=False)
+        # A node's workers outlive it for a moment, in which they could still deliver.
+        await until(lambda: caplog.text.count("a worker was lost") >= 2)
         held.opened.set()
         await job
     assert [prompt.split()[0] for prompt in asked(out)] == numbered(200)
     assert 206 <= len(held.prompts) <= 215
-    assert caplog.text.count("a worker was lost") >= 2
