@@ -68,6 +68,7 @@ async def open_job(
         code = fingerprint([*pipeline.user_code, *validators])
         start = plan(old, settings, code, chosen, answered_with=store.last_settings(), failures=store.has_failures())
         start.note.outputs = claim(files, old, chosen.overwrite)
+        start.note.errors = str(files.errors)
         spend = store.spend if old and old.job_id == start.note.job_id else Spend()
         journal = Journal(store, work, start.note, spend, store.last_answer())
         tokens = (token or CancelToken(), drain or CancelToken())

@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
-from streamflow.atomic import atomic_write, create, publish, sync
+from streamflow.atomic import atomic_write, beside, create, publish, sync
 from streamflow.errors import ConflictError
 from streamflow.jobs.errors import JobStoppedError
 from streamflow.jobs.files import JobFiles
@@ -21,8 +21,11 @@ _BLOCK_BYTES = 2**20  # small, so that catching up never keeps a commit waiting
 
 def claim(files: JobFiles, note: JobNote | None, overwrite: bool) -> list[str]:
     """Refuse files that are not this job's to replace. Returns the digest of the present output, if any. It blocks."""
-    if note is None and not overwrite:
-        for path in (files.output, files.partial, files.errors):
+    # A journal that is named after its output moves with its side files. Any other may be pointed at a new output.
+    named_after = files.output is None or files.journal == beside(files.output, ".journal")
+    moved = note is not None and not named_after and note.errors != str(files.errors)
+    if (note is None or moved) and not overwrite:
+        for path in (None if moved else files.output, files.partial, files.errors):
             if path is not None and path.exists():
                 raise ConflictError(f"{path} exists and is not from this job's journal; move it, or pass --overwrite")
     if files.output is None or not files.output.exists():

@@ -207,3 +207,14 @@ async def test_no_row_starts_while_the_journal_lags(desk, monkeypatch):
         desk.before_answer = None
         free.set()
     assert (await job).records == 3000
+
+
+async def test_a_journal_that_is_pointed_at_another_output_leaves_its_side_files_alone(desk):
+    journal = desk.folder / "kept.db"
+    await run_job(["a"], desk.folder / "first.jsonl", desk.pipeline(), journal=journal)
+    desk.errors.write_text("mine")
+    with pytest.raises(ConflictError, match="not from this job's journal"):
+        await run_job(["a"], desk.out, desk.pipeline(), journal=journal)
+    desk.errors.unlink()
+    await run_job(["a"], desk.out, desk.pipeline(), journal=journal)
+    assert desk.answers == ["a#1"]

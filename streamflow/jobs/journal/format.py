@@ -55,6 +55,7 @@ class JobNote(Struct):
     job_id: str
     settings: list[dict[str, Any]]
     source: str = ""  # the input's name
+    errors: str = ""  # the path of the errors file, which says whose side files this journal may replace
     code: str = ""  # a digest of the user's code
     served_model: str | None = None
     rows: int = 0  # how long the input is known to have been, over all shards
