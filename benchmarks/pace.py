@@ -83,6 +83,14 @@ def three_endpoints(table: Table, rows: int = 16_000, slots: int = 50, killed_at
     table.row("three endpoints of unequal speed, one killed midway", figure, "90%", share >= 0.9)
 
 
+def faults(table: Table, rows: int = 10_000) -> None:
+    walls = []
+    for share in (0.0, 0.2):
+        with mock_server(latency=0.2, fault_rate=share) as server:
+            walls.append(generate([server], rows, "--concurrency", 128, "--max-retries", 10).wall)
+    table.row("a fifth of attempts failing, 128 in flight", f"{walls[0] / walls[1]:.2f}x the rate with none, every row")
+
+
 def money(table: Table, rows: int = 25_000) -> None:
     plain = ("--concurrency", 256, "--max-tokens", 256)
     priced = (*plain, "--price", "0.15,0.6")
@@ -102,6 +110,7 @@ CASES = {
     "unequal": partial(queue, sigma=0.7),
     "one-slot": one_slot,
     "endpoints": three_endpoints,
+    "faults": faults,
     "money": money,
 }
 
