@@ -33,8 +33,7 @@ _STOP_REASONS: dict[str, StopReason] = {
 class Agent:
     """Answers any number of requests at once. Its model must be open while it does.
 
-    `meter` hears of every attempt. Hooks and tools get a copy of `context`, if one is given, with the request's
-    messages and a child of its token.
+    `meter` hears of every attempt.
     """
 
     def __init__(
@@ -43,7 +42,6 @@ class Agent:
         config: LoopConfig | None = None,
         *,
         meter: Meter | None = None,
-        context: RunContext | None = None,
     ) -> None:
         config = config or LoopConfig(preset="chat")
         if config.needs_approver:
@@ -51,7 +49,7 @@ class Agent:
         self.model = get_model(model)
         self._plain = config
         self._streamed = config.replace(options=replace(config.options, stream=True))
-        self._meter, self._context = meter, context
+        self._meter = meter
         self._backstage = Backstage()
         self._respell = spelling_for(self.model)
 
@@ -61,8 +59,6 @@ class Agent:
 
     def new_context(self, request: Request, run_id: str) -> RunContext:
         messages = self._backstage.restore(request.messages)
-        if self._context is not None:
-            return replace(self._context, messages=messages, token=self._context.token.child(), turns=(), config=None)
         prompt = next((text_of(m.content) for m in reversed(messages) if type(m) is UserMessage), "")
         return RunContext(None, run_id, prompt, {}, messages, self.model, CancelToken(), logger)
 
