@@ -1,39 +1,71 @@
 """The root of every error that streamflow raises, and the masking that keeps secrets out of them."""
 
 import re
+import shlex
 from enum import StrEnum
 from typing import Any
 
+DISTRIBUTION = "streamflow-llm"
 MASK = "***"
 
 # Shorter values, such as the "EMPTY" that local servers take as a key, would blank out ordinary words.
 _SHORTEST_SECRET = 8
+# A stand-in key such as "not-needed", or a header's "production" or "2024-01-01", which a dataset may well contain.
+_ORDINARY_TEXT = re.compile(r"(?!sk-)(?=.{,19}$)(([A-Z]?[a-z]+(\W|_|$))+|[\d\W]+)")
+_ESCAPABLE = re.compile(r"[^A-Za-z0-9_.-]")
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s@:]*:[^/\s@]*(?=@)")
 _CREDENTIAL_NAME = re.compile(
     r"((api|access|private|subscription)[-_]?key|secret|password|authorization|cookie"
     r"|(access|auth|api|bearer|session|refresh)[-_]?token)$|^(key|token)$",
     re.IGNORECASE,
 )
-_secrets: list[str] = []
+
+
+class _Secret:
+    """A value to hide, also where a URL, JSON or HTML has escaped its punctuation."""
+
+    def __init__(self, value: str) -> None:
+        self.value = value
+        self.is_ordinary = _ORDINARY_TEXT.fullmatch(value) is not None
+        self._longest_plain_part = max(_ESCAPABLE.split(value), key=len)
+
+    def hide(self, text: str) -> str:
+        if self._longest_plain_part not in text:  # far quicker than the pattern
+            return text
+        return re.sub("".join(map(_spellings, self.value)), MASK, text)
+
+
+def _spellings(character: str) -> str:
+    plain, code = re.escape(character), ord(character)
+    if not _ESCAPABLE.match(character):
+        return plain
+    return rf"(?:\\{{0,3}}{plain}|(?i:%{code:02x}|\\{{1,2}}u{code:04x}|&#x{code:x};)|&#{code};)"
+
+
+_secrets: list[_Secret] = []
 
 
 def register_secret(value: str) -> None:
-    """Have `mask` hide `value` for the rest of the process."""
-    if len(value) >= _SHORTEST_SECRET and value not in _secrets:
-        _secrets.append(value)
-        _secrets.sort(key=len, reverse=True)  # one secret may contain another
+    """Have `mask` and `mask_secrets` hide `value` for the rest of the process."""
+    global _secrets
+    if len(value) >= _SHORTEST_SECRET and all(secret.value != value for secret in _secrets):
+        # Longest first, since one may contain another. The list is a new one, since a thread may be reading the old.
+        _secrets = sorted([*_secrets, _Secret(value)], key=lambda secret: -len(secret.value))
 
 
 def mask_secrets(text: str) -> str:
-    """Return `text` without registered secrets. This is all that may be done to data, such as a tool's result."""
+    """Return data, such as an answer or a tool's result, without the secrets that cannot be ordinary text."""
     for secret in _secrets:
-        text = text.replace(secret, MASK)
+        if not secret.is_ordinary:
+            text = secret.hide(text)
     return text
 
 
 def mask(text: str) -> str:
-    """Return a message without registered secrets or the credentials of any URL."""
-    return _URL_CREDENTIALS.sub(MASK, mask_secrets(text))
+    """Return a message without any registered secret or the credentials of any URL."""
+    for secret in _secrets:
+        text = secret.hide(text)
+    return _URL_CREDENTIALS.sub(MASK, text)
 
 
 def mask_all(value: Any) -> Any:
@@ -107,7 +139,12 @@ class MissingExtraError(ConfigError):
     code = "missing_extra"
 
     def __init__(self, feature: str, extra: str) -> None:
-        super().__init__(f"{feature} needs the '{extra}' extra: in streamflow's folder, run pip install '.[{extra}]'")
+        from importlib.metadata import requires
+
+        # Naming the extra's own packages works however streamflow was installed: from a folder, a wheel or git.
+        lines = [line for line in requires(DISTRIBUTION) or () if re.search(rf"extra == .{extra}.$", line)]
+        packages = shlex.join(line.partition(";")[0].strip() for line in lines)
+        super().__init__(f"{feature} needs the '{extra}' extra; get it with: pip install {packages}")
 
 
 class AbortedError(StreamflowError):
