@@ -65,7 +65,7 @@ async def run_job(
             flow = (
                 Flow(reader)
                 .pipe(schedule(job))
-                .pipe(_generate_stage(job), name="generate" if on_progress else None)
+                .pipe(_generate_stage(job), name="generate" if on_progress and checks else None)
                 .pipe(validate(checks, job))
                 .pipe(write_ordered(job))
             )

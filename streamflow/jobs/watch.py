@@ -72,7 +72,9 @@ class Watch:
         """What has held the job back since the last call."""
         job, load, report = self._job, self._job.load(), self._flow.report()
         now, cpu = time.monotonic(), time.process_time()
-        waits = {"the input": report["read"].starved, "the validators": report["generate"].blocked}
+        waits = {"the input": report["read"].starved}
+        if job.keeps_answers:
+            waits["the validators"] = report["generate"].blocked
         shares = {cause: (total - self._waits.get(cause, 0)) / (now - self._stamp) for cause, total in waits.items()}
         cpu_share = (cpu - self._cpu) / (now - self._stamp)
         self._waits, self._stamp, self._cpu = waits, now, cpu

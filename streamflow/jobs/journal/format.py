@@ -34,7 +34,7 @@ CREATE TABLE places (
     status INTEGER NOT NULL, answer INTEGER, result INTEGER, problem BLOB
 );
 CREATE TABLE shelf (
-    id INTEGER PRIMARY KEY, key BLOB, digest BLOB NOT NULL, input BLOB NOT NULL,
+    id INTEGER PRIMARY KEY, digest BLOB NOT NULL, input BLOB NOT NULL,
     status INTEGER NOT NULL, answer INTEGER, result INTEGER, problem BLOB
 );
 COMMIT;
@@ -47,6 +47,10 @@ class Status(IntEnum):
     REJECTED = 2
     FAILED = 3
     DUPLICATE = 4  # accepted, but an earlier row has the same answer; decided anew on each run
+
+
+PASSED = (Status.ACCEPTED, Status.DUPLICATE)
+"""The statuses of rows that every validator has accepted."""
 
 
 class JobNote(Struct):

@@ -10,11 +10,30 @@ from hashlib import blake2b
 import msgspec
 from msgspec import Struct
 
+from streamflow.jobs.journal.bulk import insert
 from streamflow.jobs.journal.format import Status
 from streamflow.jobs.rows import Row
 
-_OUTCOME = "status, answer, result, problem"
+_KEPT = "digest, input, status, answer, result, problem"
 _GENERATION = 2**40  # more than any position: the places shelved last sort first
+_UNDECIDED = (Status.ANSWERED, Status.FAILED)
+
+# Inserting a row into `wanted` moves the first shelved place with its key, if there is one, to its position. The index
+# is temporary, since its pages change at random and the journal would write out each one.
+_FIRST = "(SELECT min(id) FROM keys WHERE key = new.key)"
+_INDEX = f"""
+PRAGMA temp.journal_mode = OFF;
+CREATE TEMP TABLE keys (key BLOB, id INTEGER, PRIMARY KEY (key, id)) WITHOUT ROWID;
+CREATE TEMP VIEW wanted (key, position, line, sample) AS VALUES (NULL, NULL, NULL, NULL);
+CREATE TEMP TRIGGER restore INSTEAD OF INSERT ON wanted BEGIN
+    INSERT INTO places SELECT new.position, new.line, new.sample, {_KEPT} FROM shelf WHERE id = {_FIRST};
+    DELETE FROM shelf WHERE id = {_FIRST};
+    DELETE FROM keys WHERE key = new.key AND id = {_FIRST};
+END;
+"""
+
+Place = tuple[int, int, int | None, bytes, bytes, int, int | None]
+"""A row's position, line, sample, digest, input, status and answer."""
 
 
 class Saved(Struct, frozen=True, gc=False):
@@ -44,65 +63,63 @@ class Matcher:
         """Put each saved row in its present place. `rows` must follow on from those of the last call."""
         with self._db:
             found = self._in_place(rows) if self._shelved is None else []
-            if len(found) < len(rows) and self._shelved is None:
-                self._index_shelf()
-            return found + [self._from_shelf(row) for row in rows[len(found) :]]
+            return found + self._from_shelf(rest) if (rest := rows[len(found) :]) else found
 
     def shelve(self, start: int) -> None:
         """Set aside the places from `start` on. The next commit makes it last."""
         (lowest,) = self._db.execute("SELECT coalesce(min(id), 0) FROM shelf").fetchone()
         self._db.execute(
-            f"INSERT INTO shelf SELECT position + ?, NULL, digest, input, {_OUTCOME} FROM places WHERE position >= ?",
+            f"INSERT INTO shelf (id, {_KEPT}) SELECT position + ?, {_KEPT} FROM places WHERE position >= ?",
             (lowest - _GENERATION, start),
         )
         self._db.execute("DELETE FROM places WHERE position >= ?", (start,))
 
     def _in_place(self, rows: list[Row]) -> list[Saved | None]:
-        query = """SELECT position, digest, line, sample, input, status, answer FROM places
-                   WHERE position >= ? ORDER BY position LIMIT ?"""
-        places = self._db.execute(query, (self._next, len(rows))).fetchall()
+        """The first of `rows`, for as long as each is where it was."""
         found: list[Saved | None] = []
-        for row, (position, digest, line, sample, was_given, status, answer) in zip(rows, places, strict=False):
+        for row, place in zip(rows, self._places(self._next, len(rows)), strict=False):
+            position, _, _, digest, given, _, _ = place
             if position != row.index or digest != row.key:
                 break
-            given = row.given
-            if given != was_given and self._key(digest, given) != self._key(digest, was_given):
+            if given != row.given and self._key(digest, given) != self._key(digest, row.given):
                 break
-            if given != was_given or line != row.prompt.line or sample != row.sample:
-                update = "UPDATE places SET line = ?, sample = ?, input = ? WHERE position = ?"
-                self._db.execute(update, (row.prompt.line, row.sample, given, position))
-            found.append(self._saved(row, status, answer, was_given))
+            found.append(self._saved(row, place))
             self._next = position + 1
         return found
 
-    def _index_shelf(self) -> None:
+    def _from_shelf(self, rows: list[Row]) -> list[Saved | None]:
+        if self._shelved is None:
+            self._shelved = self._index_shelf()
+        wanted = [(self._key(row.key, row.given), row.index, row.prompt.line, row.sample) for row in rows]
+        insert(self._db, "wanted", wanted)
+        places = {place[0]: place for place in self._places(rows[0].index, len(rows))}
+        self._shelved -= len(places)
+        return [self._saved(row, places[row.index]) if row.index in places else None for row in rows]
+
+    def _index_shelf(self) -> int:
+        """Shelve the places that are left, and return how many the shelf holds."""
+        self._db.executescript(_INDEX)
         self.shelve(self._next)
         self._db.create_function("key_of", 2, self._key, deterministic=True)
-        self._db.execute("DROP INDEX IF EXISTS shelf_keys")
-        self._shelved = self._db.execute("UPDATE shelf SET key = key_of(digest, input)").rowcount
-        self._db.execute("CREATE INDEX shelf_keys ON shelf (key)")
+        key = "key_of(digest, input)" if self._by_metadata else "digest"
+        return self._db.execute(f"INSERT INTO keys SELECT {key}, id FROM shelf ORDER BY 1, 2").rowcount
 
-    def _from_shelf(self, row: Row) -> Saved | None:
-        if not self._shelved:
-            return None
-        given = row.given
-        query = f"SELECT id, input, {_OUTCOME} FROM shelf WHERE key = ? ORDER BY id LIMIT 1"
-        found = self._db.execute(query, (self._key(row.key, given),)).fetchone()
-        if found is None:
-            return None
-        shelved, was_given, status, answer, *rest = found
-        place = (row.index, row.prompt.line, row.sample, row.key, given, status, answer, *rest)
-        self._db.execute("INSERT INTO places VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", place)
-        self._db.execute("DELETE FROM shelf WHERE id = ?", (shelved,))
-        self._shelved -= 1
-        return self._saved(row, status, answer, was_given)
+    def _places(self, start: int, count: int) -> list[Place]:
+        query = """SELECT position, line, sample, digest, input, status, answer FROM places
+                   WHERE position >= ? ORDER BY position LIMIT ?"""
+        return self._db.execute(query, (start, count)).fetchall()
 
-    def _saved(self, row: Row, status: int, answer: int | None, was_given: bytes) -> Saved:
-        if self.judges and answer is not None and row.given != was_given:
-            status = Status.ANSWERED
-            update = "UPDATE places SET status = ?, result = NULL, problem = NULL WHERE position = ?"
-            self._db.execute(update, (status, row.index))
-        if answer is None or status not in (Status.ANSWERED, Status.FAILED):
+    def _saved(self, row: Row, place: Place) -> Saved:
+        """What `place` holds, once it is up to date with the input."""
+        position, line, sample, _, given, status, answer = place
+        if given != row.given or line != row.prompt.line or sample != row.sample:
+            update = "UPDATE places SET line = ?, sample = ?, input = ? WHERE position = ?"
+            self._db.execute(update, (row.prompt.line, row.sample, row.given, position))
+            if self.judges and answer is not None and given != row.given:
+                status = Status.ANSWERED
+                update = "UPDATE places SET status = ?, result = NULL, problem = NULL WHERE position = ?"
+                self._db.execute(update, (status, position))
+        if answer is None or status not in _UNDECIDED:
             return Saved(status, answer, None)
         return Saved(status, answer, self._db.execute("SELECT body FROM answers WHERE id = ?", (answer,)).fetchone()[0])
 

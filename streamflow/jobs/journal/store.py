@@ -1,20 +1,16 @@
 """Writing a journal. Everything here blocks, and each method is one transaction."""
 
-from collections.abc import Sequence
 from hashlib import blake2b
-from itertools import chain
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from streamflow.jobs.journal.format import LINE_END, Problem, Status, decode_record, output_line
+from streamflow.jobs.journal.bulk import insert
+from streamflow.jobs.journal.format import LINE_END, PASSED, Problem, Status, decode_record, output_line
 from streamflow.jobs.journal.reader import JournalReader
 from streamflow.jobs.rows import Reason
 from streamflow.llm.messages import UserMessage
-
-# Rows to a statement. SQLite gives up the GIL for each statement, and getting it back from a busy loop is slow.
-_CHUNKS = (256, 32, 4, 1)
 
 
 class Group(Struct):
@@ -53,51 +49,36 @@ class Store(JournalReader):
                 for table in ("places", "shelf"):
                     query = f"UPDATE {table} SET status = ?, result = NULL, problem = NULL WHERE answer IS NOT NULL"
                     self.db.execute(query, (Status.ANSWERED,))
-            self._insert("notes", list(notes.items()))
+            insert(self.db, "notes", list(notes.items()))
 
     def commit(self, group: Group) -> None:
         with self.db:
-            self._insert("answers", group.answers)
-            self._insert("places", sorted(group.places.values()))
-            self._insert("notes", list(group.notes.items()))
+            insert(self.db, "answers", group.answers)
+            insert(self.db, "places", sorted(group.places.values()))
+            insert(self.db, "notes", list(group.notes.items()))
 
     def next_lines(self, start: int, stop: int, size: int, seen: set[bytes] | None) -> tuple[bytes, int, int]:
         """About `size` bytes of the dataset from row `start`, the row to go on from, and the duplicates left out.
 
         `seen` holds a digest of each answer so far, or is None if duplicates may stay.
         """
-        query = """SELECT position, sample, input, body, status FROM places JOIN answers ON id = result
+        query = """SELECT position, sample, input, body FROM places JOIN answers ON id = result
                    WHERE position >= ? AND position < ? AND status IN (?, ?) ORDER BY position"""
-        lines, changes, duplicates = [], [], 0
+        lines, duplicates = [], []
+        for position, sample, given, body in self.db.execute(query, (start, stop, *PASSED)):
+            if seen is not None and (problem := _duplicate(body, seen)):
+                duplicates.append((Status.DUPLICATE, problem, position))
+            else:
+                lines.append(output_line(position, sample, given, body, self.line_end))
+            size -= len(body) + len(given)
+            if size <= 0:
+                stop = position + 1
+                break
         with self.db:
-            for position, sample, given, body, status in self.db.execute(
-                query, (start, stop, Status.ACCEPTED, Status.DUPLICATE)
-            ):
-                if seen is not None and (problem := _duplicate(body, seen)):
-                    changes.append((Status.DUPLICATE, problem, position))
-                    duplicates += 1
-                else:
-                    lines.append(output_line(position, sample, given, body, self.line_end))
-                    if status == Status.DUPLICATE:
-                        changes.append((Status.ACCEPTED, b"", position))
-                size -= len(body)
-                if size <= 0:
-                    stop = position + 1
-                    break
-            if changes:
-                self.db.executemany(
-                    "UPDATE places SET status = ?, problem = nullif(?, x'') WHERE position = ?", changes
-                )
-        return b"".join(lines), stop, duplicates
-
-    def _insert(self, table: str, rows: Sequence[tuple[Any, ...]]) -> None:
-        done = 0
-        for chunk in _CHUNKS:
-            while len(rows) - done >= chunk:
-                values = ",".join(["(" + ",".join("?" * len(rows[0])) + ")"] * chunk)
-                cells = list(chain.from_iterable(rows[done : done + chunk]))
-                self.db.execute(f"INSERT OR REPLACE INTO {table} VALUES {values}", cells)
-                done += chunk
+            forget = "UPDATE places SET status = ?, problem = NULL WHERE status = ? AND position >= ? AND position < ?"
+            self.db.execute(forget, (Status.ACCEPTED, Status.DUPLICATE, start, stop))
+            self.db.executemany("UPDATE places SET status = ?, problem = ? WHERE position = ?", duplicates)
+        return b"".join(lines), stop, len(duplicates)
 
 
 def _duplicate(body: bytes, seen: set[bytes]) -> bytes | None:

@@ -65,8 +65,9 @@ class Journal:
         self._commits = 0
         self._busy_since: float | None = None
 
-    def pass_over(self, index: int) -> None:
-        """Note that every row up to `index` is either pending or finished."""
+    def expect(self, index: int, saved: Saved | None) -> None:
+        """Make a row pending. Rows that were found finished join the output at the commit that this brings on."""
+        self.pending[index] = saved if saved and saved.body else None
         self.horizon = index + 1
         self._dirty.set()
 

@@ -12,15 +12,15 @@ from msgspec.structs import replace
 from streamflow.errors import ConflictError
 from streamflow.flow import Flow
 from streamflow.jobs.job import Job
-from streamflow.jobs.journal.format import Shard, Status, decode_record
+from streamflow.jobs.journal.format import PASSED, Shard, Status, decode_record
 from streamflow.jobs.journal.matching import Saved
 from streamflow.jobs.options import JobOptions
 from streamflow.jobs.prompt import InputError, Prompt
 from streamflow.jobs.rows import Row
 
 # Prompts are looked up in the journal together, and a slow source's wait no longer than this for company.
-_BATCH, _BATCH_SECONDS = 256, 0.005
-_BYTES_A_PROMPT = 2**13  # a longer one counts as several, so that a batch stays near 2 MB
+_BATCH, _BATCH_SECONDS = 1024, 0.005
+_BYTES_A_PROMPT = 2**11  # a longer one counts as several, so that a batch stays near 2 MB
 
 _encode = msgspec.json.Encoder().encode
 
@@ -29,7 +29,7 @@ Encoded = tuple[Prompt, bytes, bytes]
 
 
 def schedule(job: Job | None = None) -> Callable[[AsyncIterable[Prompt]], Flow[Row]]:
-    """Make rows of prompts, in order. It reads ahead a few hundred prompts, or a few MB of long ones.
+    """Make rows of prompts, in order. It reads ahead a thousand prompts or two, or a few MB of long ones.
 
     With a job it applies `samples`, `shard` and `target`, skips finished rows, and pauses while the journal lags.
     """
@@ -97,12 +97,11 @@ async def _unfinished_rows(job: Job, batches: AsyncIterable[list[Encoded]]) -> A
                     return
                 tally.read += 1
                 if saved is not None and _count_if_finished(job, saved):
-                    journal.pass_over(row.index)
+                    journal.horizon = row.index + 1
                     continue
                 if journal.lagging:
                     await journal.commit()
-                journal.pending[row.index] = saved if saved and saved.body else None
-                journal.pass_over(row.index)
+                journal.expect(row.index, saved)
                 tally.scheduled += 1
                 yield row if saved is None else _again(row, saved)
     if not numbering.length:
@@ -118,7 +117,7 @@ async def _unfinished_rows(job: Job, batches: AsyncIterable[list[Encoded]]) -> A
 
 
 def _count_if_finished(job: Job, saved: Saved) -> bool:
-    if saved.status in (Status.ACCEPTED, Status.DUPLICATE):
+    if saved.status in PASSED:
         job.tally.written += 1
     elif saved.status == Status.REJECTED:
         job.tally.rejected += 1
