@@ -13,7 +13,8 @@ _SHORTEST_SECRET = 8
 # A stand-in key such as "not-needed", or a header's "production" or "2024-01-01", which a dataset may well contain.
 _ORDINARY_TEXT = re.compile(r"(?!sk-)(?=.{,19}$)(([A-Z]?[a-z]+(\W|_|$))+|[\d\W]+)")
 _ESCAPABLE = re.compile(r"[^A-Za-z0-9_.-]")
-_URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s@:]*:[^/\s@]*(?=@)")
+_URL_USER = re.compile(r"(?<=://)[^/\s@:]*:[^/\s@]*(?=@)|(?:(?<=http://)|(?<=https://))[^/\s@]+(?=@)")
+_URL_KEY = re.compile(r"([?&](?:api[-_]?key|key|access[-_]?token|token|sig)=)[^&\s'\"]+", re.IGNORECASE)
 _CREDENTIAL_NAME = re.compile(
     r"((api|access|private|subscription)[-_]?key|secret|password|authorization|cookie"
     r"|(access|auth|api|bearer|session|refresh)[-_]?token)$|^(key|token)$",
@@ -65,7 +66,7 @@ def mask(text: str) -> str:
     """Return a message without any registered secret or the credentials of any URL."""
     for secret in _secrets:
         text = secret.hide(text)
-    return _URL_CREDENTIALS.sub(MASK, text)
+    return _URL_KEY.sub(rf"\1{MASK}", _URL_USER.sub(MASK, text))
 
 
 def mask_all(value: Any) -> Any:

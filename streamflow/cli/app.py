@@ -4,11 +4,12 @@ import inspect
 import sys
 from typing import NoReturn
 
-from cyclopts import App, CycloptsError
+from cyclopts import App, CycloptsError, UnusedCliTokensError
 
 from streamflow.cli.exits import DONE, INTERRUPTED, STOPPED, USAGE
+from streamflow.cli.help import HELP_ALL, USUAL, HelpFormatter
 from streamflow.cli.terminal import log_to_stderr, say
-from streamflow.errors import ConfigError, StreamflowError
+from streamflow.errors import DISTRIBUTION, ConfigError, StreamflowError, mask
 
 # A command's module is imported only when it runs.
 COMMANDS = {
@@ -21,17 +22,22 @@ COMMANDS = {
     "merge": "Join the outputs of shards into input order.",
     "bench": "Measure a provider's latency and throughput.",
     "chat": "Talk to a model in the terminal.",
-    "serve": "Serve a model and its tools as an OpenAI-compatible API.",
+    "serve": "Serve a model and its tools as an OpenAI-style API.",
     "mock": "Serve a mock provider on loopback.",
 }
 
 
-def make_app(chosen: str | None) -> App:
-    """The `chosen` command's help is its docstring. The others are listed by their summaries."""
+def make_app(arguments: list[str]) -> App:
+    """The chosen command's help is its docstring. The others are listed by their summaries."""
+    chosen = arguments[0] if arguments else ""
+    usual = [] if HELP_ALL in arguments else USUAL.get(chosen, "").split()
     app = App(
         name="streamflow",
         help="Turn prompts into an ordered, validated dataset of model conversations.",
         help_format="plaintext",
+        help_flags=["--help", "-h", HELP_ALL],
+        help_formatter=HelpFormatter(only=usual),
+        help_epilogue=f"These are the usual flags. For the rest: streamflow {chosen} {HELP_ALL}" if usual else None,
         version=_version,
     )
     for place, (name, summary) in enumerate(COMMANDS.items()):
@@ -47,15 +53,17 @@ def run(arguments: list[str]) -> int:
     """Run one command line and return its exit code."""
     log_to_stderr()
     try:
-        app = make_app(next(iter(arguments), None))
-        function, bound, _ = app.parse_args(arguments, print_error=False, exit_on_error=False)
+        function, bound, _ = make_app(arguments).parse_args(arguments, print_error=False, exit_on_error=False)
         code = function(*bound.args, **bound.kwargs)
         if inspect.iscoroutine(code):
             import asyncio
 
             code = asyncio.run(code)
+    except UnusedCliTokensError:  # they are not shown, since they may be the rest of a header with a key
+        say("streamflow: too many arguments; put quotes around a value that has spaces")
+        return USAGE
     except (CycloptsError, StreamflowError, OSError) as error:
-        say(f"streamflow: {error}")
+        say(mask(f"streamflow: {error}"))
         return USAGE if isinstance(error, CycloptsError | ConfigError | FileNotFoundError) else STOPPED
     except KeyboardInterrupt:
         return INTERRUPTED
@@ -65,4 +73,4 @@ def run(arguments: list[str]) -> int:
 def _version() -> str:
     from importlib.metadata import version
 
-    return version("streamflow-llm")
+    return version(DISTRIBUTION)

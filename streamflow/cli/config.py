@@ -5,14 +5,12 @@ import os
 import tomllib
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from streamflow.cli import yaml
-from streamflow.errors import MASK, ConfigError, hide_credentials
+from streamflow.cli.flags import Flag
+from streamflow.errors import ConfigError, hide_credentials
 from streamflow.options import refuse_unknown
-
-if TYPE_CHECKING:
-    from streamflow.cli.command import Flag
 
 _DECODERS: dict[str, Callable[[str], Any]] = {
     ".toml": tomllib.loads,
@@ -28,8 +26,7 @@ def read_document(path: Path) -> dict[str, Any]:
     if path.suffix.lower() not in _DECODERS:
         raise ConfigError(f"{path}: the name must end in .toml, .yaml or .json")
     try:
-        data = path.read_bytes()
-        document = _DECODERS[path.suffix.lower()](data.decode(json.detect_encoding(data)))
+        document = _DECODERS[path.suffix.lower()](path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError:
@@ -43,19 +40,7 @@ def read_document(path: Path) -> dict[str, Any]:
     return document
 
 
-def read_schema(reference: str) -> Any:
-    """The JSON Schema in a file, or the type that "FILE.py:NAME" names."""
-    file, suffix, name = (f"{reference}:" if reference.endswith(".py") else reference).rpartition(".py:")
-    if not suffix:
-        return read_document(Path(reference))
-    from streamflow.jobs.usercode import load_module
-
-    if (found := vars(load_module(f"{file}.py")).get(name)) is None:
-        raise ConfigError(f"{reference} names no type; write {file}.py:NAME, with the name of a class in that file")
-    return found
-
-
-def read_config(path: Path, flags: Iterable["Flag"]) -> dict[str, Any]:
+def read_config(path: Path, flags: Iterable[Flag]) -> dict[str, Any]:
     """The file's values by field name, with paths made relative to the file."""
     known = {_plain(key): flag for flag in flags for key in (flag.name, flag.spellings[0])}
     values = {}
@@ -68,13 +53,13 @@ def read_config(path: Path, flags: Iterable["Flag"]) -> dict[str, Any]:
             value = _as_typed(flag, written)
         except ConfigError as error:
             raise ConfigError(f"{path}: {error}") from None
-        if flag.is_secret or repr(hide_credentials(value)).count(MASK) > repr(value).count(MASK):
+        if flag.is_secret or hide_credentials(value) != value:
             raise ConfigError(f"{path}: {key} holds a secret; name its variable with api_key_env, or pass it as a flag")
         values[flag.name] = _beside(path, value) if flag.is_path else value
     return values
 
 
-def _as_typed(flag: "Flag", value: Any) -> Any:
+def _as_typed(flag: Flag, value: Any) -> Any:
     """Text means what it would after the flag."""
     if flag.is_switch:
         return _SWITCH.get(str(value).lower(), value)

@@ -1,26 +1,28 @@
 """`streamflow generate`."""
 
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 from msgspec.structs import asdict
 
 from streamflow.cli.command import command
-from streamflow.cli.config import read_schema
 from streamflow.cli.models import ModelChoice, chosen_model
 from streamflow.cli.runner import OutputOptions, run_command
 from streamflow.cli.tools import ToolOptions, open_tools
+from streamflow.errors import ConfigError
 from streamflow.jobs.environments.options import EnvironmentOptions
 from streamflow.jobs.inputs.options import InputOptions
 from streamflow.jobs.options import JobOptions
 from streamflow.jobs.pipeline import ChatPipeline
+from streamflow.jobs.usercode import load_module
 from streamflow.llm.options import LoopOptions
 from streamflow.options import about
 
 
 class ConversationOptions(LoopOptions, frozen=True, kw_only=True):
-    schema: Annotated[str | None, about("What answers must meet: a JSON Schema file, or FILE.py:TYPE.", path=True)] = (
-        None
-    )
+    output_schema: Annotated[
+        str | None, about("The answers' shape: a JSON Schema file, or FILE.py:NAME.", flag="--schema", path=True)
+    ] = None
 
 
 @command
@@ -46,8 +48,20 @@ async def generate(
         A file of prompts, or - for stdin.
     """
     loop = asdict(conversation)
-    schema = loop.pop("schema")
-    output_schema = read_schema(schema) if schema else None
+    if conversation.output_schema is not None:
+        loop["output_schema"] = _read_schema(conversation.output_schema)
     async with open_tools(tools) as offered:
-        pipeline = ChatPipeline(chosen_model(model), tools=offered, output_schema=output_schema, **loop)
+        pipeline = ChatPipeline(chosen_model(model), tools=offered, **loop)
         return await run_command(prompts, pipeline, output, input_, job, workspace)
+
+
+def _read_schema(reference: str) -> Any:
+    """The JSON Schema in a file, or the type that "FILE.py:NAME" names."""
+    file, _, name = (reference, "", "") if reference.endswith(".py") else reference.rpartition(":")
+    if not file.endswith(".py"):
+        from streamflow.cli.config import read_document
+
+        return read_document(Path(reference))
+    if (found := vars(load_module(file)).get(name)) is None:
+        raise ConfigError(f"{reference} names no type; write {file}:NAME, with the name of a class in that file")
+    return found

@@ -9,17 +9,16 @@ from rich.console import Console
 
 import streamflow
 from streamflow.cli.app import COMMANDS, make_app
+from streamflow.cli.help import HELP_ALL
 
 DOCS = Path(__file__).parents[2] / "docs"
 
 
 def cli():
-    parts = ["# Command reference\n\nThis is each command's `--help`.\n"]
+    parts = ["# Command reference\n\nThis is each command's `--help-all`. Every switch has a `--no-` form.\n"]
     for name in COMMANDS:
         console = Console(file=StringIO(), width=110, color_system=None)
-        app = make_app(name)
-        app.help_formatter = "plain"
-        app.help_print([name], console=console)
+        make_app([name, HELP_ALL]).help_print([name], console=console)
         text = "\n".join(line.rstrip() for line in console.file.getvalue().strip().splitlines())
         parts.append(f"## streamflow {name}\n\n```text\n{text}\n```\n")
     return "\n".join(parts)

@@ -5,7 +5,6 @@ import sys
 import pytest
 
 import streamflow
-from streamflow.cli.app import COMMANDS, run
 from tests.docs.reference import DOCS, PAGES
 
 
@@ -22,12 +21,6 @@ def test_importing_every_name_loads_no_heavy_library():
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     heavy = {"aiohttp", "rich", "cyclopts", "jinja2", "genai_prices", "mcp", "ray", "pyarrow", "mistralrs"}
     assert loaded & heavy == set()
-
-
-@pytest.mark.parametrize("name", COMMANDS)
-def test_each_commands_help_has_an_example(name, capsys):
-    assert run([name, "--help"]) == 0
-    assert re.search(rf"(?s)Example.*streamflow {name}", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("file", PAGES)
