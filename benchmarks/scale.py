@@ -13,6 +13,7 @@ from benchmarks.harness import CLIENT_CORE, SERVER_CORE, Table, isolate
 from streamflow import ChatPipeline, run_job, tool
 from streamflow.cli.process import prepare_for_load
 from streamflow.jobs.pipeline import Pipeline
+from streamflow.jobs.ray.cluster import start_local
 from streamflow.llm import usage
 from streamflow.llm.config import LoopConfig
 from streamflow.llm.messages import AssistantMessage, UserMessage
@@ -95,7 +96,7 @@ async def driver(table: Table, folder: Path, rows: int, workers: int) -> None:
             marks.append((progress.completed, time.perf_counter(), time.process_time()))
 
     os.sched_setaffinity(0, {SERVER_CORE})
-    ray.init("local", num_cpus=workers, include_dashboard=False, log_to_driver=False, logging_level="error")
+    start_local(ray, num_cpus=workers)
     try:
         for thread in Path("/proc/self/task").iterdir():
             os.sched_setaffinity(int(thread.name), {CLIENT_CORE})

@@ -5,9 +5,13 @@ import json
 import os
 import signal
 import socket
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from ray._private import ray_constants
 
+from streamflow.jobs.ray.cluster import start_local
 from streamflow.testing import MockProvider
 from tests.jobs.support import Desk, cli, numbered, start, until
 
@@ -45,6 +49,25 @@ async def test_tools_reach_local_workers_and_stdout_holds_only_rows(desk):
     answers = [json.loads(line)["messages"][-1]["content"] for line in out.splitlines()]
     assert answers == [f"You said: {prompt} | look said: shipped" for prompt in numbered(40)]
     assert "Warning" not in err
+
+
+async def test_a_local_ray_starts_nothing_that_would_look_past_loopback(desk):
+    flags = ["--model", "mock:echo", "--ray", "local", "--workers", "1"]
+    code, _, err = await cli(["generate", str(desk.prompts), "-o", str(desk.out), *flags])
+    assert code == 0, err
+    logs = {path.name for path in Path(os.environ["RAY_TMPDIR"], "ray", "session_latest", "logs").iterdir()}
+    assert "raylet.out" in logs
+    assert not {name for name in logs if name.startswith("dashboard.")}  # the server that asks which cloud this is
+
+
+def test_a_ray_that_was_imported_for_clusters_still_starts_on_loopback(monkeypatch):
+    def init(*args, **options):
+        seen.append((ray_constants.ENABLE_RAY_CLUSTER, options["resources"]))
+
+    seen = []
+    monkeypatch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", True)
+    start_local(SimpleNamespace(init=init))
+    assert (seen, ray_constants.ENABLE_RAY_CLUSTER) == ([(False, {"TPU": 0})], True)
 
 
 @pytest.mark.parametrize("send", [(os.killpg, signal.SIGINT), (os.kill, signal.SIGTERM)], ids=["Ctrl-C", "SIGTERM"])

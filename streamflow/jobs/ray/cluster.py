@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack
 from functools import cache
 from types import ModuleType
+from typing import Any
+from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from streamflow.errors import ConfigError
@@ -15,18 +17,33 @@ from streamflow.jobs.environments.process import finish
 from streamflow.llm.resource import Resource
 
 _CONNECT_SECONDS = 10
-# Ray reads these when it is imported. A variable that the user has set stands.
-_ALWAYS = {"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}  # or it would take SIGTERM for a crash
-_LOCAL = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # the second binds to loopback
+_QUIET = {"log_to_driver": False, "logging_level": logging.ERROR}  # stdout may be the dataset
 
 
-def import_ray(address: str) -> ModuleType:
+def import_ray() -> ModuleType:
     """It blocks."""
-    for name, value in (_ALWAYS | _LOCAL if address == "local" else _ALWAYS).items():
-        os.environ.setdefault(name, value)
+    os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")  # or Ray would take SIGTERM for a crash
     import ray
 
     return ray
+
+
+def start_local(ray: ModuleType, **options: Any) -> None:
+    """Start a Ray that listens on loopback and contacts no other address. It blocks.
+
+    Ray has no options for this, so two of its private names are replaced while it starts. If a release of Ray lacks
+    either, nothing is started.
+    """
+    # Without clusters Ray takes loopback for its address, where it would otherwise look up its route to 8.8.8.8. The
+    # variable tells the processes that it starts, and the constant this one.
+    os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    with (
+        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+        # With no dashboard this server only reports usage, and asks the cloud's metadata address even if that is off.
+        patch("ray._private.node.Node.start_api_server"),
+    ):
+        # A TPU that Ray found would be looked up at the metadata address too.
+        ray.init("local", include_dashboard=False, resources={"TPU": 0}, **_QUIET, **options)
 
 
 class Cluster(Resource):
@@ -40,7 +57,7 @@ class Cluster(Resource):
         # Not the main thread, where Ray would set signal handlers; and a lasting one, since a local Ray ends with it.
         thread, loop = ThreadPoolExecutor(1, "streamflow-ray"), asyncio.get_running_loop()
         stack.callback(thread.shutdown, wait=False)
-        ray = await loop.run_in_executor(thread, import_ray, self._address)
+        ray = await loop.run_in_executor(thread, import_ray)
         if not ray.is_initialized():
             await self._check_reachable()
             stack.push_async_callback(lambda: finish(loop.run_in_executor(thread, ray.shutdown)))
@@ -62,10 +79,11 @@ class Cluster(Resource):
             raise ConfigError(f"no Ray cluster answers at {self._address}: {error.strerror or error}") from None
 
     def _connect(self, ray: ModuleType) -> None:
-        local = {"include_dashboard": False} if self._address == "local" else {}
         try:
-            # Workers' output is not echoed, since stdout may be the dataset.
-            ray.init(self._address, log_to_driver=False, logging_level=logging.ERROR, **local)
+            if self._address == "local":
+                start_local(ray)
+            else:
+                ray.init(self._address, **_QUIET)
         except Exception as error:
             raise ConfigError(f"Ray could not be used at {self._address}: {error}") from None
 

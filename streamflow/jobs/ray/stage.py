@@ -26,7 +26,7 @@ def generate_on_ray(pipeline: Pipeline, job: Job) -> Stage:
         raise MissingExtraError("--ray", "ray")
 
     async def stage(rows: AsyncIterable[Row]) -> AsyncIterator[Outcome]:
-        await asyncio.to_thread(import_ray, job.options.ray or "local")
+        await asyncio.to_thread(import_ray)
         from streamflow.jobs.ray.driver import Driver
         from streamflow.jobs.ray.parcel import pack
 
