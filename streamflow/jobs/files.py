@@ -1,5 +1,6 @@
 """The files of a job, and the locks on them."""
 
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -45,6 +46,24 @@ class JobFiles(Struct, frozen=True):
             for earlier in paths[:place]:
                 if same_file(earlier, path):
                     raise ConflictError(f"{earlier} would be overwritten as the job's {path.name}; choose another name")
+
+
+@contextmanager
+def folder_for(path: Path) -> Iterator[None]:
+    """Make the folders that `path` needs, and afterwards remove those of them that are still empty."""
+    missing = [folder for folder in path.resolve().parents if not folder.exists()]
+    try:
+        path.resolve().parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ConflictError(f"the folder of {path} cannot be made: {error.strerror}") from None
+    if not os.access(path.resolve().parent, os.W_OK):
+        raise ConflictError(f"the folder of {path} cannot be written to")
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            for folder in missing:
+                folder.rmdir()
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from typing import NoReturn
 
 import msgspec
@@ -23,10 +22,10 @@ from streamflow.jobs.pipeline import Pipeline
 from streamflow.jobs.progress import JobResult, Tally
 from streamflow.jobs.rows import Outcome
 from streamflow.jobs.runner import Runner
-from streamflow.llm.errors import BudgetError
 from streamflow.llm.model import Load
 
-_GRACE_SECONDS = 2.0  # for answers already on their way when a key or a quota gives out
+_GRACE_SECONDS = 2.0
+_HOPELESS = ("stalled", "unreachable")  # after these errors, no answer is expected to the requests in flight
 _QUIET_SECONDS = 0.02  # long enough for finished rows to pass the remaining stages
 
 
@@ -144,17 +143,23 @@ class Job:
         """Once the job is draining, wait for the rows that are being paid for, then stop it."""
         await self.draining.wait()
         reason = self.draining.reason
-        patient = isinstance(reason, BudgetError | JobStoppedError) or not isinstance(reason, BaseException)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(None if patient else _GRACE_SECONDS):
-                quiet = 0
-                while quiet < 2:
-                    await asyncio.sleep(_QUIET_SECONDS)
-                    quiet = 0 if self.busy else quiet + 1
-                if self._start is None:  # on stdout, rows that are not printed now may have no journal to wait in
-                    await self.journal.commit()
-                    await self.output.catch_up()
+        try:
+            async with asyncio.timeout(_GRACE_SECONDS if isinstance(reason, BaseException) else None):
+                await self._until_idle()
+        except TimeoutError:
+            if getattr(reason, "code", None) not in _HOPELESS:
+                self.logger.warning("stopping when the rows under way have finished: %s", reason)
+                await self._until_idle()
+        if self._start is None:  # on stdout, rows that are not printed now may have no journal to wait in
+            await self.journal.commit()
+            await self.output.catch_up()
         raise reason if isinstance(reason, BaseException) else AbortedError(reason)
+
+    async def _until_idle(self) -> None:
+        quiet = 0
+        while quiet < 2:
+            await asyncio.sleep(_QUIET_SECONDS)
+            quiet = 0 if self.busy else quiet + 1
 
     async def close(self) -> None:
         """Save what has finished. A failure here is logged, so that it hides no earlier error."""

@@ -1,7 +1,6 @@
 """Opens a job: its locks, its journal, and the checks that come before any request."""
 
 import logging
-import os
 import tempfile
 from collections.abc import AsyncIterator, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,11 +11,11 @@ from typing import Any
 import msgspec
 
 from streamflow.atomic import StrPath, beside, check_replaceable, create
-from streamflow.errors import AbortedError, ConfigError, ConflictError
+from streamflow.errors import AbortedError, ConfigError
 from streamflow.flow import CancelToken
 from streamflow.jobs.budget import Spend
 from streamflow.jobs.environments.options import take_environment
-from streamflow.jobs.files import JobFiles, locked
+from streamflow.jobs.files import JobFiles, folder_for, locked
 from streamflow.jobs.job import Job
 from streamflow.jobs.journal.format import connect
 from streamflow.jobs.journal.resume import plan
@@ -102,14 +101,8 @@ def _files(output: StrPath, options: JobOptions, held: ExitStack) -> JobFiles:
     else:
         path = Path(options.journal or Path(held.enter_context(tempfile.TemporaryDirectory()), "journal")).absolute()
         files = JobFiles(None, path, beside(path, ".errors"))
-    for made in (files.output, files.journal):
-        if made is not None:
-            try:
-                made.resolve().parent.mkdir(parents=True, exist_ok=True)
-            except OSError as error:
-                raise ConflictError(f"the folder of {made} cannot be made: {error.strerror}") from None
-            if not os.access(made.resolve().parent, os.W_OK):
-                raise ConflictError(f"the folder of {made} cannot be written to")
+    for path in filter(None, (files.output, files.journal)):
+        held.enter_context(folder_for(path))
     return files
 
 

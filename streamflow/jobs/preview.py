@@ -41,7 +41,7 @@ class Preview(Struct):
 
 
 async def preview_job(prompts: Any, output: StrPath, pipeline: Pipeline, **options: Any) -> Preview:
-    """Read the whole input and raise what `run_job` would raise before its first request. It makes only the folders."""
+    """Read the whole input and raise what `run_job` would raise before its first request. It leaves nothing behind."""
     reader = read_prompts(prompts, InputOptions.take(options))
     pipeline.config.compile()
     async with open_job(output, pipeline, inputs=[reader.path] if reader.path else [], **options) as job:

@@ -12,12 +12,11 @@ from streamflow.llm.state import LoopResult
 
 Transcript = tuple[Sequence[Message], dict[str, Any]]
 
-_FILLED_IN = frozenset(
-    (
-        *("schema_version", "job_id", "run_id", "pipeline", "index", "sample", "input"),
-        *("created_at", "duration_ms", "usage", "environment"),
-    )
-)
+FILLED_IN = {
+    *("schema_version", "job_id", "run_id", "pipeline", "index", "sample", "input"),
+    *("created_at", "duration_ms", "usage", "environment"),
+}
+"""The metadata that a job gives each record, whatever its pipeline."""
 
 
 def from_loop(result: LoopResult) -> Transcript:
@@ -54,7 +53,7 @@ def from_custom(returned: Any, context: RunContext) -> Transcript:
             'or {"messages": [...], "metadata": {...}}'
         )
     record = checked(returned)
-    taken = _FILLED_IN.intersection(record.metadata)
+    taken = FILLED_IN.intersection(record.metadata)
     # A whole record, such as another pipeline's, has these from its own run.
     if taken and not {"schema_version", "run_id"} <= taken:
         raise RecordError(f"metadata.{min(taken)} is filled in for you; give yours another name")

@@ -10,13 +10,11 @@ from typing import Any
 from msgspec import Struct
 
 from streamflow.errors import ConfigError
+from streamflow.jobs.records import FILLED_IN
 from streamflow.llm.answers import call_in_text
 from streamflow.llm.messages import AssistantMessage, Record
 
-_RECORDED = {
-    *("schema_version", "job_id", "run_id", "pipeline", "created_at", "duration_ms", "index", "input", "sample"),
-    *("model", "served_model", "provider", "request_id", "usage", "parameters", "tools", "stop_reason"),
-}
+_RECORDED = FILLED_IN | {"model", "served_model", "provider", "request_id", "parameters", "tools", "stop_reason"}
 
 
 class Verdict(Struct, frozen=True):

@@ -152,6 +152,30 @@ async def test_an_error_about_no_row_stops_the_job_and_leaves_rows_pending(desk)
     assert sorted(desk.bought) == sorted(desk.asked) == sorted(numbered(50))
 
 
+async def test_a_slow_answer_on_its_way_when_the_quota_runs_out_is_kept(desk, caplog, monkeypatch):
+    monkeypatch.setattr("streamflow.jobs.job._GRACE_SECONDS", 0.01)
+
+    async def out_of_quota(prompt):
+        if prompt == "p1":
+            raise ProviderError("no quota", disposition=Disposition.STOP_JOB)
+        await until(lambda: "stopping when the rows under way have finished: no quota" in caplog.text)
+
+    desk.before_answer = out_of_quota
+    with pytest.raises(ProviderError, match="no quota"):
+        await desk.run(numbered(2))
+    assert desk.bought == ["p0"]
+    desk.before_answer = None
+    await desk.run()
+    assert desk.bought == ["p0", "p1"]
+
+
+async def test_a_job_that_never_begins_leaves_no_folders(desk):
+    desk.out = desk.folder / "new" / "deeper" / "out.jsonl"
+    with pytest.raises(InputError, match="no prompts"):
+        await desk.run([])
+    assert desk.files() == ["prompts.jsonl"]
+
+
 async def test_fifty_failures_in_a_row_stop_the_job_but_not_when_they_are_retried(desk):
     desk.before_answer = failing(ProviderError("unknown parameter"))
     with pytest.raises(JobStoppedError, match="50 rows in a row failed, most often with: unknown parameter"):
