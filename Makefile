@@ -4,8 +4,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Names the benchmarks to run, as in `make bench BENCH=flow`.
 BENCH ?= jobs
+FUZZ_SECONDS ?= 30
 
-.PHONY: demo test test-all lint bench docs
+.PHONY: demo test test-all lint bench fuzz docs
 
 demo: $(VENV)/.local
 	$(BIN)/streamflow generate examples/prompts.jsonl -o build/demo.jsonl --overwrite \
@@ -28,12 +29,16 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.dev
 	status=0; for name in $(BENCH); do $(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
 
+fuzz: $(VENV)/.fuzz
+	for file in $(filter-out fuzz/harness.py,$(wildcard fuzz/*.py)); do \
+		$(BIN)/python -m fuzz.$$(basename $$file .py) -max_total_time=$(FUZZ_SECONDS) || exit; done
+
 docs: $(VENV)/.test
 	$(BIN)/python -m tests.docs.reference
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.local $(VENV)/.test $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.local $(VENV)/.test $(VENV)/.dev $(VENV)/.fuzz: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
 	touch $@
