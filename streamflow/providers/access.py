@@ -41,7 +41,7 @@ class Access(Struct, frozen=True, kw_only=True):
         except ValueError:
             valid = False
         if not valid or re.search(r"\s", self.base_url):
-            shown = re.sub(r"[^/]*@|\?.*", "", self.base_url)
+            shown = re.sub(r"(?s)^(\w+://)?.*@|\?.*", r"\1", self.base_url)
             raise ConfigError(f"the base URL {shown!r} should look like http://localhost:8000/v1")
         query = (value for name, value in parse_qsl(parts.query) if name not in _PUBLIC_QUERY)
         for value in (*query, unquote(parts.password or parts.username or "")):

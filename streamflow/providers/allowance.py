@@ -17,10 +17,12 @@ class Allowance:
     """The provider's bucket of "requests" or "tokens", as of the latest request whose reply described it.
 
     The bucket refills evenly, and is full at the time of the reset. `spent` counts all that was ever sent, in `unit`.
+    `share` is the part of the bucket that is ours, when several processes draw on it.
     """
 
     def __init__(self, unit: str) -> None:
         self.spent = 0.0
+        self.share = 1.0
         self.known = False
         self._names = [
             [spelling.format(part=part, unit=unit) for part in ("remaining", "limit", "reset")]
@@ -42,8 +44,8 @@ class Allowance:
                 if 0 <= remaining < limit < math.inf and 0 < reset < math.inf:
                     self.known, self._as_of = True, sent_at
                     # Some providers state a limit for a minute, and keep a bucket that holds a few seconds of it.
-                    self._rate = min((limit - remaining) / reset, limit / 60)
-                    self._allowed = spent_then + remaining - self._rate * _SPARE_SECONDS
+                    self._rate = min((limit - remaining) / reset, limit / 60) * self.share
+                    self._allowed = spent_then + remaining * self.share - self._rate * _SPARE_SECONDS
 
     def ready_at(self, cost: float) -> float:
         """When `cost` more can be sent."""

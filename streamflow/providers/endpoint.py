@@ -16,8 +16,9 @@ from streamflow.providers.access import Access
 from streamflow.providers.deadlines import Deadlines, Watch
 from streamflow.providers.ephemeral import EphemeralKey
 from streamflow.providers.options import ModelOptions
-from streamflow.wire.codec import Codec, Stream
+from streamflow.wire.codec import Codec
 from streamflow.wire.errors import refused
+from streamflow.wire.stream import Stream
 
 if TYPE_CHECKING:
     from aiohttp import ClientSession

@@ -56,7 +56,7 @@ class Gate:
         if options.tpm:
             self.tpm = RateLimiter(options.tpm / 60, options.tpm / 60)
         self._sent = 0
-        self._requests, self._tokens = Allowance("requests"), Allowance("tokens")
+        self.requests, self.tokens = Allowance("requests"), Allowance("tokens")
         self._headers_due = -math.inf
         self._last_tokens = 0.0
         self._output = _FIRST_GUESS_OF_OUTPUT
@@ -114,7 +114,7 @@ class Gate:
             self.throttle.tick(sent_at, self._sent)
         number = self._sent = self._sent + 1
         level = self.in_flight = self.in_flight + 1
-        spent = self._spend(request, tokens) if self._requests.known or self._tokens.known else 0.0
+        spent = self._spend(request, tokens) if self.requests.known or self.tokens.known else 0.0
         try:
             reply = await self._metered.complete(request, listen, meter)
         except ProviderError as error:
@@ -163,21 +163,21 @@ class Gate:
 
     def _spend(self, request: Request, tokens: float) -> float:
         """Count a request against the announced limits, and hold the next one back if they are used up."""
-        if self._tokens.known:
+        if self.tokens.known:
             self._last_tokens = tokens or self._estimate(request)
-            self._tokens.spent += self._last_tokens
+            self.tokens.spent += self._last_tokens
         self._hold()
-        return self._tokens.spent
+        return self.tokens.spent
 
     def _read(self, headers: Mapping[str, str], number: int, sent_at: float, spent: float) -> None:
-        self._requests.read(headers, sent_at, number)
-        self._tokens.read(headers, sent_at, spent)
+        self.requests.read(headers, sent_at, number)
+        self.tokens.read(headers, sent_at, spent)
         self._hold()
         self._headers_due = self._clock() + _HEADER_CHECK_SECONDS
 
     def _hold(self) -> None:
-        self._requests.spent = self._sent
-        self.held_until = max(self._refused_until, self._requests.ready_at(1), self._tokens.ready_at(self._last_tokens))
+        self.requests.spent = self._sent
+        self.held_until = max(self._refused_until, self.requests.ready_at(1), self.tokens.ready_at(self._last_tokens))
 
     def _settle(self, charged: float, usage: Usage | None) -> None:
         if usage is None:

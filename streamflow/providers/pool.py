@@ -14,9 +14,10 @@ from streamflow.providers.gate import Gate
 from streamflow.providers.options import ModelOptions
 from streamflow.providers.prices import Price
 
+# Each is shown after both "waiting for" and "paced by".
 RATE_LIMIT = "the rate limit"
-OUTAGE = "the endpoint to recover"
-RETRY = "a retry"
+OUTAGE = "the endpoint's recovery"
+RETRY = "retries"
 
 MOST_IN_FLIGHT = 4096
 # Each request holds a socket. The rest of the limit is left to other models, tools and the job's own files.

@@ -52,7 +52,7 @@ class Price(Struct, frozen=True):
             return None
         price = self._for(prompt) if self.tiers else self
         cached, written = usage.cached_tokens or 0, usage.cache_write_tokens or 0
-        millionths = (prompt - cached - written) * price.input + completion * price.output
+        millionths = max(prompt - cached - written, 0) * price.input + completion * price.output
         return (millionths + cached * price.cached + written * price.cache_write) / 1e6 + price.fee
 
     def worst(self, request: Request) -> float:

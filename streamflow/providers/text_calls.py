@@ -8,21 +8,22 @@ from typing import Any
 from streamflow.llm.emitter import well_formed
 from streamflow.llm.messages import FunctionCall, ToolCall
 from streamflow.llm.model import Listener
-from streamflow.wire.codec import new_call_id
+from streamflow.wire.replies import call_id
 
 # A call starts a line or follows a tag, so that one quoted inside a sentence is not run.
-_CALL = re.compile(
-    r'(?:<tool_call>\s{0,9}|^(?:```\w{0,9}\s{0,9})?[ \t]{0,9})(?P<json>\{\s*"name"\s*:\s*"(?P<name>[\w-]+)")',
-    re.MULTILINE,
+_OPENING = re.compile(
+    r'(?:<tool_call>\s{0,9}|^(?:```\w{0,9}\s{0,9})?[ \t]{0,9})(?P<json>\{\s{0,16}"name"\s{0,9}:)', re.MULTILINE
 )
-_CLOSING = re.compile(r"\s*(?:</tool_call>|```)?\s*")
-_MAY_OPEN_CALL = re.compile(r"^[ \t]*[{`]|<", re.MULTILINE)
+_LONGEST_OPENING = 64
+_MAY_BE_OPENING = re.compile(r"<|^[ \t]{0,9}(?:[{`]|\Z)", re.MULTILINE)
+_CALL = re.compile(_OPENING.pattern + r'\s*"(?P<name>[\w-]+)"', re.MULTILINE)
+_CLOSING = re.compile(r"\s*(?:</tool_call>|```)")
 _ANSWER = re.compile(r'\s*\{\s*"answer"\s*:\s*"')
 # Whole characters of a JSON string: not half an escape, nor the first half of a surrogate pair.
 _CHARACTERS = re.compile(
-    r'(?:[^"\\]+|\\["\\/bfnrt]|\\u[dD][89abAB]\w\w\\u[0-9a-fA-F]{4}|\\u(?![dD][89abAB])[0-9a-fA-F]{4})*+'
+    r'(?:[^"\\]+|\\["\\/bfnrt]|\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})|\\u(?i:(?!d[89ab])[0-9a-f]{4}))*+'
 )
-_LONGEST_OPENING = 64
+_LONGEST_ESCAPE = len(r"\ud83d\ude00")
 _decoder = json.JSONDecoder(strict=False)
 
 
@@ -45,7 +46,8 @@ def read_free(text: str, names: Container[str]) -> tuple[str, tuple[ToolCall, ..
         if not calls:
             said = text[: found.start()].rstrip()
         calls.append(_call(found["name"], value))
-        end += len(closing[0].rstrip()) if (closing := _CLOSING.match(text, end)) else 0
+        if closing := _CLOSING.match(text, end):
+            end = closing.end()
     return said, tuple(calls)
 
 
@@ -70,20 +72,17 @@ class LiveAnswer(Listener):
     """Passes on one attempt's answer as it comes, and holds back whatever may turn out to be a call."""
 
     def __init__(self, listen: Listener, constrained: bool) -> None:
-        self._listen, self._constrained = listen, constrained
-        self._held = ""
+        self._listen = listen
+        self._reader = _InsideAnswer() if constrained else _BeforeCall()
         self._told = 0
         self._at = 0.0
-        self._inside = self._stopped = False
 
     def sent(self, at: float) -> None:
         self._listen.sent(at)
 
     def chunk(self, at: float, text: str, thinking: str) -> None:
+        text = "" if self._reader.stopped else self._reader.feed(text)
         self._at = at
-        if not self._stopped:
-            self._held += text
-        text = "" if self._stopped else self._of_string() if self._constrained else self._before_call()
         self._told += len(text)
         self._listen.chunk(at, text, thinking)
 
@@ -92,30 +91,47 @@ class LiveAnswer(Listener):
         if rest := answer[self._told :]:
             self._listen.chunk(self._at, rest, "")
 
-    def _of_string(self) -> str:
+
+class _InsideAnswer:
+    """The string in `{"answer": "..."}`, a piece at a time. Once `stopped`, only the whole reply can tell more."""
+
+    def __init__(self) -> None:
+        self.stopped = self._inside = False
+        self._held = ""
+
+    def feed(self, text: str) -> str:
+        self._held += text
         if not self._inside:
             if not (opening := _ANSWER.match(self._held)):
-                self._stopped = len(self._held) > _LONGEST_OPENING
+                self.stopped = len(self._held) > _LONGEST_OPENING
                 return ""
             self._held, self._inside = self._held[opening.end() :], True
         text, end = _unescape(self._held, 0)
         self._held = self._held[end:]
-        self._stopped = self._held.startswith('"')
-        return text
-
-    def _before_call(self) -> str:
-        # A character stands in for what was told, so that the middle of a line is not taken for its start.
-        before = "." if self._told else ""
-        seen = before + self._held
-        suspect = next((m for m in _MAY_OPEN_CALL.finditer(seen) if _may_be_call(seen[m.start() :])), None)
-        text = seen[len(before) : suspect.start() if suspect else None].rstrip()
-        self._held = self._held[len(text) :]
-        self._stopped = len(self._held) > _LONGEST_OPENING and bool(_CALL.search(seen))
+        self.stopped = self._held.startswith('"') or len(self._held) >= _LONGEST_ESCAPE
         return text
 
 
-def _may_be_call(rest: str) -> bool:
-    return len(rest) <= _LONGEST_OPENING or bool(_CALL.match(rest))
+class _BeforeCall:
+    """The text before the first call, a piece at a time. Once `stopped`, only the whole reply can tell more."""
+
+    def __init__(self) -> None:
+        self.stopped = False
+        self._held = "\n"  # its first character has been dealt with, and shows whether the next starts a line
+        self._blank: list[str] = []  # white space, which is dropped if a call follows it
+
+    def feed(self, text: str) -> str:
+        seen = self._held + text
+        opening = _OPENING.search(seen, 1) if '"name"' in seen else None
+        self.stopped = opening is not None
+        suspect = opening or _MAY_BE_OPENING.search(seen, max(1, len(seen) - _LONGEST_OPENING))
+        end = suspect.start() if suspect else len(seen)
+        free, self._held = seen[1:end], seen[end - 1 :]
+        if not (words := free.rstrip()):
+            self._blank.append(free)
+            return ""
+        blank, self._blank = self._blank, [free[len(words) :]]
+        return "".join(blank) + words
 
 
 def _unescape(text: str, start: int) -> tuple[str, int]:
@@ -127,7 +143,8 @@ def _unescape(text: str, start: int) -> tuple[str, int]:
 
 def _call(name: str, value: dict[str, Any]) -> ToolCall:
     arguments = value.get("arguments", value.get("parameters")) or {}
-    return ToolCall(new_call_id(), FunctionCall(name, arguments if isinstance(arguments, str) else _dump(arguments)))
+    text = well_formed(arguments) if isinstance(arguments, str) else _dump(arguments)
+    return ToolCall(call_id(), FunctionCall(well_formed(name), text))
 
 
 def _dump(value: Any) -> str:

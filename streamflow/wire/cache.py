@@ -44,11 +44,10 @@ class Reuse:
         return False
 
 
-def mark_last(items: list[Any]) -> list[Any]:
+def mark_last(items: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """A copy of some tools or content blocks, with a marker on the last that can take one."""
     for index in reversed(range(len(items))):
-        item = msgspec.to_builtins(items[index])
-        if item.get("type") not in _UNMARKABLE:
+        if (item := items[index]).get("type") not in _UNMARKABLE:
             return [*items[:index], item | _MARKER, *items[index + 1 :]]
     return items
 

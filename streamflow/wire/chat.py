@@ -9,7 +9,8 @@ from streamflow.llm.model import ProviderTool, Request
 from streamflow.wire import chat_reply, schemas
 from streamflow.wire.cache import mark_last, mark_message
 from streamflow.wire.chat_stream import ChatStream
-from streamflow.wire.codec import Codec, Dialect, Json, replayable_arguments
+from streamflow.wire.codec import Codec, Dialect, replayable_arguments
+from streamflow.wire.replies import Json
 
 _FOREIGN_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 

@@ -8,8 +8,8 @@ from msgspec import Struct
 from streamflow.llm.messages import AssistantMessage, FunctionCall, Opaque, ToolCall
 from streamflow.llm.model import ProviderTool, Reply, Request, StopReason, ToolSpec
 from streamflow.llm.usage import Usage
-from streamflow.wire.codec import Exchange, Identified, Json, arguments_text, new_call_id
 from streamflow.wire.errors import incomplete, reported
+from streamflow.wire.replies import Billed, Details, Exchange, Identified, Json, arguments_text, believed, call_id
 from streamflow.wire.think import split_thinking
 
 FORMAT = "chat"
@@ -26,26 +26,6 @@ _STOPS: dict[str, StopReason | None] = {
 }
 
 
-class Details(Struct, gc=False):
-    cached_tokens: int | None = None
-    cache_write_tokens: int | None = None
-    reasoning_tokens: int | None = None
-    upstream_inference_cost: float | None = None
-
-
-class Billed(Struct, gc=False):
-    """The cost that a gateway adds to the usage of any format."""
-
-    cost: float | None = None
-    is_byok: bool | None = None
-    cost_details: Details | None = None
-
-    def usd(self) -> float | None:
-        # With the user's own upstream key, `cost` is only the gateway's fee.
-        upstream = self.cost_details.upstream_inference_cost if self.is_byok and self.cost_details else None
-        return self.cost if upstream is None else upstream + (self.cost or 0.0)
-
-
 class Counts(Billed, gc=False):
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
@@ -56,7 +36,7 @@ class Counts(Billed, gc=False):
     num_cached_tokens: int | None = None
     cached_tokens: int | None = None
 
-    def usage(self) -> Usage:
+    def usage(self) -> Usage | None:
         prompt, completion, total = self.prompt_tokens, self.completion_tokens, self.total_tokens
         cached, written = self.prompt_cache_hit_tokens or self.num_cached_tokens or self.cached_tokens, None
         if (details := self.prompt_tokens_details) is not None:
@@ -66,7 +46,7 @@ class Counts(Billed, gc=False):
             if total is not None and total > prompt + completion:  # Gemini and xAI count reasoning in the total only
                 reasoning, completion = reasoning or total - prompt - completion, total - prompt
             total = prompt + completion
-        return Usage(prompt, completion, total, cached, written, reasoning, self.usd())
+        return believed(Usage(prompt, completion, total, cached, written, reasoning, self.usd()))
 
 
 class Function(Struct, gc=False):
@@ -195,7 +175,7 @@ def _calls(said: Said, kept: Json, request: Request) -> tuple[tuple[ToolCall, ..
         function = call.function
         if function is None or not (function.name or function.arguments):
             continue
-        ident = call.id if call.id and call.id not in calls else new_call_id()
+        ident = call_id(call.id, calls)
         calls[ident] = ToolCall(ident, FunctionCall(function.name or "", arguments_text(function.arguments)))
         if call.extra_content:
             kept.setdefault("calls", {})[ident] = {"extra_content": call.extra_content}

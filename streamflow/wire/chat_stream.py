@@ -8,8 +8,9 @@ from msgspec import Struct
 from streamflow.llm.model import Listener, Reply
 from streamflow.llm.usage import Usage
 from streamflow.wire.chat_reply import Call, Counts, Envelope, Function, Part, Said, assemble, details_text, split_parts
-from streamflow.wire.codec import Exchange, Json, Stream, arguments_text
 from streamflow.wire.errors import incomplete, truncated
+from streamflow.wire.replies import Exchange, Json, arguments_text
+from streamflow.wire.stream import Stream
 
 
 class _Choice(Struct, gc=False):

@@ -18,7 +18,8 @@ MAX_REPLY_BYTES = 64 << 20
 UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 """What decoding a reply can raise."""
 
-_LONGEST_MESSAGE = 1000
+_LONGEST_MESSAGE, _LONGEST_NAME = 1000, 100
+_LONGEST_SECRET = 1 << 16
 _RETRY, _THROTTLE, _FAIL, _STOP = Disposition.RETRY, Disposition.THROTTLE, Disposition.FAIL_ROW, Disposition.STOP_JOB
 
 # The status that an error inside HTTP 200 stands for, where it gives only a name.
@@ -88,10 +89,9 @@ _ADVICE = {
 def refused(status: int, body: bytes, request: Request | None, headers: Mapping[str, str]) -> ProviderError:
     """The error for an HTTP reply that is no success. `headers` are looked up by lower-case name."""
     try:
-        payload = msgspec.json.decode(body)
+        error = _classify(status, msgspec.json.decode(body), request)
     except UNREADABLE:
-        payload = body.decode(errors="replace")
-    error = _classify(status, payload, request)
+        error = _classify(status, body.decode(errors="replace"), request)
     verdict = headers.get("x-should-retry")
     if verdict == "false" and error.disposition in (_RETRY, _THROTTLE):
         error.disposition = _FAIL
@@ -121,7 +121,8 @@ def truncated(usage: Usage | None) -> ProviderError:
 def unreadable(error: Exception, data: bytes, usage: Usage | None = None) -> ProviderError:
     """The error for `data`, which could not be decoded."""
     unpaired = re.sub(rb"(?i)\\\\|\\ud[89ab]..\\ud[c-f]..", b"", data)
-    if re.search(rb'(?i)\\ud[89a-f]..[^"]*"', unpaired):
+    whole_strings = unpaired.rpartition(b'"')[0]  # one that was cut off may end between the halves of a pair
+    if re.search(rb"(?i)\\ud[89a-f]", whole_strings):
         why = "the reply holds a lone surrogate, which is not text"
         return ProviderError(why, code="bad_reply", status=200, usage=usage)
     return incomplete(f"the reply could not be read ({error}): {_brief(data.decode(errors='replace'), 200)!r}", usage)
@@ -133,7 +134,8 @@ def too_large() -> ProviderError:
 
 def _classify(status: int, payload: Any, request: Request | None) -> ProviderError:
     fields = _fields(payload)
-    names = [name for key in ("code", "type", "error_type") if isinstance(name := fields.get(key), str)]
+    given = (fields.get(key) for key in ("code", "type", "error_type"))
+    names = [_brief(name, _LONGEST_NAME) for name in given if isinstance(name, str)]
     said = (fields.get("message") or fields.get("detail"), fields.get("raw"))
     message = _brief(": ".join(_text(part) for part in said if part) or _text(payload), _LONGEST_MESSAGE)
     meant = _inner_status(fields, names) if status == 200 else status
@@ -187,15 +189,16 @@ def _text(value: Any) -> str:
 
 def _brief(text: str, length: int) -> str:
     # Masked first, since the start of a secret that was cut would no longer be recognised.
-    return " ".join(mask(text)[:length].split())
+    return " ".join(mask(text[:_LONGEST_SECRET])[:length].split())
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:
     if (milliseconds := _seconds(headers.get("retry-after-ms"))) is not None:
         return milliseconds / 1000
-    value = headers.get("retry-after")
-    if value is None or (seconds := _seconds(value)) is not None:
-        return None if value is None else seconds
+    if (value := headers.get("retry-after")) is None:
+        return None
+    if (seconds := _seconds(value)) is not None:
+        return seconds
     from email.utils import mktime_tz, parsedate_tz  # slow to import, and seldom needed
 
     with suppress(ValueError, OverflowError):
@@ -207,6 +210,6 @@ def _retry_after(headers: Mapping[str, str]) -> float | None:
 def _seconds(value: Any) -> float | None:
     try:
         seconds = float(value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         return None
     return seconds if isfinite(seconds) and seconds >= 0 else None

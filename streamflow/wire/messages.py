@@ -9,7 +9,8 @@ from streamflow.llm.messages import AssistantMessage, ImagePart, Message, System
 from streamflow.llm.model import ProviderTool, Request
 from streamflow.wire import messages_reply, schemas
 from streamflow.wire.cache import mark_last, mark_message
-from streamflow.wire.codec import Codec, Json, arguments_object
+from streamflow.wire.codec import Codec
+from streamflow.wire.replies import Json, arguments_object
 
 _DEFAULT_MAX_TOKENS = 16384  # the format has no default of its own
 _LEAST_BUDGET = 1024
@@ -87,7 +88,6 @@ class MessagesCodec(Codec):
         return [block for blocks in parts for block in blocks]
 
     def _assistant(self, message: AssistantMessage) -> list[Json]:
-        kept: list[Json] = self.replayed(message) or []
         calls = [
             {
                 "type": "tool_use",
@@ -97,6 +97,9 @@ class MessagesCodec(Codec):
             }
             for call in message.tool_calls
         ]
+        kept: list[Json] | None = self.replayed(message)
+        if not kept:
+            return _text(message.content) + calls
         text = "".join(block.get("text") or "" for block in kept if block["type"] == "text")
         kept_calls = [{key: block.get(key) for key in _CALL_KEYS} for block in kept if block["type"] == "tool_use"]
         if text == (message.content or "") and kept_calls == calls:

@@ -9,17 +9,18 @@ from msgspec.structs import asdict, replace
 from streamflow.llm.messages import AssistantMessage, FunctionCall, Opaque, ToolCall
 from streamflow.llm.model import Listener, Reply, StopReason
 from streamflow.llm.usage import Usage
-from streamflow.wire.chat_reply import Billed
-from streamflow.wire.codec import (
+from streamflow.wire.errors import incomplete, reported, truncated
+from streamflow.wire.replies import (
+    Billed,
     Exchange,
     Identified,
     Json,
-    Stream,
     arguments_object,
     arguments_text,
-    new_call_id,
+    believed,
+    call_id,
 )
-from streamflow.wire.errors import incomplete, reported, truncated
+from streamflow.wire.stream import Stream
 from streamflow.wire.think import split_thinking
 
 FORMAT = "messages"
@@ -43,12 +44,12 @@ class _Counts(Billed, gc=False):
     cache_read_input_tokens: int | None = None
     output_tokens_details: _OutputDetails | None = None
 
-    def usage(self) -> Usage:
+    def usage(self) -> Usage | None:
         read, written, output = self.cache_read_input_tokens, self.cache_creation_input_tokens, self.output_tokens
         prompt = None if self.input_tokens is None else self.input_tokens + (read or 0) + (written or 0)
         total = None if prompt is None or output is None else prompt + output
         thinking = self.output_tokens_details.thinking_tokens if self.output_tokens_details else None
-        return Usage(prompt, output, total, read, written, thinking, self.usd())
+        return believed(Usage(prompt, output, total, read, written, thinking, self.usd()))
 
 
 class _Block(Struct, gc=False):
@@ -103,7 +104,7 @@ def _assemble(message: _Message, exchange: Exchange) -> Reply:
         raise incomplete("the reply has no content", usage)
     content = message.content or []
     text, thoughts, plain = "", [], True
-    calls: list[ToolCall] = []
+    calls: dict[str, ToolCall] = {}
     vendor_calls: list[ToolCall] = []
     for block in msgspec.convert(content, _Blocks):
         if block.type == "text":
@@ -112,11 +113,15 @@ def _assemble(message: _Message, exchange: Exchange) -> Reply:
         if block.thinking:
             thoughts.append(block.thinking)
         elif block.type.endswith("tool_use"):
-            call = ToolCall(block.id or new_call_id(), FunctionCall(block.name or "", arguments_text(block.input)))
-            (calls if block.type == "tool_use" else vendor_calls).append(call)
+            call = ToolCall(call_id(block.id, calls), FunctionCall(block.name or "", arguments_text(block.input)))
+            if block.type == "tool_use":
+                calls[call.id] = call
+            else:
+                vendor_calls.append(call)
         plain = plain and block.type == "tool_use"
     text, thinking = split_thinking(text, "\n\n".join(thoughts))
-    said = AssistantMessage(text or None, thinking or None, tuple(calls), None if plain else Opaque(FORMAT, content))
+    opaque = None if plain else Opaque(FORMAT, content)
+    said = AssistantMessage(text or None, thinking or None, tuple(calls.values()), opaque)
     return exchange.reply(said, _STOPS.get(message.stop_reason, "stop"), usage, message, tuple(vendor_calls))
 
 
@@ -159,6 +164,8 @@ class MessagesStream(Stream[_Event]):
             delta = event.delta
             if event.type != "content_block_delta" or delta is None:
                 progress |= self._take_other(event, at)
+                if self.done:
+                    break
                 continue
             if (block := blocks.get(event.index)) is None:
                 raise incomplete("the stream added to a block that it had not begun", self.usage)

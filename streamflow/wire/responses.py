@@ -3,7 +3,8 @@
 from streamflow.llm.messages import AssistantMessage, ImagePart, Message, TextPart, ToolMessage
 from streamflow.llm.model import ProviderTool, Request
 from streamflow.wire import responses_reply, schemas
-from streamflow.wire.codec import Codec, Json, replayable_arguments
+from streamflow.wire.codec import Codec, replayable_arguments
+from streamflow.wire.replies import Json
 
 _WITHOUT_REASONING = ("gpt-3", "gpt-4", "chatgpt-")  # these refuse to be asked for it
 _INCLUDE = ("reasoning.encrypted_content",)

@@ -8,17 +8,19 @@ from msgspec import Struct
 from streamflow.llm.messages import AssistantMessage, FunctionCall, Opaque, ToolCall
 from streamflow.llm.model import Listener, Reply, StopReason
 from streamflow.llm.usage import Usage
-from streamflow.wire.chat_reply import Billed, Details
-from streamflow.wire.codec import (
+from streamflow.wire.errors import incomplete, reported, truncated
+from streamflow.wire.replies import (
+    Billed,
+    Details,
     Exchange,
     Identified,
     Json,
-    Stream,
     arguments_text,
-    new_call_id,
+    believed,
+    call_id,
     reached_cap,
 )
-from streamflow.wire.errors import incomplete, reported, truncated
+from streamflow.wire.stream import Stream
 from streamflow.wire.think import split_thinking
 
 FORMAT = "responses"
@@ -35,13 +37,13 @@ class _Counts(Billed, gc=False):
     input_tokens_details: Details | None = None
     output_tokens_details: Details | None = None
 
-    def usage(self) -> Usage:
+    def usage(self) -> Usage | None:
         prompt, output = self.input_tokens, self.output_tokens
         total = None if prompt is None or output is None else prompt + output
-        cache, spent = self.input_tokens_details or Details(), self.output_tokens_details or Details()
-        return Usage(
-            prompt, output, total, cache.cached_tokens, cache.cache_write_tokens, spent.reasoning_tokens, self.usd()
-        )
+        cache = self.input_tokens_details or Details()
+        reasoning = self.output_tokens_details.reasoning_tokens if self.output_tokens_details else None
+        usage = Usage(prompt, output, total, cache.cached_tokens, cache.cache_write_tokens, reasoning, self.usd())
+        return believed(usage)
 
 
 class _Part(Struct, gc=False):
@@ -104,15 +106,17 @@ def _assemble(response: _Response, exchange: Exchange) -> Reply:
         raise reported(response.error or "the response failed", exchange.request, usage)
     if response.output is None or response.status not in ("completed", "incomplete", None):
         raise incomplete(f"the reply is not finished (its status is {response.status})", usage)
-    text, refusal, thoughts, calls, vendor_calls, plain = "", "", [], [], [], True
+    text, refusal, thoughts, plain = "", "", [], True
+    calls: dict[str, ToolCall] = {}
+    vendor_calls: list[ToolCall] = []
     for item in msgspec.convert(response.output, _Items):
         if item.type == "message":
             for part in item.content or ():
                 text += part.text or ""
                 refusal += part.refusal or ""
         elif item.type == "function_call":
-            function = FunctionCall(item.name or "", arguments_text(item.arguments))
-            calls.append(ToolCall(item.call_id or new_call_id(), function))
+            call = ToolCall(call_id(item.call_id, calls), FunctionCall(item.name or "", arguments_text(item.arguments)))
+            calls[call.id] = call
         else:
             plain = False
             if item.type == "reasoning":
@@ -120,19 +124,17 @@ def _assemble(response: _Response, exchange: Exchange) -> Reply:
             elif item.type.endswith("_call"):
                 name = item.name or item.type.removesuffix("_call")
                 function = FunctionCall(name, arguments_text(item.arguments or item.action))
-                vendor_calls.append(ToolCall(item.id or new_call_id(), function))
+                vendor_calls.append(ToolCall(call_id(item.id), function))
     text, thinking = split_thinking(text, "\n\n".join(thoughts))
     stop: StopReason = "stop"
     if refusal:
         stop = "refusal"
     elif response.incomplete_details and response.incomplete_details.reason == "content_filter":
         stop = "content_filter"
-    elif response.status == "incomplete" or reached_cap(
-        exchange.request, usage
-    ):  # llama.cpp calls a cut answer completed
-        stop = "length"
+    elif response.status == "incomplete" or reached_cap(exchange.request, usage):
+        stop = "length"  # llama.cpp calls a cut answer completed
     opaque = None if plain else Opaque(FORMAT, response.output)
-    message = AssistantMessage(text or refusal or None, thinking or None, tuple(calls), opaque)
+    message = AssistantMessage(text or refusal or None, thinking or None, tuple(calls.values()), opaque)
     return exchange.reply(message, stop, usage, response, tuple(vendor_calls))
 
 
@@ -157,6 +159,8 @@ class ResponsesStream(Stream[_Event]):
             if delta is None:
                 self._take_other(event)
                 progress |= kind not in _NO_PROGRESS
+                if self.done:
+                    break
             elif delta:
                 progress = True
                 if self.listen is not None and isinstance(delta, str):

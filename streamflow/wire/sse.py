@@ -4,23 +4,23 @@ import re
 
 from streamflow.wire.errors import MAX_REPLY_BYTES, too_large
 
-_data_lines = re.compile(rb"\ndata: ?(.*)").findall
+data_lines = re.compile(rb"\n(?:\xef\xbb\xbf)?data: ?(.*)").findall
+"""What follows `data:` on each line of what a `Framer` returns. A stream may open with a byte order mark.
+
+Event names are dropped, since every format repeats them in the JSON.
+"""
 
 
 class Framer:
-    """Finds the `data` lines of whole events. It holds at most one unfinished event, and never scans it twice.
-
-    Event names are dropped, since every format repeats them in the JSON. So are the bounds between events: JSON marks
-    its own end, which lets a decoder take all the lines of one read at once.
-    """
+    """Finds where events end. It holds at most one unfinished event, and never scans it twice."""
 
     __slots__ = ("_unfinished",)
 
     def __init__(self) -> None:
         self._unfinished = bytearray()
 
-    def feed(self, data: bytes) -> list[bytes]:
-        """What follows `data:` on each line of the events that `data` completes."""
+    def feed(self, data: bytes) -> bytes:
+        """The events that `data` completes, with a line feed before every line."""
         data = data.replace(b"\r", b"")  # JSON escapes its own, so any other belongs to a line ending
         unfinished = self._unfinished
         if unfinished or not data.endswith(b"\n\n"):
@@ -30,7 +30,7 @@ class Framer:
             if end < 0:
                 if len(unfinished) > MAX_REPLY_BYTES:
                     raise too_large()
-                return []
+                return b""
             data = bytes(unfinished[:end])
             del unfinished[: end + 2]
-        return _data_lines(b"\n" + data)
+        return b"\n" + data

@@ -23,10 +23,11 @@ def split_thinking(text: str, thinking: str | None) -> tuple[str, str | None]:
 class LiveThinking:
     """Sorts streamed text into answer and reasoning as it comes, holding back only what may be part of a tag."""
 
-    __slots__ = ("_held", "_state")
+    __slots__ = ("_blank", "_held", "_state")
 
     def __init__(self) -> None:
         self._state = "start"
+        self._blank: list[str] = []  # the white space before the first word, which is dropped if that is a tag
         self._held = ""
 
     def feed(self, text: str) -> tuple[str, str]:
@@ -38,11 +39,12 @@ class LiveThinking:
             if start.startswith(_OPEN):
                 self._state, text = "thinking", start[len(_OPEN) :]
             elif _OPEN.startswith(start):
-                self._held = text
+                self._blank.append(text.removesuffix(start))
+                self._held = start
                 return "", ""
             else:
                 self._state = "answer"
-                return text, ""
+                return "".join(self._blank) + text, ""
         if self._state == "thinking":
             thought, closed, text = text.partition(_CLOSE)
             if not closed:
@@ -56,4 +58,4 @@ class LiveThinking:
 
     def flush(self) -> tuple[str, str]:
         """What was held back, now that no tag can follow."""
-        return ("", self._held) if self._state == "thinking" else (self._held, "")
+        return ("".join(self._blank) + self._held, "") if self._state == "start" else ("", self._held)
