@@ -5,12 +5,15 @@ from __future__ import annotations
 import asyncio
 import logging
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
+from functools import partial
 from typing import Any
 
 from streamflow.errors import AbortedError
 from streamflow.flow.checks import check_function, check_number
+
+Callback = Callable[[], object]
 
 
 class CancelToken:
@@ -20,12 +23,12 @@ class CancelToken:
     operation on a list, set or dict.
     """
 
-    __slots__ = ("__weakref__", "_callbacks", "_children", "_parents", "_reasons", "cancelled")
+    __slots__ = ("__weakref__", "_children", "_listeners", "_parents", "_reasons", "cancelled")
 
     def __init__(self) -> None:
         self.cancelled = False
         self._reasons: list[object] = []
-        self._callbacks: dict[Callable[[], None], Callable[[], object]] = {}
+        self._listeners: dict[object, tuple[Callback, Sequence[Callback]]] = {}
         self._children: set[weakref.ref[CancelToken]] = set()
         self._parents: tuple[CancelToken, ...] = ()
 
@@ -75,29 +78,33 @@ class CancelToken:
         if self.cancelled:
             raise AbortedError(self.reason)
 
-    def on_cancel(self, callback: Callable[[], object]) -> Callable[[], None]:
+    def on_cancel(self, callback: Callback) -> Callback:
         """Call `callback()` once, in the thread that cancels, or now if that has happened.
 
         Returns a function that unregisters it. An exception in it is logged.
         """
         check_function("on_cancel", callback)
+        return self._listen(callback)
+
+    def _listen(self, callback: Callback) -> Callback:
         # Parents hold children weakly, so one with a listener has to be pinned to them.
-        pins = [parent.on_cancel(lambda: self) for parent in self._parents]
-
-        def unregister() -> None:
-            self._callbacks.pop(unregister, None)
-            for unpin in pins:
-                unpin()
-
-        self._callbacks[unregister] = callback
+        pins = [parent._listen(lambda: self) for parent in self._parents] if self._parents else ()
+        key = object()
+        self._listeners[key] = callback, pins
         if self.cancelled:
             self._notify()
-        return unregister
+        return partial(self._forget, key)
+
+    def _forget(self, key: object) -> Callback | None:
+        """Remove a listener and return it, to only one of any threads that race for it."""
+        callback, pins = self._listeners.pop(key, (None, ()))
+        for unpin in pins:
+            unpin()
+        return callback
 
     def _notify(self) -> None:
-        for unregister in self._callbacks.copy():
-            if (callback := self._callbacks.pop(unregister, None)) is not None:
-                unregister()
+        for key in self._listeners.copy():
+            if (callback := self._forget(key)) is not None:
                 try:
                     callback()
                 except Exception:
@@ -120,14 +127,13 @@ class CancelToken:
         """
         return _Scope(self)
 
-    def _on_loop(self, callback: Callable[[], object]) -> Callable[[], None]:
-        loop = asyncio.get_running_loop()
+    def _on_loop(self, callback: Callback) -> Callback:
+        return self._listen(partial(_call_on, asyncio.get_running_loop(), callback))
 
-        def schedule() -> None:
-            with suppress(RuntimeError):  # the loop has closed, so nobody is left to wake
-                loop.call_soon_threadsafe(callback)
 
-        return self.on_cancel(schedule)
+def _call_on(loop: asyncio.AbstractEventLoop, callback: Callback) -> None:
+    with suppress(RuntimeError):  # the loop has closed, so nobody is left to wake
+        loop.call_soon_threadsafe(callback)
 
 
 class _Scope:
