@@ -16,7 +16,6 @@ from streamflow.jobs.rows import Row
 
 _KEPT = "digest, input, status, answer, result, problem"
 _GENERATION = 2**40  # more than any position: the places shelved last sort first
-_UNDECIDED = (Status.ANSWERED, Status.FAILED)
 
 # Inserting a row into `wanted` moves the first shelved place with its key, if there is one, to its position. The index
 # is temporary, since its pages change at random and the journal would write out each one.
@@ -37,11 +36,10 @@ Place = tuple[int, int, int | None, bytes, bytes, int, int | None]
 
 
 class Saved(Struct, frozen=True, gc=False):
-    """What the journal holds for a row. `body` is its answer, if that may have to be judged again."""
+    """What the journal holds for a row: how it ended, and the id of its answer if it has one."""
 
     status: int
     answer: int | None
-    body: bytes | None
 
 
 class Matcher:
@@ -119,9 +117,7 @@ class Matcher:
                 status = Status.ANSWERED
                 update = "UPDATE places SET status = ?, result = NULL, problem = NULL WHERE position = ?"
                 self._db.execute(update, (status, position))
-        if answer is None or status not in _UNDECIDED:
-            return Saved(status, answer, None)
-        return Saved(status, answer, self._db.execute("SELECT body FROM answers WHERE id = ?", (answer,)).fetchone()[0])
+        return Saved(status, answer)
 
     def _key(self, digest: bytes, given: bytes) -> bytes:
         if not self._by_metadata:

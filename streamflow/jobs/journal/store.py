@@ -1,5 +1,6 @@
 """Writing a journal. Everything here blocks, and each method is one transaction."""
 
+from collections.abc import Iterable
 from hashlib import blake2b
 from typing import Any
 
@@ -39,6 +40,15 @@ class Store(JournalReader):
     def has_failures(self) -> bool:
         query = "SELECT 1 FROM places WHERE status = ?1 UNION ALL SELECT 1 FROM shelf WHERE status = ?1 LIMIT 1"
         return self.db.execute(query, (Status.FAILED,)).fetchone() is not None
+
+    def bodies(self, answers: Iterable[int], size: int) -> dict[int, bytes]:
+        """The first of these answers, by id, until they make up `size` bytes."""
+        bodies = {}
+        for answer in answers:
+            (bodies[answer],) = self.db.execute("SELECT body FROM answers WHERE id = ?", (answer,)).fetchone()
+            if (size := size - len(bodies[answer])) <= 0:
+                break
+        return bodies
 
     def begin(self, notes: dict[str, bytes], *, afresh: bool, revalidate: bool) -> None:
         with self.db:

@@ -14,7 +14,6 @@ from streamflow.errors import ConflictError
 from streamflow.jobs.budget import Spend
 from streamflow.jobs.errors import JobStoppedError, RecordError
 from streamflow.jobs.journal.format import JobNote, Problem, Status, encode_answer
-from streamflow.jobs.journal.matching import Saved
 from streamflow.jobs.journal.store import Group, Store
 from streamflow.jobs.rows import Outcome, Reason
 
@@ -25,6 +24,9 @@ _LAG_SECONDS = 0.06  # with the gathering, the 100 ms within which an outcome is
 UNENCODABLE = (TypeError, ValueError, RecursionError, msgspec.EncodeError)
 
 _encode = msgspec.json.Encoder().encode
+
+Answer = tuple[int, bytes]
+"""An answer's id in the journal, and its body."""
 
 
 class Worker(Struct, frozen=True):
@@ -53,7 +55,7 @@ class Journal:
 
     def __init__(self, store: Store, work: Worker, note: JobNote, spend: Spend, last_answer: int) -> None:
         self.store, self.work, self.note, self.spend = store, work, note, spend
-        self.pending: dict[int, Saved | None] = {}  # in input order
+        self.pending: dict[int, Answer | None] = {}  # in input order, each with the answer that awaits a verdict
         self.horizon = 0  # the index after the last row that was scheduled or found finished
         self.frontier = 0
         self.holds_output = False  # while set, the frontier stays where it is
@@ -65,9 +67,9 @@ class Journal:
         self._commits = 0
         self._busy_since: float | None = None
 
-    def expect(self, index: int, saved: Saved | None) -> None:
+    def expect(self, index: int, answer: Answer | None) -> None:
         """Make a row pending. Rows that were found finished join the output at the commit that this brings on."""
-        self.pending[index] = saved if saved and saved.body else None
+        self.pending[index] = answer
         self.horizon = index + 1
         self._dirty.set()
 
@@ -82,17 +84,16 @@ class Journal:
         if body is None:
             return outcome
         answer = self._append(body)
-        self.pending[outcome.row.index] = Saved(Status.ANSWERED, answer, body)
+        self.pending[outcome.row.index] = (answer, body)
         self._place(outcome, Status.ANSWERED, answer, None, None)
         return outcome
 
     def settle(self, outcome: Outcome) -> Outcome:
         """Save how a row ended. Returns the outcome, failed if its record cannot be saved."""
         try:
-            saved = self.pending[outcome.row.index]
+            answer, body = self.pending[outcome.row.index] or (None, None)
         except KeyError:
             raise JobStoppedError(f"row {outcome.row.index} reached the output twice, or was never scheduled") from None
-        answer, body = (saved.answer, saved.body) if saved else (None, None)
         try:
             final = outcome.encoded if outcome.record is None else encode_answer(outcome.record)
         except UNENCODABLE as error:

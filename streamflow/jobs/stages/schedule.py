@@ -1,31 +1,26 @@
-"""Numbers the prompts, and lets through those that the journal has not finished."""
+"""Lets through the rows that the journal has not finished."""
 
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
 from functools import partial
-from hashlib import blake2b, sha256
-from itertools import count, islice
-from typing import Any
+from itertools import islice
 
-import msgspec
 from msgspec.structs import replace
 
 from streamflow.errors import ConflictError
 from streamflow.flow import Flow
 from streamflow.jobs.job import Job
-from streamflow.jobs.journal.format import PASSED, Shard, Status, decode_record
+from streamflow.jobs.journal.format import PASSED, Status, decode_record
 from streamflow.jobs.journal.matching import Saved
+from streamflow.jobs.journal.writer import Answer
+from streamflow.jobs.numbering import Encoded, Numbering, encoded
 from streamflow.jobs.options import JobOptions
 from streamflow.jobs.prompt import InputError, Prompt
 from streamflow.jobs.rows import Row
 
 # Prompts are looked up in the journal together, and a slow source's wait no longer than this for company.
-_BATCH, _BATCH_SECONDS = 1024, 0.005
-_BYTES_A_PROMPT = 2**11  # a longer one counts as several, so that a batch stays near 2 MB
-
-_encode = msgspec.json.Encoder().encode
-
-Encoded = tuple[Prompt, bytes, bytes]
-"""A prompt, with the JSON of what it asks and of its metadata."""
+_BATCH, _BATCH_BYTES, _BATCH_SECONDS = 1024, 2**21, 0.005
+_BYTES_A_PROMPT = _BATCH_BYTES // _BATCH  # a longer one counts as several
+_UNDECIDED = (Status.ANSWERED, Status.FAILED)
 
 
 def schedule(job: Job | None = None) -> Callable[[AsyncIterable[Prompt]], Flow[Row]]:
@@ -35,45 +30,13 @@ def schedule(job: Job | None = None) -> Callable[[AsyncIterable[Prompt]], Flow[R
     """
     stage = _every_row if job is None else partial(_unfinished_rows, job)
     return lambda prompts: (
-        Flow(prompts).map(_encoded).batch(_BATCH, timeout=_BATCH_SECONDS, weigh=_weight, name="read").pipe(stage)
+        Flow(prompts).map(encoded).batch(_BATCH, timeout=_BATCH_SECONDS, weigh=_weight, name="read").pipe(stage)
     )
 
 
-def _encoded(prompt: Prompt) -> Encoded:
-    asked = str(prompt.error) if prompt.error else (prompt.turns, prompt.messages, prompt.system)
-    return prompt, _encode(asked), _encode(prompt.metadata)
-
-
-def _weight(encoded: Encoded) -> int:
-    return 1 + (len(encoded[1]) + len(encoded[2])) // _BYTES_A_PROMPT
-
-
-class Numbering:
-    """Gives each prompt its rows. `length` is how many there have been, in all shards."""
-
-    def __init__(self, options: JobOptions) -> None:
-        self.length = 0
-        self._samples = [None] if options.samples == 1 else range(options.samples)
-        self._first, self._step = options.stride
-        self._serials = count()
-        self._whole = sha256(b"%d" % options.samples) if options.shard else None
-
-    def rows(self, prompts: list[Encoded]) -> Iterator[Row]:
-        for prompt, asked, given in prompts:
-            if self._whole is not None:  # without the text of an error, whose path may differ among machines
-                self._whole.update(given if prompt.error else asked + given)
-            for sample in self._samples:
-                index, self.length = self.length, self.length + 1
-                if index % self._step == self._first:
-                    key = blake2b(b"%b%d" % (asked, sample) if sample else asked, digest_size=16).digest()
-                    yield Row(key, index, prompt, sample, None, next(self._serials), given)
-
-    def shard(self, settings: dict[str, Any]) -> Shard | None:
-        """What identifies this shard, if it is one, once the whole input has been numbered."""
-        if self._whole is None:
-            return None
-        shared = sha256(msgspec.json.encode(settings | {"shard": None}, order="sorted"))
-        return Shard(self._first, self._step, self.length, self._whole.hexdigest()[:16], shared.hexdigest()[:16])
+def _weight(each: Encoded) -> int:
+    _, asked, given = each
+    return 1 + (len(asked) + len(given)) // _BYTES_A_PROMPT
 
 
 async def _every_row(batches: AsyncIterable[list[Encoded]]) -> AsyncIterator[Row]:
@@ -92,6 +55,7 @@ async def _unfinished_rows(job: Job, batches: AsyncIterable[list[Encoded]]) -> A
         remaining = numbering.rows(prompts)
         while rows := list(islice(remaining, _BATCH)):
             found = [None] * len(rows) if job.matcher.exhausted else await journal.work(job.matcher.match, rows)
+            answers = _Answers(job, found)
             for row, saved in zip(rows, found, strict=True):
                 if options.target is not None and await _target_reached(job, options.target):
                     return
@@ -101,9 +65,10 @@ async def _unfinished_rows(job: Job, batches: AsyncIterable[list[Encoded]]) -> A
                     continue
                 if journal.lagging:
                     await journal.commit()
-                journal.expect(row.index, saved)
+                answer = saved and await answers.take(saved)
+                journal.expect(row.index, answer)
                 tally.scheduled += 1
-                yield row if saved is None else _again(row, saved)
+                yield row if saved is None else _again(row, saved, answer)
     if not numbering.length:
         raise InputError("the input has no prompts")
     if numbering.length < known_length and not (options.allow_changes or options.overwrite):
@@ -129,8 +94,25 @@ def _count_if_finished(job: Job, saved: Saved) -> bool:
     return True
 
 
-def _again(row: Row, saved: Saved) -> Row:
-    state = None if saved.body is None else decode_record(saved.body)
+class _Answers:
+    """Reads the answers that have to be judged again, a few MB at a time."""
+
+    def __init__(self, job: Job, found: Sequence[Saved | None]) -> None:
+        self._journal = job.journal
+        self._unread = (each.answer for each in found if each and each.answer and each.status in _UNDECIDED)
+        self._bodies: dict[int, bytes] = {}
+
+    async def take(self, saved: Saved) -> Answer | None:
+        """It must be called in the order of the rows."""
+        if saved.answer is None:
+            return None
+        while saved.answer not in self._bodies:
+            self._bodies = await self._journal.work(self._journal.store.bodies, self._unread, _BATCH_BYTES)
+        return saved.answer, self._bodies[saved.answer]
+
+
+def _again(row: Row, saved: Saved, answer: Answer | None) -> Row:
+    state = None if answer is None else decode_record(answer[1])
     if state is not None:
         state.metadata.update(row.place)
     return replace(row, state=state, serial=None if saved.status == Status.FAILED else row.serial)
