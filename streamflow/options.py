@@ -26,12 +26,13 @@ def about(text: str, *, flag: str | None = None, path: bool = False, secret: boo
 
 
 def refuse_unknown(names: Iterable[str], known: Iterable[str]) -> None:
-    """Raise for the first of `names` that is not `known`, suggesting the nearest that is."""
+    """Raise for the first of `names` that is not `known`, suggesting the nearest that is, or else all of them."""
     known = list(known)
     for name in names:
         if name not in known:
-            hint = "".join(f"; did you mean {near!r}?" for near in get_close_matches(name, known, n=1))
-            raise ConfigError(f"unknown option {name!r}{hint}")
+            near = get_close_matches(name, known, n=1)
+            hint = f"did you mean {near[0]!r}?" if near else f"the options here are {', '.join(known)}"
+            raise ConfigError(f"unknown option {name!r}; {hint}")
 
 
 class Options(Struct, frozen=True, kw_only=True):

@@ -2,6 +2,8 @@
 
 import inspect
 import sys
+import traceback
+from io import TextIOWrapper
 from typing import NoReturn
 
 from cyclopts import App, CycloptsError, UnusedCliTokensError
@@ -46,7 +48,13 @@ def make_app(arguments: list[str]) -> App:
 
 
 def main() -> NoReturn:
-    sys.exit(run(sys.argv[1:]))
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        sys.exit(run(sys.argv[1:]))
+    except Exception:
+        say(mask(traceback.format_exc().rstrip()))  # Python's own traceback would show any secret
+        sys.exit(STOPPED)
 
 
 def run(arguments: list[str]) -> int:

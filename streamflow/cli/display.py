@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 _REDRAW_SECONDS = 0.25
 _PLAIN_SECONDS = 10.0
+_BAR_WIDTH = 40
 _MOST_BATCHES = 12
 _RATE_SAMPLES = 120  # half a minute on a terminal
 
@@ -53,29 +54,31 @@ class Display:
         from rich.text import Text
 
         if self._live is None:
-            self._live = Live(console=Console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False)
+            # What a tool prints goes above the display, unless stdout leads somewhere else.
+            console = Console(stderr=True)
+            self._live = Live(console=console, auto_refresh=False, transient=True, redirect_stdout=sys.stdout.isatty())
             self._live.start()
+            console.show_cursor()  # or a kill would leave it hidden
         texts = [Text(printable(line), style) for line, style in zip(lines, ("bold", "", "dim"), strict=True)]
         texts += (Text(printable(line), "dim") for line in _batches(progress))
-        bar = ProgressBar(progress.total, progress.finished, width=60, complete_style="cyan")
+        bar = ProgressBar(progress.total, progress.finished, width=_BAR_WIDTH, complete_style="cyan")
         self._live.update(Group(texts[0], bar, Text(), *texts[1:]), refresh=True)
 
 
 def summary(progress: Progress) -> list[str]:
     """What a job did, once it has ended."""
-    done = [f"{progress.completed:,} row{'s' * (progress.completed != 1)} in {duration(progress.seconds)}"]
+    done = [f"{progress.completed:,} row{'s' * (progress.completed != 1)} in {_duration(progress.seconds)}"]
     if progress.completed:
         done.append(_rate(progress.completed / progress.seconds))
     if earlier := progress.finished - progress.completed:
         done.append(f"{earlier:,} finished earlier")
-    if progress.pace:
-        done.append(f"paced by {progress.pace}")
-    return [", ".join(done), ", ".join(_counts(progress) + _troubles(progress))]
+    pace = _troubles(progress) + ([f"paced by {progress.pace}"] if progress.pace else [])
+    return [", ".join(parts) for parts in (done, _counts(progress), pace) if parts]
 
 
-def duration(seconds: float) -> str:
+def _duration(seconds: float) -> str:
     if seconds < 60:
-        return f"{seconds:.1f} s"
+        return f"{seconds:.1f} s" if seconds < 10 else f"{int(seconds)} s"
     hours, minutes = divmod(int(seconds) // 60, 60)
     return f"{hours} h {minutes:02} min" if hours else f"{minutes} min {int(seconds) % 60:02} s"
 
@@ -88,7 +91,7 @@ def _lines(progress: Progress, rate: float) -> list[str]:
     total = "" if progress.total is None else f" of {progress.total:,}"
     heading = [f"{progress.finished:,}{total} rows", _rate(rate)]
     if progress.total is not None and rate:
-        heading.append(f"{duration((progress.total - progress.finished) / rate)} left")
+        heading.append(f"{_duration((progress.total - progress.finished) / rate)} left")
     if progress.batches:  # rows end in bursts, so their rate foretells nothing
         del heading[1:]
     running = sum(batch.requests for batch in progress.batches)

@@ -24,7 +24,7 @@ def say(text: str) -> None:
 def show(text: str) -> None:
     """Write a result to stdout. Its reader may have gone, as `head` does."""
     try:
-        print(printable(text).encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding), flush=True)
+        print(printable(text), flush=True)
     except BrokenPipeError:
         # Python flushes stdout once more as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -36,16 +36,22 @@ def one_line(text: str) -> str:
 
 def table(columns: Sequence[str | float], rows: Sequence[Sequence[str | float | None]]) -> Iterator[str]:
     """A blank line and then aligned lines, with numbers to the right; nothing if there are no rows."""
+    from rich.cells import cell_len
+
     from streamflow.datasets.page import number
 
     if not rows:
         return
     texts = [[one_line(cell) if isinstance(cell, str) else number(cell) for cell in row] for row in (columns, *rows)]
-    widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
-    aligns = [str.ljust if isinstance(cell, str) else str.rjust for cell in rows[0]]
+    widths = [max(map(cell_len, column)) for column in zip(*texts, strict=True)]
+
+    def aligned(text: str, place: int) -> str:
+        padding = " " * (widths[place] - cell_len(text))
+        return text + padding if isinstance(rows[0][place], str) else padding + text
+
     yield ""
     for row in texts:
-        yield "  ".join(align(text, width) for text, width, align in zip(row, widths, aligns, strict=True)).rstrip()
+        yield "  ".join(aligned(text, place) for place, text in enumerate(row)).rstrip()
 
 
 class _Stderr(logging.Handler):
