@@ -8,7 +8,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from streamflow.jobs.inputs import source
+from streamflow.jobs.inputs import source, tables
 from streamflow.jobs.prompt import InputError
 from tests.datasets.samples import job
 from tests.inputs.reading import asked, read, read_file
@@ -133,6 +133,35 @@ async def test_a_bad_row_of_a_table_costs_no_other(tmp_path):
     assert prompts[3].metadata == {"id": "4", "prompt": "e"}
 
 
+@pytest.mark.parametrize(
+    ("name", "delimiter", "encoding"), [("a.csv", ";", "utf-8-sig"), ("a.csv", ",", "utf-8"), ("a.txt", "\t", "utf-16")]
+)
+async def test_a_sheet_with_a_title_a_wrapped_heading_and_blank_edges(tmp_path, name, delimiter, encoding):
+    saved = 'Spring;;;;\r\n;;;;\r\nPrompt;"Expected\nanswer";ID;;\r\n"a\nb";x;007;;\r\n;;;;\r\nc;;8;;note\r\n;;;;\r\n'
+    prompts = await read_file(tmp_path, name, saved.replace(";", delimiter).encode(encoding))
+    assert [(prompt.line, *prompt.turns, prompt.metadata) for prompt in prompts] == [
+        (5, "a\nb", {"Expected\nanswer": "x", "ID": "007"}),
+        (8, "c", {"Expected\nanswer": "", "ID": "8", "column_5": "note"}),
+    ]
+
+
+async def test_a_wide_table_keeps_every_column(tmp_path):
+    names = [f"column number {n}" for n in range(10_000)]
+    (prompt,) = await read_file(tmp_path, "a.csv", ",".join([*names, "Prompt"]) + "\n" + "x," * len(names) + "a")
+    assert (prompt.turns, list(prompt.metadata)) == (("a",), names)
+
+
+async def test_lines_that_each_leave_a_quote_open_fail_one_by_one(tmp_path):
+    prompts = await read_file(tmp_path, "a.csv", "id,prompt\n" + '1,a","b\n' * 3 + "2,c\n")
+    assert asked(prompts) == [None, None, None, "c"]
+
+
+async def test_a_cell_past_the_limit_does_not_become_a_row_for_each_line(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "LINE_LIMIT", 100)
+    with pytest.raises(InputError, match=r"a\.csv:3: the row is larger than the limit"):
+        await read_file(tmp_path, "a.csv", 'prompt\na\n"' + "line\n" * 30 + '"\n')
+
+
 async def test_a_code_page_is_named_and_never_guessed(tmp_path):
     content = "prompt\nZażółć\nplain\n".encode("cp1250")
     prompts = await read_file(tmp_path, "a.csv", content)
@@ -147,6 +176,11 @@ async def test_a_code_page_is_named_and_never_guessed(tmp_path):
         ("a.txt", 'One, two\n\n"Three" {4}\nfive\u2028six', {}, ["One, two", '"Three" {4}', "five\u2028six"]),
         ("unnamed", "What is 2+2, and why?\nHi", {}, ["What is 2+2, and why?", "Hi"]),
         ("a.txt", "Answer\nBe fast, prompt, and kind", {}, ["Answer", "Be fast, prompt, and kind"]),
+        ("a.txt", "cat\nprompt\nlate", {}, ["cat", "prompt", "late"]),
+        ("a.csv", "Table 1\nprompt\na", {}, ["a"]),
+        ("a.csv", '"Our prompts\n\nid,prompt\n1,a', {}, ["a"]),
+        ("a.csv", "\n" * 50 + "id,prompt\n1,a", {}, ["a"]),
+        ("a.csv", 'id,"The\nquestion"\n1,a', {"prompt_field": "the question"}, ["a"]),
         ("unnamed", "a,b", {"format": "text"}, ["a,b"]),
         ("a.csv", 'prompt\nOne, two; three\n"Four, five"\n', {}, ["One, two; three", "Four, five"]),
         ("a.tsv", 'prompt\tid\n"Hi" he said\t1\n', {}, ['"Hi" he said']),
@@ -179,7 +213,11 @@ async def test_other_forms(tmp_path, name, content, options, expected):
         ("unnamed", "id,question\n1,a\n", "--format text"),
         ("a.json", '[{"prompt": "a"}, {"pro', "cut short"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-9], "incomplete gzip"),
-        ("a.xlsx", b"PK\x03\x04rest", "save the sheet as CSV"),
+        ("a.numbers", b"PK\x03\x04rest", "save its table as CSV"),
+        ("a.csv", "cat\ndog\nprompt\nlate\n", "--header-line 3"),
+        ("a.csv", "prompt,column_3,\na,b,c\n", "two columns are named 'column_3'"),
+        ("a.csv", "#,question\n1,a\n", r"a.csv:1: .*\('#', 'question'\)"),
+        ("a.csv", "prompt" + "," * 2**20, "header is larger than the limit of 1 MiB"),
         ("a.bin", b"abcd\0\1\2", "is not text"),
     ],
     ids=lambda value: str(value)[:20],
@@ -237,3 +275,15 @@ async def test_an_errors_file_does_not_have_its_questions_asked_twice(tmp_path):
     with pytest.raises(InputError, match="errors file"):
         await read(tmp_path / "d.jsonl.errors")
     assert asked(await read(tmp_path / "d.jsonl.errors", template="{{ prompt }}")) == ["dull", "fail 1"]
+
+
+@pytest.mark.full
+async def test_parquet_with_a_damaged_page_loses_no_row_unnoticed(tmp_path):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    pq.write_table(pa.table({"prompt": ["a", "b"]}), file := io.BytesIO(), row_group_size=1, use_dictionary=False)
+    data = bytearray(file.getvalue())
+    data[5] = 2  # the type of the first page
+    with pytest.raises(InputError, match=r"gives \d of its 2 rows"):
+        await read_file(tmp_path, "a.parquet", bytes(data))

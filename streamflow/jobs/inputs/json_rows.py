@@ -9,11 +9,13 @@ import msgspec
 
 from streamflow.jobs.inputs.options import LINE_LIMIT, TOO_DEEP, TOO_LONG
 from streamflow.jobs.inputs.rows import PromptMaker, UnusableError
-from streamflow.jobs.inputs.source import BLOCK, FRAME, NOT_TEXT, OVERLONG, UNDECODABLE
+from streamflow.jobs.inputs.source import BLOCK, FRAME, flaw_in
 from streamflow.jobs.prompt import InputError, Prompt
 
 _BAD_JSON = (msgspec.DecodeError, UnicodeError, RecursionError)
 _decode = msgspec.json.Decoder().decode
+_scan = json.JSONDecoder().raw_decode
+# What may stand between two rows of a document.
 _GAP = re.compile(rf"(?:[\s,\ufeff]++|{FRAME.pattern})*+")
 _TOKEN = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?|[][{},]')
 
@@ -42,8 +44,8 @@ def _parse(text: str, line: int, maker: PromptMaker) -> Prompt:
 
 def _diagnose(text: str, line: int, maker: PromptMaker) -> Prompt:
     """Parse with the standard library, which says better what is wrong, and knows the NaN of a missing value."""
-    if text == OVERLONG or UNDECODABLE in text:
-        return maker.failed(line, TOO_LONG if text == OVERLONG else NOT_TEXT)
+    if flaw := flaw_in(text):
+        return maker.failed(line, flaw)
     try:
         return maker.from_python(json.loads(text, parse_float=_finite, parse_constant=_finite), line)
     except json.JSONDecodeError as error:
@@ -101,16 +103,15 @@ def _read_on(chunks: Iterator[str], held: int) -> str:
     return "".join(pieces)
 
 
-_scan = json.JSONDecoder().raw_decode
-
-
 def _end_of_value(text: str, start: int) -> int | None:
     """Where the value at `start` ends, or None if that is not in `text` yet."""
     if text[start] in '{"':
         try:
             return _scan(text, start)[1]
-        except (ValueError, RecursionError):
-            pass
+        except (ValueError, RecursionError) as error:
+            if str(error).startswith("Unterminated string"):
+                return None
+    # It is malformed or incomplete, so count its brackets.
     depth = 0
     for token in _TOKEN.finditer(text, start):
         mark = text[token.start()]

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from streamflow.errors import ConfigError
 from streamflow.options import Count, Options, about
 
-Format = Literal["jsonl", "json", "csv", "tsv", "parquet", "text"]
+Format = Literal["jsonl", "json", "csv", "tsv", "parquet", "spreadsheet", "text"]
 
 LINE_LIMIT = 64 * 2**20
 TOO_DEEP = "the row is nested too deeply"
@@ -25,6 +25,7 @@ class InputOptions(Options, frozen=True, kw_only=True):
     encoding: Annotated[str | None, about("The input's encoding, such as cp1252, if it is not Unicode.")] = None
     delimiter: Annotated[str | None, about("What separates a table's cells, if not , ; | or a tab.")] = None
     header_line: Annotated[Count | None, about("The line of a table that names its columns.")] = None
+    sheet: Annotated[str | None, about("The sheet to read, if a spreadsheet has several.")] = None
     limit: Annotated[Count | None, about("Read only the first N prompts.")] = None
 
     def __post_init__(self) -> None:

@@ -4,12 +4,13 @@ import asyncio
 import io
 import os
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping, Sized
-from contextlib import AsyncExitStack, aclosing
+from contextlib import aclosing
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from streamflow.errors import ConfigError
+from streamflow.flow import Flow
 from streamflow.jobs.inputs.handover import Handover
 from streamflow.jobs.inputs.options import InputOptions
 from streamflow.jobs.inputs.rows import UNUSABLE, PromptMaker
@@ -18,7 +19,6 @@ from streamflow.jobs.prompt import InputError, Prompt
 PromptSource = str | os.PathLike[str] | Iterable[Any] | AsyncIterable[Any]
 
 _UNUSABLE_ROWS = 100
-_ROWS_PER_TURN = 256
 
 
 class PromptReader:
@@ -101,8 +101,8 @@ class PromptReader:
 
     async def _from_values(self, values: Iterable[Any] | AsyncIterable[Any]) -> AsyncGenerator[Prompt, None]:
         opening, count, make = _Opening(), 0, self._maker.from_python
-        async with AsyncExitStack() as stack:
-            async for value in _iterate(values, stack):
+        async with Flow(values).open() as opened:
+            async for value in opened:
                 count += 1
                 if type(value) is dict and value.get(self._maker.image_field) is not None:
                     prompt = await asyncio.to_thread(make, value, count)
@@ -113,8 +113,6 @@ class PromptReader:
                 yield prompt
                 if count == self._limit:
                     break
-                if count % _ROWS_PER_TURN == 0:
-                    await asyncio.sleep(0)
         opening.end()
         self.total = count
 
@@ -151,20 +149,3 @@ def _checked(source: Any) -> Any:
     if isinstance(source, Mapping | bytes | io.IOBase) or not isinstance(source, Iterable | AsyncIterable):
         raise ConfigError(f"prompts must be a path or an iterable of prompts, not {type(source).__name__}")
     return source
-
-
-def _iterate(values: Iterable[Any] | AsyncIterable[Any], stack: AsyncExitStack) -> AsyncIterable[Any]:
-    iterator = aiter(values) if isinstance(values, AsyncIterable) else _as_async(values)
-    if hasattr(iterator, "aclose"):
-        stack.push_async_callback(iterator.aclose)
-    return iterator
-
-
-async def _as_async(values: Iterable[Any]) -> AsyncIterator[Any]:
-    iterator = iter(values)
-    try:
-        for value in iterator:
-            yield value
-    finally:
-        if hasattr(iterator, "close"):
-            iterator.close()

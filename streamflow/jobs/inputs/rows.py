@@ -25,6 +25,7 @@ from streamflow.llm.templates import TemplateError, compile_template, template_f
 # The code of a row's error when the fault may well be that of the whole input.
 UNUSABLE = "unusable_row"
 
+# By these a line of a job's errors file is known.
 _ERROR_KEYS = {"index", "line", "status", "code", "prompt"}
 
 
@@ -54,14 +55,15 @@ class PromptMaker:
             name if name and name not in self.wanted else None for name in (options.system_field, options.image_field)
         )
         self._special = frozenset(filter(None, ("messages", "metadata", self._system, self.image_field)))
-        self._spellings = {fold(name): name for name in (*self._special, *sorted(self.wanted))}
+        self._spellings = {_fold(name): name for name in (*self._special, *sorted(self.wanted))}
 
     def respell(self, names: Iterable[str]) -> list[str]:
         """Column names, with those that matter here spelled as expected: `Prompt ` becomes `prompt`."""
         respelled = list(names)
+        absent = {folded: name for folded, name in self._spellings.items() if name not in respelled}
         for place, name in enumerate(respelled):
-            if name not in self.wanted and (known := self._spellings.get(fold(name), name)) not in respelled:
-                respelled[place] = known
+            if name not in self.wanted:
+                respelled[place] = absent.pop(_fold(name), name)
         return respelled
 
     def failed(self, line: int, reason: object, metadata: dict[str, Any] | None = None) -> Prompt:
@@ -76,6 +78,7 @@ class PromptMaker:
             row = {self._field: row}
         elif type(row) is not dict:
             return self.failed(line, UnusableError(f"a row must be an object or text, not {kind_of(row)}"))
+        # Most rows are a plain question with other columns, or with metadata, and need nothing more.
         text = row.get(self._field)
         if type(text) is str and self._render is None and text and not text.isspace():
             if self._special.isdisjoint(row):
@@ -183,13 +186,13 @@ class PromptMaker:
         except TemplateError as error:
             if self.wanted <= values.keys():
                 raise ValueError(error) from None
-            raise UnusableError(f"{error}; the row has {_listed(name for name in values if name != 'row')}") from None
+            raise UnusableError(f"{error}; the row has {listed(name for name in values if name != 'row')}") from None
 
     def no_column(self, columns: Iterable[str]) -> str:
         """Say that prompts cannot be made of `columns`, and what to do."""
         if self._render is not None:
-            return f"the template needs {_listed(sorted(self.wanted))}, but the columns are {_listed(columns)}"
-        return f"there is no {self._field!r} among the columns ({_listed(columns)}); use --prompt-field or --template"
+            return f"the template needs {listed(sorted(self.wanted))}, but the columns are {listed(columns)}"
+        return f"there is no {self._field!r} among the columns ({listed(columns)}); use --prompt-field or --template"
 
 
 def to_prompt(value: object, source: str = "<prompt>", line: int = 1) -> Prompt:
@@ -200,9 +203,9 @@ def to_prompt(value: object, source: str = "<prompt>", line: int = 1) -> Prompt:
     return prompt
 
 
-def fold(name: str) -> str:
+def _fold(name: str) -> str:
     """A column's name, without what people vary."""
-    return name.strip().casefold().replace(" ", "_")
+    return "_".join(name.casefold().split())
 
 
 def _take_question(messages: list[Message]) -> tuple[Content, ...]:
@@ -248,7 +251,8 @@ def _template_text(options: InputOptions) -> str | None:
         raise ConfigError(f"the template file {options.template_file} cannot be read as UTF-8: {error}") from None
 
 
-def _listed(names: Iterable[str]) -> str:
+def listed(names: Iterable[str]) -> str:
+    """Names for a message, quoted and cut to a readable length."""
     shown = [repr(name[:60]) for name in names]
     return ", ".join(shown[:40] + ["..."] * (len(shown) > 40)) or "none"
 

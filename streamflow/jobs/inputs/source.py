@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, cast
 
-from streamflow.jobs.inputs.options import LINE_LIMIT
+from streamflow.jobs.inputs.options import LINE_LIMIT, TOO_LONG
 from streamflow.jobs.prompt import InputError
 
 BLOCK = 64 * 1024
@@ -42,25 +42,20 @@ class Source:
         self._path = path
         self._opened = os.fstat(file.fileno())
         self._ahead = b""
+        self.gzipped = False
         self.size = self._opened.st_size if stat.S_ISREG(self._opened.st_mode) else None
         self.position = 0
         self.rows: int | None = None
         """How many rows there are, if the format tells."""
 
-    def peek(self) -> bytes:
-        """The first bytes: enough for any magic number, unless a line or the input ends sooner."""
-        while len(self._ahead) < 4 and b"\n" not in self._ahead and (more := self._read(BLOCK)):
-            self._ahead += more
-        return self._ahead
-
     def read(self, size: int) -> bytes:
         """Up to `size` bytes, as soon as there are any."""
-        self._ahead = self._ahead or self._read(BLOCK)
+        self._ahead = self._ahead or self._read()
         data, self._ahead = self._ahead[:size], self._ahead[size:]
         self.position += len(data)
         return data
 
-    def _read(self, size: int) -> bytes:
+    def _read(self) -> bytes:
         if self.size is None:
             self.pause()
             if hasattr(select, "poll"):
@@ -68,7 +63,7 @@ class Source:
                 poll.register(self.file, select.POLLIN)
                 while not poll.poll(_POLL_MS):
                     self.pause()
-        data = os.read(self.file.fileno(), size)
+        data = os.read(self.file.fileno(), BLOCK)
         self.check_unchanged()
         return data
 
@@ -85,9 +80,9 @@ class Source:
 
     def blocks(self) -> Iterator[bytes]:
         """The content, unpacked if it is gzip."""
-        read: Callable[[int], bytes] = self.read
-        if self.peek().startswith(b"\x1f\x8b"):
-            read = gzip.GzipFile(fileobj=cast(IO[bytes], self), mode="rb").read1
+        self._ahead = self._read()
+        self.gzipped = self._ahead.startswith(b"\x1f\x8b")
+        read = gzip.GzipFile(fileobj=cast(IO[bytes], self), mode="rb").read1 if self.gzipped else self.read
         try:
             while block := read(BLOCK):
                 yield block
@@ -115,6 +110,11 @@ def decode(head: bytes, blocks: Iterable[bytes], encoding: str | None) -> Iterat
     for block in blocks:
         yield newlines.decode(block)
     yield newlines.decode(b"", final=True)
+
+
+def flaw_in(text: str) -> str | None:
+    """Why a part of `text` could not be read, if it holds one of the marks for that."""
+    return TOO_LONG if OVERLONG in text else NOT_TEXT if UNDECODABLE in text else None
 
 
 def split_lines(chunks: Iterable[str]) -> Iterator[str]:
