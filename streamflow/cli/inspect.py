@@ -9,8 +9,9 @@ import msgspec
 
 from streamflow.cli.command import command
 from streamflow.cli.terminal import one_line, say, show, table
-from streamflow.datasets import inspect as report
+from streamflow.datasets import report
 from streamflow.datasets.dataset import DatasetError
+from streamflow.datasets.inspect import inspect_dataset, read_row
 from streamflow.datasets.options import InspectOptions
 from streamflow.datasets.summary import Summary
 from streamflow.datasets.transcript import passages
@@ -32,10 +33,10 @@ async def inspect(dataset: str, /, *, options: InspectOptions) -> None:
     """
     found: Summary | dict[str, Any]
     if options.row is None:
-        found = await report.inspect_dataset(dataset, html=options.html, journal=options.journal)
+        found = await inspect_dataset(dataset, html=options.html, journal=options.journal)
         lines = _summary(found)
     else:
-        found = await report.read_row(dataset, options.row, journal=options.journal)
+        found = await read_row(dataset, options.row, journal=options.journal)
         lines = _row(found, options.row)
     # The standard library writes JSON in ASCII, which is safe on any terminal.
     show(json.dumps(msgspec.to_builtins(found), indent=2) if options.json else "\n".join(lines))

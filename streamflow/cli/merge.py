@@ -1,9 +1,12 @@
 """`streamflow merge`."""
 
+from msgspec.structs import asdict
+
 from streamflow.cli.command import command
 from streamflow.cli.process import prepare_for_load
 from streamflow.cli.terminal import say
-from streamflow.datasets.merge import MergeOptions, merge_shards
+from streamflow.datasets.merge import merge_shards
+from streamflow.datasets.options import MergeOptions
 
 
 @command
@@ -18,9 +21,7 @@ async def merge(shards: list[str], /, *, options: MergeOptions) -> None:
         The output of each shard, in any order.
     """
     prepare_for_load()  # every shard's files are open at once
-    result = await merge_shards(shards, options.output, allow_changes=options.allow_changes)
+    result = await merge_shards(shards, **asdict(options))
     say(f"Wrote {result.records:,} of {result.records + result.absent:,} rows to {options.output}.")
     if result.errors_path is not None:
         say(f"The reasons for other rows are in {options.output}.errors.")
-    elif result.absent:
-        say("The others failed or were rejected; each shard's .errors file says why.")

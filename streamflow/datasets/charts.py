@@ -14,13 +14,14 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 54, 498, 30, 206
 _COLOURS = 6
 _BINS = 48
 _MOST_POINTS = 2000
+_FINEST = 1e-9  # no axis tells smaller differences apart, so that its arithmetic never rounds to zero
 
 
 class _Axis:
     """Maps values from `low` to `high`, widened to round ones, onto the positions from `start` to `end`."""
 
     def __init__(self, low: float, high: float, start: int, end: int, *, log: bool = False, whole: bool = False):
-        self._start, self._end, self._log = start, end, log and low > 0
+        self._start, self._end, self._log = start, end, log and low > _FINEST
         if self._log:
             powers = range(math.floor(math.log10(low)), math.floor(math.log10(high)) + 2)
             rounds = [n * 10.0**power for power in powers for n in ((1, 2, 5) if len(powers) < 5 else (1,))]
@@ -28,7 +29,7 @@ class _Axis:
             last = min(tick for tick in rounds if tick >= high and tick > first)
             self.ticks = [tick for tick in rounds if first <= tick <= last]
         else:
-            rough = ((high - low) or abs(high) or 1) / 5
+            rough = max((high - low) or abs(high) or 1, _FINEST, _FINEST * abs(high)) / 5
             power = 10.0 ** math.floor(math.log10(rough))
             step = max(next(n * power for n in (1, 2, 5, 10) if n * power >= rough), whole)
             below = math.floor(low / step)
@@ -62,7 +63,7 @@ def spread(title: str, values: Histogram, x_label: str, y_label: str = "rows") -
     if not values.count:
         return None
     buckets = values.buckets()
-    log = values.min > 0 and values.max > 12 * values.percentile(50)
+    log = values.min > _FINEST and values.max > 12 * values.percentile(50)
     whole = all(value == int(value) for value, _ in buckets)
     margin = whole and not log
     low = values.min - (margin and values.min != 0)

@@ -2,6 +2,7 @@
 
 import asyncio
 import sqlite3
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
@@ -18,8 +19,6 @@ from streamflow.jobs.journal.reader import END, JournalReader, read_journal
 T = TypeVar("T")
 State = Literal["running", "stopped", "finished"]
 
-_ROWS_PER_CHECK = 1024
-
 
 class DatasetError(ConfigError):
     """There is no such dataset or row, or a file holds something else than a dataset's rows."""
@@ -31,13 +30,12 @@ class Dataset:
     """One unchanging view of a dataset, even while its job runs. Reading it blocks, and holds one row at a time."""
 
     def __init__(self, path: Path, journal: StrPath | None, stack: ExitStack, token: CancelToken) -> None:
-        self.path = path
+        self.path, self._stack, self._token = path, stack, token
         if only_journal := _is_journal(path):
             journal = path
         self.files = JobFiles(
             path.absolute(), Path(journal or beside(path, ".journal")).absolute(), beside(path, ".errors")
         )
-        self._token = token
         self.journal: JournalReader | None = None
         if self.files.journal.is_file():
             self.journal = stack.enter_context(read_journal(self.files.journal))
@@ -48,8 +46,11 @@ class Dataset:
         if self.journal and not (self.job and self.job.finished):
             self.state = "running" if _is_held(self.files.locks[-1]) else "stopped"
         whole = self.state == "finished" and path.is_file() and not only_journal
-        self._file = stack.enter_context(path.open("rb", buffering=2**18)) if whole else None
-        self._stack = stack
+        self._file = self._open(path) if whole else None
+
+    def another(self, path: Path) -> "Dataset":
+        """Open a second dataset, which is cancelled and closed with this one."""
+        return Dataset(path, None, self._stack, self._token)
 
     def rows(self, kind: type[T], start: int = 0, stop: int = END) -> Iterator[tuple[T, bytes]]:
         """Each accepted row as a `kind`, with its line. Rows outside the indexes `start` to `stop` may be skipped."""
@@ -62,28 +63,33 @@ class Dataset:
     def errors(self, kind: type[T], start: int = 0, stop: int = END) -> Iterator[tuple[T, bytes]]:
         """The failed and rejected rows, likewise."""
         if self._file is not None and self.files.errors.is_file():
-            return self._decoded(self._stack.enter_context(self.files.errors.open("rb")), kind, self.files.errors)
+            return self._decoded(self._open(self.files.errors), kind, self.files.errors)
         return self._decoded(self.journal.error_lines(start, stop) if self.journal else (), kind, self.files.journal)
 
     def write_beside(self, path: Path) -> AbstractContextManager[BinaryIO]:
         """An atomic file for something made of the dataset. If new, it is as private as the dataset is."""
-        files = self.files
-        kept = [self.path, files.journal, files.errors, files.partial, self.job and self.job.source]
-        kept += [beside(files.journal, suffix) for suffix in ("-wal", "-shm")]
+        kept = [*self.files.paths, *([Path(self.job.source)] if self.job and self.job.source else [])]
         owner = path.with_suffix("") if path.suffix in (".errors", ".partial") else path
         of_any_job = _is_journal(path) or beside(owner, ".journal").exists()
-        if of_any_job or any(same_file(path, Path(own)) for own in kept if own):
+        if of_any_job or any(same_file(path, own) for own in kept):
             raise ConflictError(f"{path} is one of a job's own files; choose another name")
         if not path.resolve().parent.is_dir():
             raise ConfigError(f"there is no folder {path.parent}")
-        return atomic_write(path, like=next(known for known in (path, self.path, files.journal) if known.exists()))
+        like = next(known for known in (path, self.path, self.files.journal) if known.exists())
+        return atomic_write(path, like=like)
+
+    def _open(self, path: Path) -> BinaryIO:
+        try:
+            return self._stack.enter_context(path.open("rb", buffering=2**18))
+        except OSError as error:
+            raise DatasetError(f"{path} cannot be read: {error.strerror}") from None
 
     def _decoded(self, lines: Iterable[bytes], kind: type[T], source: Path) -> Iterator[tuple[T, bytes]]:
         decode = msgspec.json.Decoder(kind).decode
         for number, line in enumerate(lines, 1):
-            if number % _ROWS_PER_CHECK == 1:
-                self._token.raise_if_cancelled()
-                line = line.removeprefix(b"\xef\xbb\xbf")
+            self._token.raise_if_cancelled()
+            if number == 1:
+                line = line.removeprefix(BOM_UTF8)
             try:
                 row = decode(line)
             except (msgspec.DecodeError, UnicodeError, RecursionError) as error:

@@ -47,7 +47,7 @@ def _export(dataset: Dataset, options: ExportOptions) -> ExportResult:
         for number, (row, _) in enumerate(dataset.rows(Row), 1):
             try:
                 converted = convert(row)
-            except msgspec.ValidationError as error:
+            except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
                 raise DatasetError(f"{dataset.path}:{number}: the metadata is not a dataset's: {error}") from None
             if converted is not None:
                 yield converted
@@ -75,29 +75,39 @@ class _Latecomers:
     """Finds what first turns up too far into a file for `datasets`, which would then refuse to load it."""
 
     def __init__(self) -> None:
-        self.messages = self.tools = False
+        self.messages = False
+        """Whether a kind of message comes late: one with new keys, or with another type of content."""
+        self.tools = False
+        """Whether the `tools` column, or a new form of it, comes late."""
         self.moved: dict[int, Json] = {}
+        self._shapes: set[object] = set()
+        self._tool_sets: list[object] = []
 
     def write(self, rows: Iterable[Json], file: BinaryIO) -> int:
         """Write `rows` as they are, and return their number."""
         size = count = 0
-        shapes: set[object] = set()
-        tool_sets: list[object] = []
         for count, row in enumerate(rows, 1):
             for turn in row.get("messages", ()):
-                if (len(turn) > 2 or type(turn["content"]) is not str) and (
-                    shape := (*turn, type(turn["content"]))
-                ) not in shapes:
-                    shapes.add(shape)
-                    self.messages |= size > _SCHEMA_BYTES
-            if len(tool_sets) < _TOOL_SETS and (tools := row.get("tools")) is not None and tools not in tool_sets:
-                if size > _SCHEMA_BYTES and (type(tools) is not str or not tool_sets):
-                    self.tools = True
-                    if type(tools) is not str:  # nothing valid can stand for a list of tools but that list
-                        self.moved[count] = row
-                tool_sets.append(tools)
+                if len(turn) > 2 or type(turn["content"]) is not str:
+                    self._see_message(turn, late=size > _SCHEMA_BYTES)
+            if "tools" in row and len(self._tool_sets) < _TOOL_SETS:
+                self._see_tools(count, row, late=size > _SCHEMA_BYTES)
             size += file.write(_encode(row) + b"\n")
         return count
+
+    def _see_message(self, turn: Json, late: bool) -> None:
+        if (shape := (*turn, type(turn["content"]))) not in self._shapes:
+            self._shapes.add(shape)
+            self.messages |= late
+
+    def _see_tools(self, number: int, row: Json, late: bool) -> None:
+        if (tools := row["tools"]) in self._tool_sets:
+            return
+        if late and type(tools) is not str:  # nothing valid can stand for a list of tools but that list
+            self.tools, self.moved[number] = True, row
+        elif late and not self._tool_sets:
+            self.tools = True
+        self._tool_sets.append(tools)
 
     def foreshadowed(self, rows: Iterable[Json]) -> Iterator[Json]:
         """The same rows, with a start that means the same to a trainer but leaves the types open."""

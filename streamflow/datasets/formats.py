@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -19,10 +18,13 @@ Json = dict[str, Any]
 _THOUGHT = re.compile(r"<think>.*?</think>\s*", re.DOTALL)
 
 
-class _Facts(Struct, gc=False):
-    """The part of a row's metadata that formats use."""
-
+class _OnlyTools(Struct, gc=False):
     tools: Raw = Raw(b"null")
+
+
+class _Facts(_OnlyTools):
+    """The part of a row's metadata that has columns of its own in Parquet."""
+
     index: int | None = None
     model: str | None = None
     usage: Usage = Usage()
@@ -43,7 +45,8 @@ class Converter:
     def __init__(self, kind: Format, thinking: Thinking) -> None:
         self.left_out = Counter[str]()
         self._thinking = thinking
-        self._write: Callable[[list[Message], Raw], Json] = getattr(self, f"_{kind}")
+        writers = {"trl": self._trl, "openai": self._openai, "sharegpt": self._sharegpt, "parquet": self._parquet}
+        self._write = writers[kind]
         self._lost: list[str] = []
 
     def __call__(self, row: Row) -> Json | None:
@@ -108,7 +111,8 @@ class Converter:
             if type(message) is ToolMessage and turns and turns[-1]["from"] == "observation":
                 turns[-1]["value"] += "\n" + self._result(message).content
                 continue
-            if type(message) is SystemMessage or (type(message) is AssistantMessage) != len(turns) % 2:
+            answer_due = len(turns) % 2 == 1
+            if type(message) is SystemMessage or (type(message) is AssistantMessage) != answer_due:
                 raise UnfitError("whose speakers do not take turns")
             speaker, value = self._sharegpt_turn(message)
             turns.append({"from": speaker, "value": value})
@@ -149,6 +153,7 @@ class Converter:
         }
 
     def _result(self, message: ToolMessage) -> ToolMessage:
+        """`message`, having counted what only Parquet can hold of it."""
         if message.is_error:
             self._lost.append("the is_error mark of a tool's result")
         return message
@@ -160,18 +165,14 @@ class Converter:
         return tools if tools.count else None
 
 
-class _OnlyTools(Struct, gc=False):
-    tools: Raw = Raw(b"null")
-
-
 class _Tools(Struct, frozen=True):
     """A row's function tools, as each format writes them."""
 
     count: int
-    foreign: int
+    foreign: int  # how many others there were, which the provider runs
     raw: Raw
     text: str
-    bare: str
+    bare: str  # without the {"type": "function"} around each
 
 
 @lru_cache(maxsize=64)

@@ -1,20 +1,15 @@
 """Looking into a running, stopped or finished job: its summary, its page and its single rows."""
 
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import msgspec
+from msgspec import Struct
+
 from streamflow.atomic import StrPath
-from streamflow.datasets.charts import bars, scatter, spread
-from streamflow.datasets.dataset import Dataset, with_dataset
-from streamflow.datasets.page import Html, grid, number, page, searchable, section, table, tag, tiles
-from streamflow.datasets.summary import MEASURES, Sample, Summary, Survey
-from streamflow.datasets.transcript import find_row
-
-DISTRIBUTION_COLUMNS = ("Per accepted row", "Mean", "Min", "p50", "p90", "p99", "p99.9", "Max")
-FAILURE_COLUMNS = ("Rows", "Status", "Code", "Reason", "First rows")
-
-_MOST_BARS = 10
+from streamflow.datasets.dataset import Dataset, DatasetError, with_dataset
+from streamflow.datasets.report import to_html
+from streamflow.datasets.summary import Summary, Survey
 
 
 async def inspect_dataset(dataset: StrPath, *, html: StrPath | None = None, journal: StrPath | None = None) -> Summary:
@@ -25,7 +20,7 @@ async def inspect_dataset(dataset: StrPath, *, html: StrPath | None = None, jour
             return Survey(opened).summary
         with opened.write_beside(Path(html)) as file:
             survey = Survey(opened)
-            file.write(_page(survey).encode(errors="replace"))
+            file.write(to_html(survey).encode(errors="replace"))
         return survey.summary
 
     return await with_dataset(dataset, journal, work)
@@ -33,77 +28,31 @@ async def inspect_dataset(dataset: StrPath, *, html: StrPath | None = None, jour
 
 async def read_row(dataset: StrPath, index: int, *, journal: StrPath | None = None) -> dict[str, Any]:
     """The row with `index`, as the dataset holds it or, if it failed or was rejected, as the errors file does."""
-    return await with_dataset(dataset, journal, lambda opened: find_row(opened, index))
+    return await with_dataset(dataset, journal, lambda opened: _find_row(opened, index))
 
 
-def headline(summary: Summary) -> dict[str, str]:
-    """The counts and the spend, by label. What is unknown is absent."""
-    spent = summary.spent
-    counts = {
-        "Accepted": summary.accepted,
-        "Rejected": summary.rejected,
-        "Failed": summary.failed,
-        "Pending": summary.pending or None,
-        "Prompt tokens": spent.prompt_tokens,
-        "Cached tokens": spent.cached_tokens or None,
-        "Completion tokens": spent.completion_tokens,
-        "Reasoning tokens": spent.reasoning_tokens or None,
-    }
-    figures = {label: number(count) for label, count in counts.items() if count is not None}
-    if spent.cost_usd is not None:
-        figures["Cost"] = _dollars(spent.cost_usd)
-        if summary.accepted:
-            figures["Per 1,000 accepted"] = _dollars(1000 * spent.cost_usd / summary.accepted)
-    return figures
+class _Indexed(Struct, gc=False):
+    index: int | None = None
 
 
-def distribution_rows(summary: Summary) -> list[tuple[str | float, ...]]:
-    return [
-        ("{}, {}".format(*MEASURES[name]), d.mean, d.min, d.p50, d.p90, d.p99, d.p999, d.max)
-        for name, d in summary.distributions.items()
-    ]
+class _Row(Struct, gc=False):
+    metadata: _Indexed | None = None
 
 
-def failure_rows(summary: Summary) -> list[tuple[str | float, ...]]:
-    return [(f.count, f.status, f.code, f.message, ", ".join(map(str, f.rows))) for f in summary.failures]
+def _find_row(dataset: Dataset, index: int) -> dict[str, Any]:
+    """The accepted row, or the entry of the errors file, that has `index`. Rows with no index go by their place."""
+    for place, (row, line) in enumerate(dataset.rows(_Row, index, index + 1)):
+        if index == (place if row.metadata is None or row.metadata.index is None else row.metadata.index):
+            return _whole(line, dataset, index)
+    for entry, line in dataset.errors(_Indexed, index, index + 1):
+        if entry.index == index:
+            return _whole(line, dataset, index)
+    reason = "rows are counted from 0" if dataset.state == "finished" else "the job may not have finished it yet"
+    raise DatasetError(f"{dataset.path} has no row {index}; {reason}")
 
 
-def tallies(summary: Summary) -> dict[str, dict[str, int]]:
-    """The commonest of each kind of name, by label."""
-    every = {"Models": summary.models, "Stop reasons": summary.stop_reasons, "Tool calls": summary.tool_calls}
-    return {label: dict(islice(counts.items(), _MOST_BARS)) for label, counts in every.items() if counts}
-
-
-def _dollars(amount: float) -> str:
-    return f"${amount:,.2f}" if amount >= 0.1 or not amount else f"${number(amount)}"
-
-
-def _page(survey: Survey) -> str:
-    summary, samples = survey.summary, survey.samples
-    spreads = [spread(title, survey.histograms[name], unit) for name, (title, unit) in MEASURES.items()]
-    timed = [(s.completion_tokens, s.duration_ms) for s in samples if s.completion_tokens and s.duration_ms is not None]
-    pace = scatter("Latency by completion length, in the sample", {"rows": timed}, "tokens", "ms")
-    failures, distributions = failure_rows(summary), distribution_rows(summary)
-    sampled = f"{len(samples)} conversations, spread evenly" if len(samples) < summary.accepted else "Conversations"
-    return page(
-        Path(summary.path).name,
-        " · ".join(filter(None, [summary.state.capitalize(), summary.job_id and f"job {summary.job_id}"])),
-        tiles(headline(summary)),
-        section("Failed and rejected rows", table(FAILURE_COLUMNS, failures) if failures else None),
-        section(
-            "Latency and length",
-            table(DISTRIBUTION_COLUMNS, distributions) if distributions else None,
-            grid(*spreads, pace),
-        ),
-        section("Models and tools", grid(*(bars(label, counts) for label, counts in tallies(summary).items()))),
-        section(sampled, searchable(map(_conversation, samples), "Search these conversations") if samples else None),
-    )
-
-
-def _conversation(sample: Sample) -> Html:
-    asked = next((text for label, text in sample.passages if label == "user"), "")
-    shown = (
-        tag("div", tag("b", label), " ", tag("div", text), " ", class_=f"message {label}")
-        for label, text in sample.passages
-    )
-    return tag("details", tag("summary", tag("b", f"#{sample.number}"), " ", asked[:200]), " ", *shown)
+def _whole(line: bytes, dataset: Dataset, index: int) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(line, type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:  # in a part that the search passed over
+        raise DatasetError(f"row {index} of {dataset.path} cannot be read: {error}") from None

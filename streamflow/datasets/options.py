@@ -1,4 +1,4 @@
-"""The options of `export` and `inspect`."""
+"""The options of `export`, `inspect` and `merge`."""
 
 from pathlib import PurePath
 from typing import Annotated, Literal
@@ -11,12 +11,13 @@ Thinking = Literal["field", "inline", "drop"]
 
 _TELLING_SUFFIXES = {".jsonl", ".json", ".parquet", ".csv", ".tsv", ".gz", ".zst", ".zip"}
 _JOURNAL = about("The job's journal, if it is not beside the dataset.", path=True)
+_OUTPUT = about("The file to write. It is replaced only when whole.", flag="--output -o", path=True)
 _USUAL_THINKING: dict[Format, Thinking] = {"trl": "field", "openai": "drop", "sharegpt": "inline", "parquet": "field"}
 
 
 class ExportOptions(Options, frozen=True, kw_only=True):
     format: Annotated[Format, about("The format to write.")]
-    output: Annotated[str, about("The file to write. It is replaced only when whole.", flag="--output -o", path=True)]
+    output: Annotated[str, _OUTPUT]
     thinking: Annotated[
         Thinking | None,
         about("Where reasoning goes. By default: a field in trl and parquet, inline in sharegpt, dropped in openai."),
@@ -26,8 +27,7 @@ class ExportOptions(Options, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.thinking == "field" and _USUAL_THINKING[self.format] != "field":
             raise ConfigError(f"the {self.format} format has no field for reasoning; use --thinking inline or drop")
-        if self.output == "-":
-            raise ConfigError("an export is written whole or not at all, so -o must name a file")
+        _check_file(self.output)
         suffix = PurePath(self.output).suffix.lower()
         fitting = (".parquet",) if self.format == "parquet" else (".jsonl", ".json")
         if suffix in _TELLING_SUFFIXES and suffix not in fitting:
@@ -48,3 +48,17 @@ class InspectOptions(Options, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.row is not None and self.html is not None:
             raise ConfigError("give --row or --html, not both")
+
+
+class MergeOptions(Options, frozen=True, kw_only=True):
+    output: Annotated[str, _OUTPUT]
+    allow_changes: Annotated[bool, about("Accept shards that were made with different settings.")] = False
+    allow_gaps: Annotated[bool, about("Accept shards that lack rows, with no errors file to say why.")] = False
+
+    def __post_init__(self) -> None:
+        _check_file(self.output)
+
+
+def _check_file(output: str) -> None:
+    if output == "-":
+        raise ConfigError("the output is written whole or not at all, so -o must name a file")

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
+from streamflow.datasets.dataset import DatasetError
 from streamflow.errors import MissingExtraError
 from streamflow.llm.usage import Usage
 
@@ -50,7 +51,10 @@ def write_parquet(lines: Iterable[bytes], file: BinaryIO) -> int:
     with pyarrow.parquet.ParquetWriter(file, _SCHEMA, compression="zstd") as writer:
         for group in _groups(lines):
             reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(group) + 1)
-            table = pyarrow.json.read_json(pa.BufferReader(group), reading, parsing)
+            try:
+                table = pyarrow.json.read_json(pa.BufferReader(group), reading, parsing)
+            except pa.ArrowInvalid as error:
+                raise DatasetError(f"a row's index or usage does not fit a Parquet column: {error}") from None
             writer.write_table(table)
             count += table.num_rows
     return count

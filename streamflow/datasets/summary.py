@@ -2,12 +2,15 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import astuple
 
-from streamflow.datasets.dataset import Dataset, State
+from streamflow.datasets.dataset import Dataset, DatasetError, State
 from streamflow.datasets.histogram import Distribution, Histogram
 from streamflow.datasets.transcript import passages
 from streamflow.jobs.options import JobOptions
@@ -30,6 +33,7 @@ _MOST_SAMPLES = 200
 _SAMPLE_CHARS = 4000
 _SAMPLE_PASSAGES = 40
 _EXAMPLES = 5
+_LARGEST_FIGURE = 10**13
 # What differs among messages of one cause: counts, places and request ids.
 _PARTICULARS = re.compile(r"[\w.-]*\d[\w.-]*")
 
@@ -104,6 +108,7 @@ class Survey:
     def __init__(self, dataset: Dataset) -> None:
         self.histograms = {name: Histogram() for name in MEASURES}
         self.samples: list[Sample] = []
+        self._dataset = dataset
         self._stride = 1
         self._count = 0
         self._job_id = dataset.job.job_id if dataset.job else None
@@ -117,26 +122,24 @@ class Survey:
                 self._add(batch)
                 batch, size = [], 0
         self._add(batch)
-        self.summary = self._summarise(dataset)
+        self.summary = self._summarise()
 
     def _add(self, rows: list[_Row]) -> None:
         """Count a batch column by column, which leaves most of the work to C."""
         facts = [row.metadata for row in rows]
         usages = [fact.usage for fact in facts if fact.usage is not None]
-        used = dict(zip(Usage.__struct_fields__, zip(*map(msgspec.structs.astuple, usages), strict=True), strict=False))
-        known = {name: [value for value in values if value is not None] for name, values in used.items()}
-        self._usage += Usage(**{name: sum(values) for name, values in known.items() if values})
+        used = {name: self._known(map(attrgetter(name), usages)) for name in Usage.__struct_fields__}
+        self._usage += Usage(**{name: sum(values) for name, values in used.items() if values})
         lasts = [row.messages[-1] for row in rows if row.messages]
         measured: dict[str, list[Any]] = {
-            "duration_ms": [fact.duration_ms for fact in facts],
+            "duration_ms": self._known(fact.duration_ms for fact in facts),
             "answer_chars": [len(last.content or "") for last in lasts if type(last) is AssistantMessage],
             "messages": [len(row.messages) for row in rows],
-            **known,
+            **used,
         }
         for name, histogram in self.histograms.items():
-            for value, times in Counter(measured.get(name, ())).items():
-                if value is not None:
-                    histogram.add(value, times)
+            for value, times in Counter(measured[name]).items():
+                histogram.add(value, times)
         answers = [m for row in rows for m in row.messages if type(m) is AssistantMessage and m.tool_calls]
         _tally(self._calls, [call.function.name for answer in answers for call in answer.tool_calls])
         _tally(self._models, [fact.model for fact in facts])
@@ -146,6 +149,7 @@ class Survey:
         self._count += len(rows)
 
     def _sample(self, rows: list[_Row]) -> None:
+        """Keep every `_stride`th row. When the sample is full, drop every other one and double the stride."""
         while (place := len(self.samples) * self._stride) < self._count + len(rows):
             if len(self.samples) == _MOST_SAMPLES:
                 del self.samples[1::2]
@@ -158,8 +162,19 @@ class Survey:
             tokens = facts.usage.completion_tokens if facts.usage else None
             self.samples.append(Sample(place if facts.index is None else facts.index, shown, tokens, facts.duration_ms))
 
-    def _summarise(self, dataset: Dataset) -> Summary:
+    def _known(self, figures: Iterable[Any]) -> list[Any]:
+        """Those that are not None. One that no job gives is refused, as it would overflow a sum or a chart."""
+        known = [figure for figure in figures if figure is not None]
+        if known and not -_LARGEST_FIGURE < min(known) <= max(known) < _LARGEST_FIGURE:
+            raise DatasetError(
+                f"{self._dataset.path} has a `usage` or `duration_ms` too large to be true; mend that row"
+            )
+        return known
+
+    def _summarise(self) -> Summary:
+        dataset = self._dataset
         failures, wasted = _group_failures(dataset)
+        self._known(astuple(wasted))
         rejected = sum(failure.count for failure in failures if failure.status == "rejected")
         failed = sum(failure.count for failure in failures) - rejected
         pending = 0
@@ -204,7 +219,7 @@ def _group_failures(dataset: Dataset) -> tuple[list[Failure], Usage]:
     return sorted(groups.values(), key=lambda group: -group.count), usage
 
 
-def _tally(counts: Counter[str], names: list[str] | list[str | None]) -> None:
+def _tally(counts: Counter[str], names: Iterable[str | None]) -> None:
     for name, times in Counter(names).items():
         if name is not None:
             counts[name if name in counts or len(counts) < _MOST_NAMES else OTHER] += times

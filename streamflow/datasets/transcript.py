@@ -1,12 +1,7 @@
 """One row's conversation, as a terminal or a page shows it."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
-import msgspec
-from msgspec import Struct
-
-from streamflow.datasets.dataset import Dataset, DatasetError
 from streamflow.llm.messages import AssistantMessage, Message, TextPart, ToolMessage
 
 
@@ -30,23 +25,3 @@ def passages(messages: Iterable[Message]) -> Iterator[tuple[str, str]]:
 
 def _image(url: str) -> str:
     return f"[image: {url.partition(';')[0] if url.startswith('data:') else url}]"
-
-
-class _Indexed(Struct, gc=False):
-    index: int | None = None
-
-
-class _Row(Struct, gc=False):
-    metadata: _Indexed | None = None
-
-
-def find_row(dataset: Dataset, index: int) -> dict[str, Any]:
-    """The accepted row, or the entry of the errors file, that has `index`. Rows with no index go by their place."""
-    for place, (row, line) in enumerate(dataset.rows(_Row, index, index + 1)):
-        if index == (place if row.metadata is None or row.metadata.index is None else row.metadata.index):
-            return msgspec.json.decode(line, type=dict[str, Any])
-    for entry, line in dataset.errors(_Indexed, index, index + 1):
-        if entry.index == index:
-            return msgspec.json.decode(line, type=dict[str, Any])
-    reason = "rows are counted from 0" if dataset.state == "finished" else "the job may not have finished it yet"
-    raise DatasetError(f"{dataset.path} has no row {index}; {reason}")

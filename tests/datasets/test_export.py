@@ -120,3 +120,11 @@ async def test_nor_are_another_job_s(tmp_path, name):
 async def test_a_name_that_would_mislead_a_loader_is_refused(tmp_path, kind, name):
     with pytest.raises(ConfigError, match="must end in"):
         await export_dataset(write(tmp_path / "in.jsonl", [PLAIN]), tmp_path / name, format=kind)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("metadata", [b'{"index": 18446744073709551616}', b'{"note": "\xff"}'])
+async def test_metadata_that_parquet_cannot_hold_is_refused(tmp_path, metadata):
+    (path := tmp_path / "in.jsonl").write_bytes(b'{"messages": [], "metadata": %b}' % metadata)
+    with pytest.raises(DatasetError):
+        await export_dataset(path, tmp_path / "out.parquet", format="parquet")

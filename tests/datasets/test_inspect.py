@@ -97,3 +97,22 @@ def test_a_starting_job_outwaits_a_look_at_its_lock(tmp_path):
     with locked(lock):
         ending.join()
         assert not look.is_locked
+
+
+@pytest.mark.parametrize("metadata", [{"duration_ms": 1e308}, {"usage": {"prompt_tokens": 10**400}}])
+async def test_a_figure_that_no_job_gives_is_refused(tmp_path, metadata):
+    with pytest.raises(DatasetError, match="too large to be true"):
+        await inspect_dataset(write(tmp_path / "d.jsonl", [WITH_TOOLS | {"metadata": metadata}]))
+
+
+@pytest.mark.parametrize("durations", [[5e-324], [5e-324, 5e-324, 7], [7, 7.000000000000001]])
+async def test_figures_that_hardly_differ_can_be_drawn(tmp_path, durations):
+    path = write(tmp_path / "d.jsonl", [WITH_TOOLS | {"metadata": {"duration_ms": each}} for each in durations])
+    await inspect_dataset(path, html=tmp_path / "page.html")
+    assert "<figcaption>Latency<" in (tmp_path / "page.html").read_text()
+
+
+async def test_a_row_with_bytes_that_are_no_text_is_refused(tmp_path):
+    (path := tmp_path / "d.jsonl").write_bytes(b'{"messages": [], "metadata": {"note": "\xff"}}')
+    with pytest.raises(DatasetError, match="row 0 of"):
+        await read_row(path, 0)

@@ -2,9 +2,8 @@ import shutil
 
 import pytest
 
-from streamflow import ChatPipeline, run_job
+from streamflow import ChatPipeline, merge_shards, run_job
 from streamflow.datasets import DatasetError, inspect_dataset
-from streamflow.datasets.merge import merge_shards
 from streamflow.errors import ConflictError
 from tests.jobs.support import cli, numbered, read
 
@@ -55,18 +54,34 @@ async def test_gaps_and_an_empty_shard_are_explained_by_either_side_file(make, o
     assert (await inspect_dataset(out)).rejected == result.absent == 4
 
 
-async def test_gaps_need_no_side_files_but_an_empty_file_proves_nothing(make, out):
-    shards = [await make(f"{i}/2", rejecting=(0, 7)) for i in range(2)]
-    assert (await merge_shards(shards, out)).absent == 2
-    shards[1].write_bytes(b"")
-    await refused(shards, out, r"shard 1/2 is missing; .*1of2.jsonl is empty")
-
-
-async def test_a_shard_that_ends_early_with_no_side_file_to_say_why_is_refused(make, out):
+async def test_an_empty_file_proves_nothing(make, out):
     shards = [await make(f"{i}/2") for i in range(2)]
+    shards[1].write_bytes(b"")
+    await refused(shards, out, r"shard 1/2 is missing; .*1of2.jsonl is empty", allow_gaps=True)
+
+
+@pytest.mark.parametrize("lost", [0, 2, 4])
+async def test_a_gap_that_no_side_file_explains_is_refused(make, out, lost):
+    shards = [await make(f"{i}/2") for i in range(2)]
+    lines = shards[1].read_bytes().splitlines(keepends=True)
+    shards[1].write_bytes(b"".join(lines[:lost] + lines[lost + 1 :]))
+    await refused(shards, out, f"1of2.jsonl lacks row {1 + 2 * lost},", allow_changes=True)
+    assert (await merge_shards(shards, out, allow_gaps=True)).absent == 1
+
+
+async def test_a_stale_errors_file_does_not_make_up_for_a_lost_row(make, out, tmp_path):
+    await make("1/2", rejecting=(1,), keep=["errors"], name="earlier.jsonl")
+    shards = [await make(f"{i}/2") for i in range(2)]
+    (tmp_path / "earlier.jsonl.errors").rename(tmp_path / "1of2.jsonl.errors")
     shards[1].write_bytes(b"".join(shards[1].read_bytes().splitlines(keepends=True)[:-1]))
-    await refused(shards, out, "1of2.jsonl ends at row 7, before its last, 9")
-    assert (await merge_shards(shards, out, allow_changes=True)).absent == 1
+    await refused(shards, out, "row 1 is out of place")
+
+
+async def test_a_shard_that_was_copied_with_crlf_merges_alike(make, out):
+    shards = [await make(f"{i}/2") for i in range(2)]
+    expected = (await merge_shards(shards, out)).path.read_bytes()
+    shards[1].write_bytes(shards[1].read_bytes().replace(b"\n", b"\r\n").rstrip())
+    assert (await merge_shards(shards, out)).path.read_bytes() == expected
 
 
 async def test_shards_past_the_last_row_are_empty(make, out):
@@ -111,7 +126,7 @@ async def test_a_damaged_shard_is_refused(make, out):
     shards = [await make(f"{i}/2", keep=["journal"]) for i in range(2)]
     lines = shards[1].read_bytes().splitlines(keepends=True)
     for damaged, why in [
-        (lines[:-1], "1of2.jsonl and its errors hold 4 rows, but shard 1/2 has 5"),
+        (lines[:-1], "1of2.jsonl lacks row 9"),
         ([*lines[:-1], lines[-1][:50]], "1of2.jsonl:5: not a row"),
         (lines + lines, "1of2.jsonl was edited .* row 1 is out of place"),
     ]:
@@ -136,7 +151,7 @@ async def test_what_is_no_finished_shard_is_refused(make, out, tmp_path):
 
 
 async def test_the_command_merges_or_exits_2(make, out):
-    shards = [str(await make(f"{i}/2", rejecting=(3,))) for i in range(2)]
+    shards = [str(await make(f"{i}/2", rejecting=(3,), keep=["errors"])) for i in range(2)]
     code, _, said = await cli(["merge", *shards, "-o", str(out)])
     assert (code, len(read(out))) == (0, 9)
     assert "Wrote 9 of 10 rows" in said
