@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-from unittest.mock import Mock
 
 import atheris
 from aiohttp.client_proto import ResponseHandler
@@ -28,7 +27,12 @@ LINES = (
 CONTENTS = (b"a", b"data: {}\n\n", b"\r\n", b"1\r\na\r\n", b"0\r\n\r\n", b"x" * 26)
 CHUNKS = (b"%x\r\n%b\r\n", b"%X\r\n%b\r\n", b"0%x\r\n%b\r\n", b"%x;name=1\r\n%b\r\n")
 HEAD = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
-LOOP, SOCKET = asyncio.new_event_loop(), Mock(asyncio.Transport)
+LOOP = asyncio.new_event_loop()
+
+
+class Socket(asyncio.Transport):
+    def resume_reading(self) -> None:
+        """It is never paused."""
 
 
 def check_events(choices: Choices) -> None:
@@ -43,26 +47,30 @@ async def check_chunks(choices: Choices) -> None:
     contents = several(choices, CONTENTS, 8)
     chunks = [pick(choices, CHUNKS) % (len(content), content) for content in contents]
     reads = [read for chunk in chunks for read in (split(choices, chunk) if choices.ConsumeBool() else [chunk])]
-    reads.append(b"0\r\n\r\n")
+    reads = [HEAD, *reads, b"0\r\n\r\n"]
     for _ in range(choices.ConsumeIntInRange(0, len(reads) - 1)):
         at = choices.ConsumeIntInRange(0, len(reads) - 2)
         reads[at : at + 2] = [reads[at] + reads[at + 1]]
 
     protocol = ResponseHandler(LOOP)
-    protocol.connection_made(SOCKET)
+    protocol.connection_made(Socket())
     protocol.set_response_params()
-    protocol.data_received(HEAD)
-    _, body = await protocol.read()
     tap, taken = Tap(protocol), []
+    tap.expects_head = True
+    arrive(tap, reads[0])
+    _, body = await protocol.read()
     reading = asyncio.create_task(tap.stream(body, lambda piece, at: taken.append(piece)))
     await asyncio.sleep(0)
-    for read in reads:
-        tap.get_buffer(-1)[: len(read)] = read
-        tap.buffer_updated(len(read))
+    for read in reads[1:]:
+        arrive(tap, read)
     assert body.is_eof(), reads
     await reading
     assert b"".join(taken) == b"".join(contents), reads
-    SOCKET.reset_mock()
+
+
+def arrive(tap: Tap, data: bytes) -> None:
+    tap.get_buffer(-1)[: len(data)] = data
+    tap.buffer_updated(len(data))
 
 
 def check(choices: Choices) -> None:

@@ -27,8 +27,8 @@ _STANDARD: dict[str, tuple[object, ...]] = {
 
 def most_prompt(request: Request) -> int:
     """A token for each byte, counting parameters, which may hold text, and the reasoning that is sent back."""
-    for name in _UNBOUNDED:
-        if name in request.parameters:
+    for name in request.parameters:
+        if name in _UNBOUNDED:
             raise ConfigError(f"nothing bounds what the parameter {name} costs: drop either it or the budget")
     if any(isinstance(tool, ProviderTool) for tool in request.tools):
         raise ConfigError("nothing bounds what a vendor's own tool costs: drop either the tool or the budget")

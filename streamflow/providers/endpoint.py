@@ -40,7 +40,10 @@ class _Link(msgspec.Struct):
 
 
 class Endpoint(ManagedModel):
-    """`label` is its URL without secrets, and `settings` the options that shape its answers on the provider's side."""
+    """`label` is its URL without secrets, and `settings` the options that shape its answers on the provider's side.
+
+    A `hosted` one is a vendor's own service, which refuses the requests that it has no room for, and queues none.
+    """
 
     _link: _Link | None = None
 
@@ -50,6 +53,7 @@ class Endpoint(ManagedModel):
         self.model = codec.model
         self.vendor = codec.dialect.vendor
         self.label = access.shown()
+        self.hosted = not options.base_url and access.base_url.startswith("https://")
         self.context_window = options.context_window
         self.settings: dict[str, Any] = {key: value for key in _SHAPING if (value := getattr(options, key))}
         self.codec = codec
@@ -90,6 +94,7 @@ class Endpoint(ManagedModel):
     def borrow(self, access: Access) -> None:
         """Before it opens: use the URL and key of its twin in another process, which makes any ephemeral key."""
         self.access, self.label, self._key_hours = access, access.shown(), None
+        self.hosted = False  # the twin's process sets the pace
 
     async def complete(self, request: Request, listen: Listener | None = None) -> Reply:
         """Make one attempt, raising a `ProviderError` if it fails. Cancelling it closes its connection."""
@@ -112,11 +117,9 @@ class Endpoint(ManagedModel):
                 await response.stream(partial(self._take, stream, watch))
                 return stream.finish()
             body = await response.read()
-            if listen is None or not request.stream:
-                return codec.decode(body, request, headers)
-            now = perf_counter()
             reply = codec.decode(body, request, headers)
-            listen.chunk(now, reply.text, reply.message.thinking or "")
+            if listen is not None and request.stream:
+                listen.chunk(perf_counter(), reply.text, reply.message.thinking or "")
             return reply
         except BaseException as error:
             from streamflow.providers.transport import BROKEN, translate

@@ -24,6 +24,7 @@ _BURST_SECONDS = 0.05
 _HEADER_CHECK_SECONDS = 0.1
 _FIRST_GUESS_OF_OUTPUT = 256.0
 _SPARE_ROWS = 16
+_REFUSAL_SECONDS = 0.5  # a hosted API that has not refused a request in this time is working on it
 
 
 class Gate:
@@ -55,6 +56,7 @@ class Gate:
             self.rpm = RateLimiter(options.rpm / 60, max(1.0, options.rpm / 60 * _BURST_SECONDS))
         if options.tpm:
             self.tpm = RateLimiter(options.tpm / 60, options.tpm / 60)
+        self._may_widen: bool = getattr(endpoint, "hosted", False)
         self._sent = 0
         self.requests, self.tokens = Allowance("requests"), Allowance("tokens")
         self._headers_due = -math.inf
@@ -114,6 +116,9 @@ class Gate:
             self.throttle.tick(sent_at, self._sent)
         number = self._sent = self._sent + 1
         level = self.in_flight = self.in_flight + 1
+        if self._may_widen and level >= self.window.size:
+            self._may_widen = False
+            asyncio.get_running_loop().call_later(_REFUSAL_SECONDS, self._widen)
         spent = self._spend(request, tokens) if self.requests.known or self.tokens.known else 0.0
         try:
             reply = await self._metered.complete(request, listen, meter)
@@ -134,6 +139,12 @@ class Gate:
         if tokens or spent:
             self._settle(tokens, reply.usage)
         return reply
+
+    def _widen(self) -> None:
+        """A slow model's first replies may be a minute away, which is too long to wait for a larger window."""
+        if not self.health.answered and self.trouble is None:
+            self.window.widen()
+            self._may_widen = True
 
     def _failed(self, error: ProviderError, number: int, sent_at: float) -> None:
         now = self._clock()

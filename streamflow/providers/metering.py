@@ -1,11 +1,14 @@
 """Prices each attempt, reports it to the row's meter, and keeps it inside the job's budget."""
 
 import asyncio
+import sys
 from collections.abc import Awaitable
+from contextlib import AbstractContextManager, nullcontext
 
 from msgspec.structs import replace
 
 from streamflow.errors import ConfigError
+from streamflow.flow import ConcurrencyLimiter
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.model import Listener, ManagedModel, Reply, Request
 from streamflow.llm.usage import Account, Meter, Usage, current_meter
@@ -15,6 +18,8 @@ from streamflow.providers.prices import Listing, Price, listing, may_be_listed
 _GATEWAY_TIMEOUTS = (504, 524)
 # OpenRouter's providers each have a price of their own. Under a budget it may use those up to this many times ours.
 _ROUTING_MARGIN = 2
+# Some providers bill past the output cap. Until replies have shown what this one bills, little of a budget is at stake.
+_FIRST_STAKE = 1 / 16
 
 
 class Metered:
@@ -27,11 +32,12 @@ class Metered:
         self._reports_cost = getattr(endpoint, "vendor", None) == "openrouter"
         self._wraps_user_code = hasattr(endpoint, "inner")
         self._overrun = 0.0  # the most by which an attempt has cost more than its worst was thought to be
+        self._at_stake: ConcurrencyLimiter | None = None
         self._lookup: asyncio.Future[Listing] | None = None
 
     def complete(self, request: Request, listen: Listener | None, meter: Meter | None) -> Awaitable[Reply]:
         if meter is not None and meter.account is not None and meter.account.remaining is not None:
-            return self._reserved(request, listen, meter, meter.account)
+            return self._budgeted(request, listen, meter, meter.account)
         return self._recorded(request, listen, meter)
 
     async def _recorded(self, request: Request, listen: Listener | None, meter: Meter | None) -> Reply:
@@ -68,7 +74,7 @@ class Metered:
                 meter.record(usage)
         return reply
 
-    async def _reserved(self, request: Request, listen: Listener | None, meter: Meter, account: Account) -> Reply:
+    async def _budgeted(self, request: Request, listen: Listener | None, meter: Meter, account: Account) -> Reply:
         if self._unresolved:
             await self._resolve()
         if self._price is None:
@@ -76,6 +82,22 @@ class Metered:
         worst = self._price.worst(request)
         if self._reports_cost:
             request, worst = _with_max_price(request, self._price), worst * _ROUTING_MARGIN
+        if self._at_stake is None:
+            stake = (account.remaining or 0.0) * _FIRST_STAKE
+            self._at_stake = ConcurrencyLimiter(int(min(max(1, stake / worst), sys.maxsize)) if worst else sys.maxsize)
+        if not self._at_stake.try_acquire():
+            with abortable(meter):
+                await self._at_stake.acquire()
+        try:
+            reply = await self._reserved(request, listen, meter, account, worst)
+        finally:
+            self._at_stake.release()
+        self._at_stake.resize(self._at_stake.limit + 1)  # which doubles it with each round of replies
+        return reply
+
+    async def _reserved(
+        self, request: Request, listen: Listener | None, meter: Meter, account: Account, worst: float
+    ) -> Reply:
         spent = reserved = worst + self._overrun
         await account.reserve(reserved)
         try:
@@ -123,6 +145,13 @@ class _Nested(Meter):
     def record(self, usage: Usage) -> None:
         self._outer.record(usage)
         self.usage, self.heard = self._outer.usage, True
+
+
+def abortable(meter: Meter | None) -> AbstractContextManager[None, None]:
+    """A scope for a wait. A row that has paid for nothing stops waiting when its job drains."""
+    if meter is None or meter.account is None or meter.usage is not None:
+        return nullcontext()
+    return meter.account.draining.scope()
 
 
 def unpriced(model: str) -> ConfigError:

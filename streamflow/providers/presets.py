@@ -2,7 +2,6 @@
 
 import os
 import re
-from importlib import import_module
 
 from msgspec.structs import replace
 
@@ -11,9 +10,13 @@ from streamflow.providers.access import Access
 from streamflow.providers.endpoint import Endpoint
 from streamflow.providers.options import ModelOptions
 from streamflow.providers.vendors import VENDORS, Api, Vendor
+from streamflow.wire.chat import ChatCodec
 from streamflow.wire.codec import Codec
+from streamflow.wire.messages import MessagesCodec
+from streamflow.wire.responses import ResponsesCodec
 from streamflow.wire.routing import OpenRouterRouting, Routing, VercelRouting
 
+_CODECS: dict[Api, type[Codec]] = {"chat": ChatCodec, "messages": MessagesCodec, "responses": ResponsesCodec}
 _VARIABLE = r"(?!.*[A-Za-z0-9]{20})[A-Za-z_]\w*"
 _GATEWAYS = ("openrouter", "vercel")
 _ONLY_FOR = {
@@ -40,8 +43,7 @@ def http_endpoints(name: str, prefix: str | None, model: str, options: ModelOpti
         replay_reasoning=options.replay_reasoning,
         max_tokens_field=options.max_tokens_field or vendor.dialect.max_tokens_field,
     )
-    # Imported by name, so that a job loads only the format that it speaks.
-    codec: type[Codec] = getattr(import_module(f"streamflow.wire.{api}"), f"{api.title()}Codec")
+    codec = _CODECS[api]
     return [Endpoint(name, codec(model, dialect), access, options) for access in _accesses(vendor, api, options)]
 
 

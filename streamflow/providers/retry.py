@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, AsyncExitStack, contextmanager, nullcontext, suppress
+from contextlib import AsyncExitStack, contextmanager, nullcontext, suppress
 
 from streamflow.errors import Disposition
 from streamflow.flow import Backoff
@@ -11,6 +11,7 @@ from streamflow.llm.messages import UserMessage
 from streamflow.llm.model import Listener, Reply, Request
 from streamflow.llm.usage import Meter
 from streamflow.providers.gate import Gate
+from streamflow.providers.metering import abortable
 from streamflow.providers.pool import OUTAGE, RATE_LIMIT, RETRY, Pool
 
 _BACKOFF = Backoff(0.2, 4.0)
@@ -47,7 +48,7 @@ class Call:
         slots = self._pool.slots(self._account)
         while True:
             async with AsyncExitStack() as held:
-                with self._abortable():
+                with abortable(self._meter):
                     if slots is not None:
                         await held.enter_async_context(slots)
                     gate, tokens = await self._pool.admit(self._request, self._check, patient=self._account is not None)
@@ -179,12 +180,7 @@ class Call:
     def _waiting(self, reason: str) -> Iterator[None]:
         self._pool.waiting[reason] += 1
         try:
-            with self._abortable():
+            with abortable(self._meter):
                 yield
         finally:
             self._pool.waiting[reason] -= 1
-
-    def _abortable(self) -> AbstractContextManager[None, None]:
-        if self._meter is None or self._account is None or self._meter.usage is not None:
-            return nullcontext()
-        return self._account.draining.scope()

@@ -79,6 +79,7 @@ class Route:
             if not (reused := type(tap) is Tap):
                 socket.set_protocol(tap := Tap(protocol))
             protocol.set_response_params(read_until_eof=True, max_field_size=LONGEST_HEADER)
+            tap.expects_head = True
             if on_sent is not None:
                 on_sent(began)
             socket.write(b"%b%d\r\n\r\n%b" % (self._head or self._render_head(), len(body), body))

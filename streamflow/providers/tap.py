@@ -12,6 +12,8 @@ from aiohttp.client_proto import ResponseHandler
 Take = Callable[[bytes, float], None]
 
 _chunk_head = re.compile(rb"([1-9a-fA-F][0-9a-fA-F]{0,7})\r\n").match
+_says_chunked = re.compile(rb"\ntransfer-encoding: chunked\r", re.IGNORECASE).search
+_LAST_CHUNK = b"0\r\n\r\n"
 
 
 class _Inbox(threading.local):
@@ -34,14 +36,15 @@ class Tap(asyncio.BufferedProtocol):
     Once aiohttp has made of such a read just what the chunks hold, it is known to be between chunks of a body that is
     not compressed. It is then left there, until a read of any other kind, such as the last.
 
-    `awaited` is the latest body that anyone has waited for.
+    `awaited` is the latest body that anyone has waited for. Set `expects_head` on sending a request.
     """
 
-    __slots__ = ("_at", "_between_chunks", "_protocol", "_reader", "awaited")
+    __slots__ = ("_at", "_between_chunks", "_protocol", "_reader", "awaited", "expects_head")
 
     def __init__(self, protocol: ResponseHandler) -> None:
         self._protocol = protocol
         self._at = 0.0
+        self.expects_head = False
         self.awaited: StreamReader | None = None
         self._reader: tuple[StreamReader, Take] | None = None
         self._between_chunks = False
@@ -66,6 +69,9 @@ class Tap(asyncio.BufferedProtocol):
         at = self._at = perf_counter()
         data = _inbox.buffer[:nbytes].tobytes()
         if self._reader is None:
+            if self.expects_head and data.endswith(b"\r\n"):
+                data = _with_chunks_joined(data)
+            self.expects_head = False
             self._protocol.data_received(data)
             return
         content, take = self._reader
@@ -106,6 +112,15 @@ def _hand_over(content: StreamReader, take: Take, at: float) -> list[bytes]:
     except Exception as error:
         content.set_exception(error)
     return pieces
+
+
+def _with_chunks_joined(data: bytes) -> bytes:
+    """A reply's first read, with the chunks that follow its head made into one. On a busy loop they are many."""
+    head, _, body = data.partition(b"\r\n\r\n")
+    end = _LAST_CHUNK if body.endswith(b"\r\n" + _LAST_CHUNK) else b""
+    if _says_chunked(data, 0, len(head) + 1) and (held := _whole_chunks(body.removesuffix(end))):
+        return b"%b\r\n\r\n%x\r\n%b\r\n%b" % (head, len(held), held, end)
+    return data
 
 
 def _whole_chunks(data: bytes) -> bytes | None:

@@ -9,6 +9,7 @@ window so multiplies each round; with one it settles at that multiple of the ser
 import math
 
 _START = 16
+_WIDEST_UNANSWERED = 256
 _GAIN = 3.0
 _QUEUED_GAIN = 2.25
 _LEAST_GAIN = 1.25
@@ -55,6 +56,10 @@ class Window:
             quick = max(self._sample_seconds / self._samples, _SHORTEST)
             judge = self._after_first_round if self._base == math.inf else self._after_round
             self._begin(judge(quick, self._sample_levels / self._samples, now), now)
+
+    def widen(self) -> None:
+        """Grow as after a round with no queue, although no reply has come yet."""
+        self._begin(min(self.size * _GAIN, _WIDEST_UNANSWERED), self._began)
 
     def timed_out(self, sent_at: float, now: float) -> None:
         if sent_at >= self._began:

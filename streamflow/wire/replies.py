@@ -8,7 +8,8 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from streamflow.llm.messages import AssistantMessage, ToolCall
+from streamflow.errors import mask_secrets
+from streamflow.llm.messages import AssistantMessage, FunctionCall, ToolCall
 from streamflow.llm.model import Reply, Request, StopReason
 from streamflow.llm.usage import Usage
 from streamflow.wire.errors import UNREADABLE
@@ -70,9 +71,23 @@ class Exchange(Struct, gc=False):
         if message.tool_calls and stop == "stop":
             # Some servers close a call that was cut at the cap, and report it whole.
             stop = "length" if reached_cap(self.request, usage) else "tool_calls"
+        message = _without_secrets(message)
         headers, provider = self.headers, envelope.provider or self.vendor
         ident = (headers and (headers.get("x-request-id") or headers.get("request-id"))) or envelope.id or None
         return Reply(message, stop, usage, envelope.model or None, provider, ident, vendor_calls, self.body, headers)
+
+
+def _without_secrets(message: AssistantMessage) -> AssistantMessage:
+    """A server may echo what it was sent, key and all. The opaque fields then go too, since they repeat the text."""
+    content = message.content and mask_secrets(message.content)
+    thinking = message.thinking and mask_secrets(message.thinking)
+    calls = message.tool_calls and tuple(
+        ToolCall(call.id, FunctionCall(call.function.name, mask_secrets(call.function.arguments)))
+        for call in message.tool_calls
+    )
+    if content == message.content and thinking == message.thinking and calls == message.tool_calls:
+        return message
+    return AssistantMessage(content, thinking, calls)
 
 
 def believed(usage: Usage) -> Usage | None:

@@ -5,6 +5,7 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
+from streamflow.errors import mask_secrets
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.model import Listener, Reply
 from streamflow.llm.usage import Usage
@@ -73,7 +74,7 @@ class Stream(ABC, Generic[Event]):
                 thinking = tagged
             if not (text or thinking):
                 return
-        self.listen.chunk(at, text, thinking)
+        self.listen.chunk(at, text and mask_secrets(text), thinking and mask_secrets(thinking))
 
     def failure(self, error: Any) -> ProviderError:
         """The error for one that the provider sent as an event."""

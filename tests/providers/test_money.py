@@ -8,6 +8,8 @@ from decimal import Decimal
 import pytest
 
 from streamflow.errors import ConfigError, Disposition
+from streamflow.flow import CancelToken
+from streamflow.jobs.budget import Budget, Spend
 from streamflow.llm.errors import BudgetError, ProviderError
 from streamflow.llm.messages import AssistantMessage, ImagePart, ImageURL, Opaque, UserMessage
 from streamflow.llm.model import ManagedModel, ProviderTool, Reply, Request
@@ -247,3 +249,33 @@ async def test_under_a_budget_openrouter_may_use_only_providers_that_the_reserva
     assert free == {"sort": "latency", "zdr": True}
     assert capped == free | {"max_price": {"prompt": "1.000000", "completion": "6.000000"}}
     assert account.settled == [(Price.parse((1, 6)).worst(request), 0)]
+
+
+@virtual
+async def test_a_provider_that_bills_past_the_cap_is_found_out_before_many_requests_are_in_flight():
+    account = Budget(1000.0, Spend(), stall_timeout=600, draining=CancelToken(), concurrency=100)
+    async with stacked(server := Server(), price=PRICE) as model:
+        assert model.price.worst(ask(max_tokens=1)) < COST / 4
+        await asyncio.gather(*(row(model, ask(max_tokens=1), account) for _ in range(100)), return_exceptions=True)
+    assert (account.remaining, server.answered) == (0, 1000 / COST)
+
+
+@virtual
+async def test_an_ample_budget_holds_no_request_back():
+    account = Account(remaining=1e6)
+    async with stacked(server := Server(), price=PRICE) as model:
+        await asyncio.gather(*(row(model, ask(max_tokens=100), account) for _ in range(100)))
+    assert server.peak == 100
+
+
+def test_more_cached_tokens_than_prompt_tokens_do_not_lower_the_cost():
+    assert Price(1e6, 0, 1e5, 1e6).cost(Usage(10, 0, cached_tokens=100)) == 10
+
+
+@virtual
+async def test_a_row_that_waits_for_the_first_bill_is_not_sent_once_the_job_drains():
+    account = Account(remaining=1000.0, draining=CancelToken.after(1))
+    async with stacked(server := Server(5), price=PRICE) as model:
+        rows = (row(model, ask(max_tokens=100), account) for _ in range(2))
+        first, second = await asyncio.gather(*rows, return_exceptions=True)
+    assert (first.text, second.code, server.answered) == ("hi", "aborted", 1)

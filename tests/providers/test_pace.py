@@ -7,6 +7,7 @@ import pytest
 
 from streamflow.llm.model import Load
 from streamflow.providers.allowance import Allowance
+from streamflow.providers.factory import get_model
 from tests.flow.clock import now, virtual
 from tests.providers.simulated import Bucket, FixedWindow, Server, ask, job, no_connection, stacked, throttled
 
@@ -201,3 +202,28 @@ async def test_outside_a_job_a_dead_endpoint_is_set_aside():
 async def test_each_key_has_a_limit_of_its_own_and_a_slow_one_hoards_no_rows(retry_after):
     await job(stacked(*(Server(0.05, limit=Bucket(rate, retry_after=retry_after)) for rate in (4, 60))), 700)
     assert 700 / now() > 0.9 * 64
+
+
+def hosted(server):
+    server.hosted = True
+    return stacked(server)
+
+
+@virtual
+async def test_a_hosted_api_gets_hundreds_in_flight_before_its_first_slow_answer():
+    server = Server(30)
+    await job(hosted(server), 1000)
+    assert server.arrivals[255] < 2 < 29 < server.arrivals[256] and now() < 92
+
+
+@pytest.mark.parametrize(("rate", "rows", "share"), [(300, 5000, 0.75), (5, 300, 0.9)])
+@virtual
+async def test_a_far_hosted_api_s_limit_is_soon_reached_with_few_refusals(rate, rows, share):
+    server = Server(2, limit=Bucket(rate))
+    await job(hosted(server), rows)
+    assert rows / now() > share * rate and refused_share(server) < 0.1
+
+
+def test_only_a_vendor_s_own_service_is_taken_to_be_hosted():
+    models = get_model("openai:m"), get_model("vllm:m"), get_model("openai:m", base_url="https://example.com/v1")
+    assert [model.endpoints[0].hosted for model in models] == [True, False, False]

@@ -193,3 +193,18 @@ async def test_a_refusal_during_an_upload_fails_that_request_and_holds_up_no_oth
             await model.complete(LARGE)
         assert (caught.value.code, caught.value.disposition) == ("request_too_large", Disposition.FAIL_ROW)
         assert (await model.complete(ASK)).text == "ok"
+
+
+@pytest.mark.parametrize("late", [0, 3, 5, 9], ids=["none", "half the end", "the end", "part of a chunk"])
+async def test_chunks_that_come_with_the_head_are_all_read(late):
+    events = [sse(delta(content="a")), b": \r\n0\r\n\r\n", sse(delta("stop", content="b")), DONE, b""]
+    reply = STREAM_HEAD + b"".join(map(chunked, events))
+
+    async def answer(request):
+        request.writer.write(reply[: len(reply) - late])
+        await asyncio.sleep(0.01)
+        return reply[len(reply) - late :]
+
+    async with raw_server(answer) as server, endpoint(base_url=server.url) as model:
+        assert [(await model.complete(STREAM)).text for _ in range(2)] == ["ab"] * 2
+    assert server.connections == 1
