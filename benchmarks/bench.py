@@ -9,9 +9,14 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection
 from pathlib import Path
+from statistics import median
+from time import perf_counter
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 from benchmarks.harness import (
     CLIENT_CORE,
@@ -25,9 +30,12 @@ from benchmarks.harness import (
     peer_python,
     run_client,
 )
+from benchmarks.shapes import behind_tls
 
 TTFT_MS, TPOT_MS, INPUT_TOKENS, OUTPUT_TOKENS = 100, 10, 128, 128
 PACED = {"latency": TTFT_MS / 1000, "token_rate": 1000 / TPOT_MS, "answer_tokens": OUTPUT_TOKENS}
+LENGTHS = ("--input-tokens", INPUT_TOKENS, "--max-tokens", OUTPUT_TOKENS)
+SHORT = ("--input-tokens", INPUT_TOKENS, "--max-tokens", 2)
 AIPERF = "aiperf==0.13.0"
 TOKENIZER_MODEL, TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct", ROOT / ".tools" / "tokenizer"
 OUR_STEPS = (256, 384, 512, 576, 640, 768, 1024, 1536, 2048)
@@ -48,16 +56,16 @@ class Reading(NamedTuple):
         return f"TTFT {self.ttft:+.1f} ms, time per token {self.tpot:+.1%}"
 
 
-def bench(server: Server, *flags: object) -> tuple[dict[str, Any], Run]:
+def bench(server: Server, *flags: object, env: dict[str, str] | None = None) -> tuple[dict[str, Any], Run]:
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.json")
         command = [STREAMFLOW, "bench", "--model", "mock", "--base-url", server.url, "--json", report]
-        process = run_client([*command, "--input-tokens", INPUT_TOKENS, *flags], server)
+        process = run_client([*command, *flags], server, env)
         return json.loads(report.read_text())["runs"][0], process
 
 
 def ours(server: Server, streams: int) -> Reading:
-    run, _ = bench(server, "--concurrency", streams, "--requests", 3 * streams, "--output-tokens", OUTPUT_TOKENS)
+    run, _ = bench(server, "--concurrency", streams, "--requests", 3 * streams, *LENGTHS)
     return Reading.of(run["ttft_ms"]["p50"], run["tpot_ms"]["p50"])
 
 
@@ -119,9 +127,9 @@ def overload(table: Table, options: argparse.Namespace) -> None:
     """More streams alone would not do: the mock gives out at about the same number as the client."""
     with mock_server(**PACED) as server:
         for case, flags, rivals, limited in (
-            ("400 streams on a quarter of a core", ("--concurrency", 400, "--requests", 800), 3, True),
-            ("20,000 requests a second", ("--rate", 20_000, "--duration", 2, "--output-tokens", 2), 0, True),
-            ("64 streams", ("--concurrency", 64, "--requests", 128), 0, False),
+            ("400 streams on a quarter of a core", ("--concurrency", 400, "--requests", 800, *LENGTHS), 3, True),
+            ("20,000 requests a second", ("--rate", 20_000, "--duration", 2, *SHORT), 0, True),
+            ("64 streams", ("--concurrency", 64, "--requests", 128, *LENGTHS), 0, False),
         ):
             with ExitStack() as running:
                 for _ in range(rivals):
@@ -133,10 +141,60 @@ def overload(table: Table, options: argparse.Namespace) -> None:
             table.row(case, f"TTFT {run['ttft_ms']['p50']:.0f} ms, set by {blamed}", wanted, said == limited)
 
 
+def witness(table: Table, options: argparse.Namespace) -> None:
+    """With both sides busy, one stream in an idle process shows what the server really gives."""
+    with mock_server(**PACED) as server, ThreadPoolExecutor() as pool:
+        loading = pool.submit(bench, server, "--concurrency", 3000, "--requests", 6000, *LENGTHS)
+        with closing(HTTPConnection(urlsplit(server.url).netloc)) as connection:
+            seen = []
+            while not loading.done():
+                ttft_ms = time_first_token(connection)
+                if server.stats()["in_flight"] > 1000:
+                    seen.append(ttft_ms)
+        run, process = loading.result()
+    ours, real, blamed = run["ttft_ms"]["p50"], median(seen), run["client"]["limited"]
+    figure = f"TTFT {ours:.0f} ms, set by the {'client' if blamed else 'server'}; the witness saw {real:.0f} ms"
+    busy = f"CPU: client {run['client']['cpu']:.0%}, mock {process.server_share:.0%}"
+    table.row("3,000 streams", f"{figure}; {busy}", "the client, or within 25%", blamed or abs(ours / real - 1) < 0.25)
+
+
+def time_first_token(connection: HTTPConnection) -> float:
+    body = {"model": "mock", "messages": [{"role": "user", "content": "Hi"}], "stream": True, "max_tokens": 2}
+    sent = perf_counter()
+    connection.request("POST", "/v1/chat/completions", json.dumps(body).encode())
+    arrivals = [perf_counter() for line in connection.getresponse() if b"You" in line]
+    return (arrivals[0] - sent) * 1000
+
+
+def shapes(table: Table, options: argparse.Namespace) -> None:
+    """Work that costs the client more must not show in the server's figures."""
+    with mock_server(**PACED) as server, tempfile.TemporaryDirectory() as folder:
+        japanese, certificate = Path(folder, "japanese.txt"), Path(folder, "certificate.pem")
+        japanese.write_text("吾輩は猫である。名前はまだ無い。" * 2000)
+
+        def measure(case: str, server: Server, *flags: object) -> None:
+            env = {"SSL_CERT_FILE": str(certificate)}
+            run, process = bench(server, "--concurrency", 32, "--requests", 64, *flags, env=env)
+            off = Reading.of(run["ttft_ms"]["p50"], run["tpot_ms"]["p50"])
+            figure = f"{off}; {run['client']['cpu']:.0%} of a core, {process.rss:.0f} MB"
+            table.row(case, figure, "within 8 ms and 2%", abs(off.ttft) <= 8 and abs(off.tpot) <= 0.02)
+
+        measure("100 KB prompts", server, "--input-tokens", 20_000)
+        measure("100 KB prompts in Japanese", server, "--prompts", japanese)
+        with behind_tls(server, certificate) as url:
+            measure("100 KB prompts over TLS", server._replace(url=url), "--input-tokens", 20_000)
+        for tokens in (4_000, 16_000, 64_000):
+            server.configure(answer_tokens=tokens, token_rate=tokens)
+            run, _ = bench(server, "--requests", 2, "--max-tokens", tokens)
+            late = run["latency_ms"]["p50"] - TTFT_MS - 1000
+            figure = f"latency {late:+.1f} ms; {run['client']['cpu'] * 1.1e6 / tokens:.1f} µs of CPU a token"
+            table.row(f"answers of {tokens:,} tokens in a second", figure, "within 2%", abs(late) <= 22)
+
+
 def memory(table: Table, options: argparse.Namespace) -> None:
     with mock_server(answer_tokens=4) as server, tempfile.TemporaryDirectory() as folder:
         files = ("--jsonl", Path(folder, "requests.jsonl"), "--html", Path(folder, "report.html"))
-        run, process = bench(server, "--concurrency", 64, "--requests", options.requests, *files)
+        run, process = bench(server, "--concurrency", 64, "--requests", options.requests, *LENGTHS, *files)
     figure = f"{process.rss:.0f} MB, {process.cpu / run['requests'] * 1e6:.0f} µs of CPU each"
     table.row(f"{run['latency_ms']['count']:,} requests", figure, "under 200 MB", process.rss < 200)
 
@@ -149,7 +207,7 @@ def prepare_aiperf() -> None:
         run_client([python, "-c", fetch.format(TOKENIZER_MODEL, str(TOKENIZER))])
 
 
-CASES = {case.__name__: case for case in (accuracy, streams, overload, memory)}
+CASES = {case.__name__: case for case in (accuracy, streams, overload, witness, shapes, memory)}
 
 
 def main() -> int:

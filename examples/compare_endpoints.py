@@ -14,7 +14,7 @@ async def main() -> None:
         report = await run_bench(
             endpoints={"small": {"base_url": small.url}, "large": {"base_url": large.url}},
             model="mock",
-            output_tokens=16,
+            max_tokens=16,
             concurrency=[4, 16],
             requests=32,
             rounds=2,

@@ -14,12 +14,13 @@ from streamflow.bench.monitor import Monitor
 from streamflow.bench.options import LoadOptions
 from streamflow.bench.prompts import Prompts
 from streamflow.bench.report import Run
+from streamflow.bench.rounds import Round
 from streamflow.bench.slo import parse_objectives
-from streamflow.bench.tally import Round, Tally
+from streamflow.bench.tally import Tally
 from streamflow.bench.targets import Target, Visit
 from streamflow.bench.timing import Sample
 from streamflow.bench.work import Work
-from streamflow.errors import Disposition
+from streamflow.errors import Disposition, StreamflowError
 from streamflow.flow import CancelToken, Flow
 from streamflow.jobs.budget import Budget
 from streamflow.jobs.prompt import Prompt
@@ -28,9 +29,6 @@ from streamflow.llm.errors import BudgetError, ProviderError
 from streamflow.llm.usage import Meter
 
 _LONGEST_RAMP = 10.0
-_FEWEST_REQUESTS = 20
-_REQUESTS_A_STREAM = 10
-_SECONDS_OF_RATE = 20
 _BACKLOG = 4096  # finished prompts that may wait to be counted, so that a slow disk holds back no request
 
 
@@ -66,8 +64,7 @@ class Load:
         self._rig, self._target, self._compared = rig, target, compared
         self._rate = level if options.rate else None
         self._cap = options.max_concurrency if options.rate else int(level)
-        usual = math.ceil(level * (_SECONDS_OF_RATE if options.rate else _REQUESTS_A_STREAM))
-        self._requests = options.requests or max(usual, _FEWEST_REQUESTS)
+        self._requests = options.requests_at(level)
         # A round too short to fill every stream would not be this load.
         most_rounds = options.rounds if options.duration else max(self._requests // (1 if self._rate else self._cap), 1)
         self.rounds = min(options.rounds, most_rounds) if compared else 1
@@ -87,10 +84,12 @@ class Load:
 
     async def send_round(self) -> None:
         rig, target, tally = self._rig, self._target, self.tally
-        if target.pace is None and rig.options.warmup is None:
-            await Flow([_Ticket(next(self._warming), None)]).map(self._send).map(self._time).drain(token=rig.token)
+        if target.prompt_seconds is None and rig.options.warmup is None:
+            # One goes alone, to check the endpoint and to learn how long the ramp should be.
+            ((_, trial),) = await Flow([_Ticket(next(self._warming), None)]).map(self._send).collect(token=rig.token)
+            target.prompt_seconds = trial.ended - trial.began
         this = self._round = Round()
-        share = (self._requests + len(tally.rounds)) // self.rounds
+        share = (self._requests + len(tally.rounds)) // self.rounds  # the later rounds take the remainder
         tally.rounds.append(this)
         with ExitStack() as watch:
             flow = Flow(self._tickets(share, watch))
@@ -100,14 +99,17 @@ class Load:
                     if ticket.index is not None:
                         await self._count(ticket.index, ticket.due, visit)
         if this.prompts:
-            target.pace = this.busy / this.prompts
+            target.prompt_seconds = this.busy / this.prompts
 
     async def _tickets(self, share: int, watch: ExitStack) -> AsyncIterator[_Ticket]:
-        """Each is made when a stream is free for it, and not before it is due."""
+        """The warm-up, at places below 0, and then the measured prompts, for which the monitor is put on `watch`.
+
+        Each is made when a stream is free for it, and not before it is due. A ramp ends when the first reply does.
+        """
         rig, rate, options = self._rig, self._rate, self._rig.options
         ramp, warmup = 0.0, options.warmup
         if warmup is None:
-            ramp = min(self._target.pace or 0.0, _LONGEST_RAMP)
+            ramp = min(self._target.prompt_seconds or 0.0, _LONGEST_RAMP)
             warmup = min(math.ceil(rate * ramp), self._cap) if rate else self._cap
         due, deadline = perf_counter(), math.inf
         for place in count(-warmup):
@@ -146,19 +148,21 @@ class Load:
             if is_cancellation(error):
                 raise
             visit.error = error
-            unreachable = getattr(error, "code", None) == "connect" and not self._target.answered
-            if unreachable or getattr(error, "disposition", None) is Disposition.STOP_JOB:
-                if self._compared and rig.stop is None and isinstance(error, ProviderError):
+            if rig.stop is None and self._is_fatal(error):
+                if self._compared and isinstance(error, ProviderError):
                     error.args = (f"the endpoint {self._target.name!r}: {error}",)
-                rig.stop = rig.stop or error
+                rig.stop = error
         finally:
             monitor.in_flight -= 1
         visit.ended = perf_counter()
         self._round.ends += 1
         return ticket, visit
 
-    def _time(self, result: tuple[_Ticket, Visit]) -> None:
-        self._target.pace = result[1].ended - result[1].began
+    def _is_fatal(self, error: BaseException) -> bool:
+        """Whether it would stop a job too, as a refused key does, or a server that has never answered."""
+        if not isinstance(error, StreamflowError):
+            return False
+        return error.disposition is Disposition.STOP_JOB or (error.code == "connect" and not self._target.answered)
 
     async def _count(self, index: int, due: float | None, visit: Visit) -> None:
         rig, tally = self._rig, self.tally

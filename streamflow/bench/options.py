@@ -1,5 +1,6 @@
 """The options of a benchmark."""
 
+import math
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, field
@@ -7,6 +8,8 @@ from msgspec import Meta, field
 from streamflow.errors import ConfigError
 from streamflow.options import Count, Natural, Options, Positive, about
 from streamflow.providers.options import ModelOptions
+
+_FEWEST_REQUESTS, _REQUESTS_A_STREAM, _SECONDS_OF_RATE = 20, 10, 20
 
 _Length = Annotated[int, Meta(ge=1, le=10_000_000)]
 _Rate = Annotated[float, Meta(gt=0, le=1_000_000)]
@@ -36,7 +39,7 @@ class TargetOptions(ModelOptions, frozen=True, kw_only=True):
 
 class WorkOptions(Options, frozen=True, kw_only=True):
     input_tokens: Annotated[_Length | None, about("The length of a synthetic prompt; 512 if not given.")] = None
-    output_tokens: Annotated[Count | None, about("The most tokens in a reply; 128 for synthetic prompts.")] = None
+    max_tokens: Annotated[Count | None, about("The most tokens in a reply; 128 for synthetic prompts.")] = None
     prefix_tokens: Annotated[Natural, about("How much of each synthetic prompt is a shared prefix.")] = 0
     reuse_prompts: Annotated[bool, about("Send a prompt again unchanged, so that the server may cache it.")] = False
 
@@ -74,6 +77,11 @@ class LoadOptions(Options, frozen=True, kw_only=True):
         """The loads asked for, each once."""
         given = self.rate or self.concurrency or 1
         return tuple(dict.fromkeys(given)) if isinstance(given, tuple) else (given,)
+
+    def requests_at(self, level: float) -> int:
+        """How many requests to measure at a load, unless there is a `duration`."""
+        usual = math.ceil(level * (_SECONDS_OF_RATE if self.rate else _REQUESTS_A_STREAM))
+        return self.requests or max(usual, _FEWEST_REQUESTS)
 
 
 class FileOptions(Options, frozen=True, kw_only=True):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from streamflow.bench import tables
+from streamflow.bench.findings import findings
 from streamflow.bench.report import Report, Run
 from streamflow.bench.tally import Tally
 from streamflow.datasets.charts import Point, lines, scatter, spread
@@ -26,13 +27,13 @@ def render(report: Report, tallies: Sequence[Tally]) -> str:
         " vs ".join(report.endpoints),
         f"{_work(report)} · {report.created_at.replace('T', ' ').removesuffix('+00:00')} UTC",
         _headline(report, featured),
-        section("Findings", _table((["Finding", "Detail"], [[*each] for each in tables.findings(report)]))),
+        section("Findings", _table((["Finding", "Detail"], [[*each] for each in findings(report)]))),
         section("Runs", _table(tables.throughput(report)), _table(tables.usual_times(report))),
         section("Latency against throughput", _curves(report)),
         section("Confidence", _table(tables.intervals(report))),
         section("Distributions", *spreads),
         section("Timeline", _timeline(tallies)),
-        section("Percentiles", _table(tables.times(report))),
+        section("Percentiles", *map(_table, tables.times(report))),
         section("Errors", _table(tables.errors(report))),
         section("The client's check on itself", _table(tables.client(report))),
         section("Endpoints", table(["Name", "Model", "URL", "Parameters"], endpoints)),
@@ -47,8 +48,9 @@ def _featured(report: Report) -> Run:
 
 def _headline(report: Report, run: Run) -> Html:
     limited = sum(each.client.limited for each in report.runs)
+    best = f"Best: {run.name}" if len(report.endpoints) > 1 else "Best load"
     figures = {
-        f"Best: {run.name}" if len(report.endpoints) > 1 else "Best load" if len(report.runs) > 1 else "Load": run.load,
+        best if len(report.runs) > 1 else "Load": run.load,
         "Output tokens/s": number(run.output_tokens_per_s),
         "TTFT p50": _ms(run.ttft_ms.p50),
         "TTFT p99": _ms(run.ttft_ms.p99),
@@ -68,7 +70,7 @@ def _work(report: Report) -> str:
     details = {
         "{:,} tokens in": work.get("input_tokens"),
         "{:,} of them shared": work.get("prefix_tokens"),
-        "up to {:,} out": work["output_tokens"],
+        "up to {:,} out": work["max_tokens"],
         "through the pipeline {}": work["pipeline"],
     }
     return ", ".join([asked, *(text.format(value) for text, value in details.items() if value)])

@@ -4,16 +4,18 @@ import random
 from collections.abc import Iterator
 from contextlib import aclosing
 from itertools import count
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 from msgspec.structs import replace
 
+from streamflow.bench.options import LoadOptions, WorkOptions
 from streamflow.errors import ConfigError
 from streamflow.jobs.inputs import InputOptions, PromptSource, read_prompts
 from streamflow.jobs.prompt import InputError, Prompt
 from streamflow.llm.messages import Content, TextPart, UserMessage
 
-MOST_PROMPTS = 20_000
+_INPUT_TOKENS = 512
+_MOST_PROMPTS = 20_000
 
 # Common enough to be one token to every tokenizer, and all of one length, so that text is cut by arithmetic.
 _VOCABULARY = (
@@ -22,18 +24,11 @@ _VOCABULARY = (
     "test love step type song fire bank rule page race sign size fish ship rock wind rain gold park farm"
 )
 _WORDS = _VOCABULARY.split()
-_STRIDE = 5
-_TAG_WORDS = 8
-_OFFSETS = 4096
+_STRIDE = 5  # a word and a space
+_TAG_WORDS = 8  # how many new words start a passage
+_OFFSETS = 4096  # how many places in the text a passage may be cut from
 _TASK = "Write a very long story with these words"
 _random = random.Random()  # unseeded, or a second benchmark would find the first one's prompts in the cache
-
-
-class Prompts(Protocol):
-    description: dict[str, Any]
-
-    def stream(self, warming: bool) -> Iterator[Prompt]:
-        """Endless prompts, for one run or for its warm-up."""
 
 
 class Synthetic:
@@ -50,6 +45,7 @@ class Synthetic:
         self._text = _words(tokens + _OFFSETS)
 
     def stream(self, warming: bool) -> Iterator[Prompt]:
+        """Endless prompts, for one run or for its warm-up."""
         prefix = self._passage(self._shared)
         while True:
             yield Prompt(((prefix + self._passage(self._own) + self._task).rstrip(),))
@@ -66,13 +62,12 @@ class Replayed:
     def __init__(self, prompts: list[Prompt], tagged: bool) -> None:
         self.description: dict[str, Any] = {"kind": "prompts", "source": prompts[0].source, "prompts": len(prompts)}
         self._prompts, self._tagged = prompts, tagged
-        self._used = 0
+        self._used = 0  # how many have been measured as they were written
 
     @classmethod
     async def read(cls, source: PromptSource, options: InputOptions, tagged: bool) -> Self:
         """Read them all now, so that reading delays no request and a bad line is found before any is paid for."""
         prompts = []
-        options = replace(options, limit=options.limit or MOST_PROMPTS)
         try:
             async with aclosing(aiter(read_prompts(source, options))) as reading:
                 async for prompt in reading:
@@ -86,6 +81,7 @@ class Replayed:
         return cls(prompts, tagged)
 
     def stream(self, warming: bool) -> Iterator[Prompt]:
+        """Endless prompts, for one run or for its warm-up."""
         for place in count():
             prompt = self._prompts[place % len(self._prompts)]
             if not warming and self._used == place < len(self._prompts):
@@ -93,6 +89,23 @@ class Replayed:
             elif self._tagged:
                 prompt = _with_tag(prompt)
             yield prompt
+
+
+Prompts = Synthetic | Replayed
+
+
+async def make_prompts(
+    source: PromptSource | None, work: WorkOptions, load: LoadOptions, reading: InputOptions
+) -> Prompts:
+    """Synthetic prompts, or as many from `source` as the longest run can use."""
+    if source is None:
+        if work.reuse_prompts or reading != InputOptions():
+            raise ConfigError("--reuse-prompts and the input's flags need --prompts")
+        return Synthetic(work.input_tokens or _INPUT_TOKENS, work.prefix_tokens)
+    if work.input_tokens or work.prefix_tokens:
+        raise ConfigError("--input-tokens and --prefix-tokens shape synthetic prompts: drop them or --prompts")
+    needed = _MOST_PROMPTS if load.duration or load.sweep else min(load.requests_at(max(load.levels)), _MOST_PROMPTS)
+    return await Replayed.read(source, replace(reading, limit=reading.limit or needed), tagged=not work.reuse_prompts)
 
 
 def _words(number: int) -> str:

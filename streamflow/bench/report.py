@@ -16,11 +16,11 @@ FORMULAS = {
     "first_answer_ms": "first chunk that is not reasoning - sent",
     "tpot_ms": "(last chunk - first chunk) / (output tokens - 1), less any reasoning tokens that were not streamed",
     "gap_ms": "each chunk - the chunk before it, pooled over all requests",
-    "latency_ms": "end of the reply - sent",
+    "latency_ms": "last chunk - sent",
     "scheduled_ttft_ms": "first chunk of any output - the time that the request was due (rates only)",
-    "scheduled_latency_ms": "end of the reply - the time that the request was due (rates only)",
+    "scheduled_latency_ms": "last chunk - the time that the request was due (rates only)",
     "conversation_ms": "end of a prompt's last reply - its start, tools included (follow-ups and pipelines only)",
-    "seconds": "for each round of n requests, n * pace, and at least sum of latencies / most in flight; "
+    "seconds": "for each round of n requests, n * pace, and at least the sum of their times / most in flight; "
     "pace is (last end - first end) / (n - 1), or (last start - first start) / min(k, n - 1) if that is less "
     "and k, the requests that ended between those starts, is n / 2 or more",
     "requests_per_s": "successful requests / seconds",

@@ -14,14 +14,14 @@ from msgspec.structs import asdict
 from streamflow.bench.files import open_files
 from streamflow.bench.load import Load, Rig
 from streamflow.bench.options import FileOptions, LoadOptions, TargetOptions, WorkOptions
-from streamflow.bench.prompts import Prompts, Replayed, Synthetic
+from streamflow.bench.prompts import make_prompts
 from streamflow.bench.report import FORMULAS, Report, Run
 from streamflow.bench.slo import parse_objectives
 from streamflow.bench.sweep import highest_met, next_level
 from streamflow.bench.tally import Tally
 from streamflow.bench.targets import Target, make_targets
 from streamflow.bench.work import PipelineWork, Work
-from streamflow.errors import AbortedError, ConfigError
+from streamflow.errors import AbortedError
 from streamflow.flow import CancelToken
 from streamflow.jobs.budget import Budget, Spend
 from streamflow.jobs.inputs import InputOptions, PromptSource
@@ -31,11 +31,9 @@ from streamflow.llm.hooks import resolved
 from streamflow.llm.model import Model
 from streamflow.options import refuse_unknown
 
-_INPUT_TOKENS, _OUTPUT_TOKENS = 512, 128
+_SYNTHETIC_MAX_TOKENS = 128
 _STRUCTS = (TargetOptions, WorkOptions, LoadOptions, InputOptions, FileOptions)
 _STALL_SECONDS = 600.0  # for a pipeline's other models, which do retry
-
-Results = dict[str, list[tuple[Run, Tally]]]
 
 
 async def run_bench(
@@ -54,62 +52,35 @@ async def run_bench(
     """
     refuse_unknown(options, (name for struct in _STRUCTS for name in struct.__struct_fields__))
     targets = make_targets(model, TargetOptions.take(options), pipeline.model if pipeline else None)
-    shape, plan, reading = WorkOptions.take(options), LoadOptions.take(options), InputOptions.take(options)
+    shape, load, reading = WorkOptions.take(options), LoadOptions.take(options), InputOptions.take(options)
     paths = FileOptions.take(options)
-    parse_objectives(plan.slo)
+    parse_objectives(load.slo)
     token = token or CancelToken()
-    budget = Budget(plan.budget, Spend(), stall_timeout=_STALL_SECONDS, draining=token, concurrency=None)
+    budget = Budget(load.budget, Spend(), stall_timeout=_STALL_SECONDS, draining=token, concurrency=None)
     with token.scope():
-        asked = await _prompts(prompts, shape, reading)
+        asked = await make_prompts(prompts, shape, load, reading)
     synthetic = prompts is None and pipeline is None
-    length = shape.output_tokens or (_OUTPUT_TOKENS if synthetic else None)
-    work = Work(length) if pipeline is None else PipelineWork(pipeline, length, budget, token)
-    created_at = datetime.now(UTC).isoformat(timespec="seconds")
+    max_tokens = shape.max_tokens or (_SYNTHETIC_MAX_TOKENS if synthetic else None)
+    work = Work(max_tokens) if pipeline is None else PipelineWork(pipeline, max_tokens, budget, token)
+    described = asked.description | {"max_tokens": max_tokens, "pipeline": pipeline.name if pipeline else None}
+    began = datetime.now(UTC)
     async with AsyncExitStack() as stack:
         inputs = [Path(prompts)] if isinstance(prompts, str | os.PathLike) else []
         files = await stack.enter_async_context(open_files(paths, inputs))
         for resource in (*targets, work):
             await stack.enter_async_context(resource)
-        rig = Rig(plan, asked, work, budget, token, files.log if paths.jsonl else None, perf_counter())
-        results = await _measure(rig, targets, length if synthetic else None, on_run)
-        if rig.stop is not None and not any(run.latency_ms.count for done in results.values() for run, _ in done):
-            raise rig.stop
-        ordered = [pair for done in results.values() for pair in sorted(done, key=lambda pair: pair[0].level)]
-        runs = [run for run, _ in ordered]
-        highest = {name: highest_met([run for run, _ in done]) for name, done in results.items()} if plan.slo else {}
-        sound = (
-            all(highest.values()) if plan.sweep else all(r.latency_ms.count and r.slo_met is not False for r in runs)
-        )
-        described = asked.description | {"output_tokens": length, "pipeline": pipeline.name if pipeline else None}
-        report = Report(
-            created_at=created_at,
-            passed=rig.stop is None and sound,
-            stopped=None if rig.stop is None else Reason.of(rig.stop).message,
-            highest_load=highest,
-            cost_usd=budget.spend.usage.cost_usd,
-            runs=runs,
-            endpoints={target.name: target.description for target in targets},
-            settings={"work": described, "load": asdict(plan)},
-            formulas=FORMULAS,
-        )
-        await to_thread(files.finish, report, [tally for _, tally in ordered])
+        rig = Rig(load, asked, work, budget, token, files.log if paths.jsonl else None, perf_counter())
+        results = await _measure(rig, targets, max_tokens if synthetic else None, on_run)
+        report = _report(rig, targets, [run for run, _ in results], described, began)
+        await to_thread(files.finish, report, [tally for _, tally in results])
     return report
-
-
-async def _prompts(source: PromptSource | None, shape: WorkOptions, reading: InputOptions) -> Prompts:
-    if source is None:
-        if shape.reuse_prompts or reading != InputOptions():
-            raise ConfigError("--reuse-prompts and the input's flags need --prompts")
-        return Synthetic(shape.input_tokens or _INPUT_TOKENS, shape.prefix_tokens)
-    if shape.input_tokens or shape.prefix_tokens:
-        raise ConfigError("--input-tokens and --prefix-tokens shape synthetic prompts: drop them or --prompts")
-    return await Replayed.read(source, reading, tagged=not shape.reuse_prompts)
 
 
 async def _measure(
     rig: Rig, targets: list[Target], tokens_asked: int | None, on_run: Callable[[Run], object] | None
-) -> Results:
-    results: Results = {target.name: [] for target in targets}
+) -> list[tuple[Run, Tally]]:
+    """Each run with its tally, by endpoint and then by load."""
+    results: dict[str, list[tuple[Run, Tally]]] = {target.name: [] for target in targets}
     while rig.stop is None:
         levels = [next_level(rig.options, [run for run, _ in results[target.name]]) for target in targets]
         loads = [Load(rig, t, level, len(targets) > 1) for t, level in zip(targets, levels, strict=True) if level]
@@ -125,7 +96,7 @@ async def _measure(
                 results[run.name].append((run, load.tally))
                 if on_run is not None:
                     await resolved(on_run(run))
-    return results
+    return [pair for done in results.values() for pair in sorted(done, key=lambda pair: pair[0].level)]
 
 
 async def _interleave(rig: Rig, loads: list[Load]) -> None:
@@ -134,3 +105,24 @@ async def _interleave(rig: Rig, loads: list[Load]) -> None:
         for load in loads[:: -1 if turn % 2 else 1]:
             if turn < load.rounds and rig.stop is None:
                 await load.send_round()
+
+
+def _report(rig: Rig, targets: list[Target], runs: list[Run], work: dict[str, Any], began: datetime) -> Report:
+    if rig.stop is not None and not any(run.latency_ms.count for run in runs):
+        raise rig.stop
+    highest = {target.name: highest_met([run for run in runs if run.name == target.name]) for target in targets}
+    if rig.options.sweep:
+        passed = all(highest.values())
+    else:
+        passed = all(run.latency_ms.count and run.slo_met is not False for run in runs)
+    return Report(
+        created_at=began.isoformat(timespec="seconds"),
+        passed=passed and rig.stop is None,
+        stopped=None if rig.stop is None else Reason.of(rig.stop).message,
+        highest_load=highest if rig.options.slo else {},
+        cost_usd=rig.budget.spend.usage.cost_usd,
+        runs=runs,
+        endpoints={target.name: target.description for target in targets},
+        settings={"work": work, "load": asdict(rig.options)},
+        formulas=FORMULAS,
+    )

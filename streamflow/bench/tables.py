@@ -1,8 +1,8 @@
-"""A report in tables and sentences, for the terminal and the page alike. A column with nothing in it is left out."""
+"""A report in tables, for the terminal and the page alike. A column with nothing in it is left out."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
-from streamflow.bench.report import Interval, Report, Run
+from streamflow.bench.report import Figures, Interval, Report, Run
 from streamflow.datasets.page import number
 
 Cell = str | float | None
@@ -60,17 +60,17 @@ def usual_times(report: Report) -> Table:
     )
 
 
-def times(report: Report) -> Table:
-    """Grouped by figure, so that the runs can be compared down a column."""
-    rows: list[list[Cell]] = []
-    for name, title in TIMES.items():
-        if name == "first_answer_ms" and all(run.first_answer_ms == run.ttft_ms for run in report.runs):
-            continue
-        measured = [(run, figures) for run in report.runs if (figures := getattr(run, name)).count]
-        for place, (run, figures) in enumerate(measured):
-            values = [getattr(figures, field) for field in _PERCENTILES.values()]
-            rows.append(["" if place else title, label(report, run), *values, figures.count])
-    return ["Milliseconds", "Run", *_PERCENTILES, "Samples"], rows
+def times(report: Report) -> Iterator[Table]:
+    """A table for each figure, so that runs can be compared down a column. One run needs only one table."""
+    columns, names = [*_PERCENTILES, "Samples"], list(TIMES)
+    if all(run.first_answer_ms == run.ttft_ms for run in report.runs):
+        names.remove("first_answer_ms")
+    if len(report.runs) == 1:
+        yield ["Milliseconds", *columns], _percentiles({TIMES[name]: getattr(report.runs[0], name) for name in names})
+        return
+    for name in names:
+        by_run = {label(report, run): getattr(run, name) for run in report.runs}
+        yield [f"{TIMES[name]}, ms", *columns], _percentiles(by_run)
 
 
 def intervals(report: Report) -> Table:
@@ -109,55 +109,18 @@ def errors(report: Report) -> Table:
     return ["Run", "Error", "Count", "Example"], rows
 
 
-def findings(report: Report) -> Iterator[tuple[str, str]]:
-    """Each as its kind and a sentence, the gravest first. What several runs share is said once."""
-    if report.stopped:
-        yield "Stopped early", report.stopped
-    for run in report.runs:
-        yield from (("The client was the limit", f"{label(report, run)}: {why}") for why in run.client.reasons)
-    for name, level in report.highest_load.items():
-        own = [run for run in report.runs if run.name == name]
-        if best := next((run for run in own if run.level == level), None):
-            more = "; no higher one was tried" if best is own[-1] else ""
-            yield "Highest load within the SLO", f"{name}: {best.load}, at {number(best.requests_per_s)} req/s{more}"
-        if missed := next((run for run in own if not run.slo_met), None):
-            yield "SLO missed", f"{label(report, missed)}: {'; '.join(_misses(missed))}"
-    warned: dict[str, list[Run]] = {}
-    for run in report.runs:
-        for warning in run.warnings:
-            warned.setdefault(warning, []).append(run)
-    for warning, runs in warned.items():
-        yield "Note", _where(report, runs) + warning
-
-
-def _where(report: Report, runs: list[Run]) -> str:
-    """The start of a sentence about `runs`. An endpoint's name stands for all of its own."""
-    if len(runs) == len(report.runs):
-        return ""
-    partly = {run.name for run in report.runs if run not in runs}
-    return "; ".join(dict.fromkeys(label(report, run) if run.name in partly else run.name for run in runs)) + ": "
-
-
-def _misses(run: Run) -> Iterator[str]:
-    for verdict in run.slo:
-        if verdict.met:
-            continue
-        if verdict.value is None:
-            yield f"{verdict.objective}, as too few requests gave that figure"
-        elif verdict.objective.startswith("error_rate"):
-            yield f"{verdict.objective}, at {verdict.value:.1%}"
-        else:
-            yield f"{verdict.objective}, at {number(verdict.value)} ms"
-
-
 def _by_run(report: Report, columns: dict[str, Callable[[Run], Cell]], heading: str = "Run") -> Table:
-    filled = {title: cells for title, read in columns.items() if _any(cells := [read(run) for run in report.runs])}
-    rows = [[label(report, run), *(cells[i] for cells in filled.values())] for i, run in enumerate(report.runs)]
+    filled = {title: read for title, read in columns.items() if any(read(run) is not None for run in report.runs)}
+    rows = [[label(report, run), *(read(run) for read in filled.values())] for run in report.runs]
     return [heading, *filled], rows if filled else []
 
 
-def _any(cells: Sequence[Cell]) -> bool:
-    return any(cell is not None for cell in cells)
+def _percentiles(by_label: dict[str, Figures]) -> list[list[Cell]]:
+    return [
+        [name, *(getattr(figures, field) for field in _PERCENTILES.values()), figures.count]
+        for name, figures in by_label.items()
+        if figures.count
+    ]
 
 
 def _cached_percent(run: Run) -> float | None:

@@ -1,59 +1,20 @@
 """Adds up one run as its requests end, in memory that does not grow with their number."""
 
-import math
 from itertools import pairwise
-from statistics import fmean, stdev
+from typing import Any
 
+from streamflow.bench.checks import check_client, warnings_for
 from streamflow.bench.monitor import Monitor, Thinned
-from streamflow.bench.report import Failure, Figures, Interval, Run
+from streamflow.bench.report import Failure, Figures, Run
+from streamflow.bench.rounds import Round, throughput_interval
 from streamflow.bench.slo import Objective
 from streamflow.bench.timing import Sample
-from streamflow.bench.verdicts import check_client, warnings_for
 from streamflow.datasets.histogram import Histogram
 
 _OF_SAMPLES = ("ttft_ms", "first_answer_ms", "tpot_ms", "latency_ms", "input_tokens", "output_tokens")
 _DERIVED = ("gap_ms", "scheduled_ttft_ms", "scheduled_latency_ms", "conversation_ms")
 _SUMMED = ("cached_tokens", "reasoning_tokens", "cost_usd")
 _MOST_KINDS = 50
-_STUDENT_95 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26)  # by degrees of freedom
-
-
-class Round:
-    """An unbroken stretch of load.
-
-    `peak` is the most prompts that it had in flight, and `ends` how many have ended, both with the warm-up's.
-    """
-
-    def __init__(self) -> None:
-        self.peak = self.ends = self.prompts = self.output_tokens = 0
-        self.busy = 0.0
-        self._first_end, self._last_end = math.inf, -math.inf
-        self._first_start: tuple[float, int] | None = None
-        self._sending, self._ends_while_sending = 0.0, 0
-
-    def start(self, at: float) -> None:
-        """Note that a measured prompt has started."""
-        began, ends = self._first_start = self._first_start or (at, self.ends)
-        self._sending, self._ends_while_sending = at - began, self.ends - ends
-
-    def add(self, began: float, ended: float) -> None:
-        self.prompts += 1
-        self.busy += ended - began
-        self._first_end, self._last_end = min(self._first_end, ended), max(self._last_end, ended)
-
-    @property
-    def seconds(self) -> float:
-        """The time that its prompts account for, without the filling and draining at its ends.
-
-        The pace of ends tells it. Taken over all their ends, it includes the wait for the last slow ones; taken while
-        they were being sent, it includes any filling. If they end in bursts, both are too quick: Little's law holds.
-        """
-        if self.prompts < 2:
-            return self.busy
-        pace = (self._last_end - self._first_end) / (self.prompts - 1)
-        if self._ends_while_sending >= self.prompts / 2:
-            pace = min(pace, self._sending / min(self._ends_while_sending, self.prompts - 1))
-        return max(pace * self.prompts, self.busy / min(self.peak, self.prompts))
 
 
 class Tally:
@@ -71,7 +32,7 @@ class Tally:
         self._objectives = objectives
         self._delays = Histogram()
         self._errors: dict[str, Failure] = {}
-        self._sums: dict[str, float] = {}
+        self._sums: dict[str, Any] = {}
         self._good = self._estimated = 0
 
     def add(self, sample: Sample, chunks: list[float]) -> None:
@@ -112,7 +73,6 @@ class Tally:
         read, written = (self.values[name].total for name in ("input_tokens", "output_tokens"))
         verdicts = [objective.verdict() for objective in self._objectives]
         peak = max((each.peak for each in self.rounds), default=0)
-        cached, reasoning = (int(self._sums[name]) if name in self._sums else None for name in _SUMMED[:2])
 
         def per_second(amount: float) -> float | None:
             return round(amount / seconds, 3) if seconds else None
@@ -130,12 +90,12 @@ class Tally:
             errors=dict(sorted(self._errors.items(), key=lambda item: -item[1].count)),
             **figures,
             estimated_requests=self._estimated,
-            cached_tokens=cached,
-            reasoning_tokens=reasoning,
+            cached_tokens=self._sums.get("cached_tokens"),
+            reasoning_tokens=self._sums.get("reasoning_tokens"),
             cost_usd=self._sums.get("cost_usd"),
             requests_per_s=per_second(succeeded),
             output_tokens_per_s=per_second(written),
-            output_tokens_per_s_ci95=_interval([each.output_tokens / each.seconds for each in rounds]),
+            output_tokens_per_s_ci95=throughput_interval(rounds),
             total_tokens_per_s=per_second(read + written),
             goodput_per_s=per_second(self._good) if verdicts else None,
             slo=verdicts,
@@ -145,10 +105,3 @@ class Tally:
         )
         run.warnings.extend(warnings_for(run, tokens_asked))
         return run
-
-
-def _interval(rates: list[float]) -> Interval | None:
-    if len(rates) < 2:
-        return None
-    margin = _STUDENT_95[min(len(rates) - 2, len(_STUDENT_95) - 1)] * stdev(rates) / math.sqrt(len(rates))
-    return round(max(fmean(rates) - margin, 0.0), 3), round(fmean(rates) + margin, 3)

@@ -1,6 +1,7 @@
 """The endpoints under test, and the timed calls that one prompt makes to one of them."""
 
 import asyncio
+from collections.abc import Iterable
 from contextlib import AsyncExitStack
 from itertools import cycle
 from time import perf_counter
@@ -21,23 +22,22 @@ from streamflow.providers.options import ModelOptions
 from streamflow.providers.stack import Stack
 
 _CREDENTIALS = ("api_key", "api_key_env", "headers")
-_UNSET = asdict(TargetOptions())
+_DEFAULTS = TargetOptions()
 
 
 class Target(Resource):
     """A model's bare endpoints, priced but neither retried nor paced. Several URLs or keys take requests in turn.
 
-    `pace` is the seconds that its prompts took of late, and `answered` whether any request has succeeded.
+    `prompt_seconds` is how long its prompts took of late, and `answered` whether any request has succeeded.
     """
 
     def __init__(self, name: str | None, model: str | Model, options: TargetOptions) -> None:
-        fields = asdict(options)
-        stack = get_model(model, **{key: fields[key] for key in ModelOptions.__struct_fields__ if _given(fields, key)})
+        stack = get_model(model, **_given(options, ModelOptions.__struct_fields__))
         assert isinstance(stack, Stack)
         self._stack = stack
         self.name = name or stack.name
         self.parameters = options.parameters
-        self.pace: float | None = None
+        self.prompt_seconds: float | None = None
         self.answered = False
         self.description = {
             "model": stack.name,
@@ -95,9 +95,8 @@ def make_targets(model: str | Model | None, options: TargetOptions, fallback: Mo
             raise ConfigError("name what to measure with --model, or several endpoints with --endpoint")
         return [Target(None, chosen, options)]
     shared: dict[str, Any] = asdict(options) | {"endpoints": {}}
-    for key in _CREDENTIALS:
-        if _given(shared, key):
-            raise ConfigError(f"{key} would go to every endpoint: give it inside each one that needs it")
+    if credentials := _given(options, _CREDENTIALS):
+        raise ConfigError(f"{min(credentials)} would go to every endpoint: give it inside each one that needs it")
     return [_named(name, {"model": model} | own, shared) for name, own in options.endpoints.items()]
 
 
@@ -111,5 +110,6 @@ def _named(name: str, own: dict[str, Any], shared: dict[str, Any]) -> Target:
         raise ConfigError(f"the endpoint {name!r}: {error}") from None
 
 
-def _given(fields: dict[str, Any], key: str) -> bool:
-    return bool(fields[key] != _UNSET[key])
+def _given(options: TargetOptions, names: Iterable[str]) -> dict[str, Any]:
+    """Those of `names` that are not at their defaults."""
+    return {name: getattr(options, name) for name in names if getattr(options, name) != getattr(_DEFAULTS, name)}

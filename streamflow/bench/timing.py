@@ -68,7 +68,7 @@ class Sample(Struct, gc=False):
 
     @classmethod
     def timed(cls, watch: Stopwatch, origin: float) -> Self:
-        """A request that has just ended."""
+        """A request that has just ended. `succeed` or `fail` completes it."""
         sent, chunks = watch.sent_at, watch.chunks
         return cls(
             sent_s=sent - origin,
@@ -84,6 +84,9 @@ class Sample(Struct, gc=False):
         self.input_tokens = usage.prompt_tokens or estimate_request(request)
         self.output_tokens = usage.completion_tokens or estimate_tokens(_output(reply))
         self.tokens_estimated = not (usage.prompt_tokens and (usage.completion_tokens or not self.output_tokens))
+        if chunks:
+            # What follows is no output: the server's closing events, a wait for our loop, and building the reply.
+            self.latency_ms = (chunks[-1] - watch.sent_at) * 1000
         self.cached_tokens, self.reasoning_tokens = usage.cached_tokens, usage.reasoning_tokens
         self.cost_usd, self.stop_reason, self.request_id = usage.cost_usd, reply.stop_reason, reply.request_id
         # Reasoning that was not streamed took place before the first chunk.

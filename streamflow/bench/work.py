@@ -26,17 +26,18 @@ class Work(Resource):
     converses = False
     """Whether a prompt's time is worth reporting even when it makes one request."""
 
-    def __init__(self, output_tokens: int | None) -> None:
-        self.parameters = {} if output_tokens is None else {"max_tokens": output_tokens}
+    def __init__(self, max_tokens: int | None) -> None:
+        self.parameters = {} if max_tokens is None else {"max_tokens": max_tokens}
 
     async def do(self, prompt: Prompt, visit: Visit) -> None:
         messages = prompt.opening
         for turn in prompt.turns[:-1]:
             messages.append(UserMessage(turn))
-            reply = await visit.complete(Request(tuple(messages), (), None, self.parameters, True, True))
+            request = Request(tuple(messages), parameters=self.parameters, stream=True, will_continue=True)
+            reply = await visit.complete(request)
             messages.append(reply.message)
         messages += map(UserMessage, prompt.turns[-1:])
-        await visit.complete(Request(messages, (), None, self.parameters, True))
+        await visit.complete(Request(messages, parameters=self.parameters, stream=True))
 
 
 class PipelineWork(Work):
@@ -44,8 +45,8 @@ class PipelineWork(Work):
 
     converses = True
 
-    def __init__(self, pipeline: Pipeline, output_tokens: int | None, account: Account, token: CancelToken) -> None:
-        super().__init__(output_tokens)
+    def __init__(self, pipeline: Pipeline, max_tokens: int | None, account: Account, token: CancelToken) -> None:
+        super().__init__(max_tokens)
         self._pipeline = copy(pipeline)
         self._pipeline.model = _Switch(pipeline.model)
         self._account, self._token = account, token

@@ -1,11 +1,15 @@
 """`streamflow bench`."""
 
+import asyncio
+import shutil
 from collections.abc import Iterator
+from textwrap import wrap
 from typing import Annotated
 
 from msgspec.structs import asdict
 
 from streamflow.bench import tables
+from streamflow.bench.findings import findings
 from streamflow.bench.options import FileOptions, LoadOptions, TargetOptions, WorkOptions
 from streamflow.bench.report import Report, Run
 from streamflow.bench.run import run_bench
@@ -13,13 +17,15 @@ from streamflow.cli import exits
 from streamflow.cli.command import command
 from streamflow.cli.display import money
 from streamflow.cli.process import on_interrupt, prepare_for_load
-from streamflow.cli.terminal import say, show, table
+from streamflow.cli.terminal import one_line, say, show, table
 from streamflow.datasets.page import number
 from streamflow.errors import AbortedError
 from streamflow.flow import CancelToken
 from streamflow.jobs.inputs.options import InputOptions
 from streamflow.jobs.usercode import load_pipeline
 from streamflow.options import about
+
+_SILENT_SECONDS = 2  # a run may take minutes, and prints nothing until it ends
 
 
 class WorkChoice(WorkOptions, frozen=True, kw_only=True):
@@ -41,13 +47,16 @@ async def bench(
     options["pipeline"] = load_pipeline(work.pipeline) if work.pipeline else None
     token = CancelToken()
     prepare_for_load()
+    waiting = asyncio.get_running_loop().call_later(_SILENT_SECONDS, say, "Measuring. Ctrl-C stops, and reports.")
     try:
         with on_interrupt(lambda: token.cancel("interrupted")):
             report = await run_bench(token=token, on_run=_announce, **options)
     except AbortedError:
         say("streamflow: interrupted")
         return exits.INTERRUPTED
-    show("\n".join(_lines(report)))
+    finally:
+        waiting.cancel()
+    show("\n".join(_lines(report, shutil.get_terminal_size().columns)))
     if written := [path for path in asdict(output).values() if path]:
         say(f"Wrote {', '.join(written)}.")
     if report.stopped:
@@ -59,13 +68,28 @@ def _announce(run: Run) -> None:
     say(f"{run.name}, {run.load}: {run.requests:,} requests in {number(run.seconds)} s")
 
 
-def _lines(report: Report) -> Iterator[str]:
-    yield from table(*tables.times(report))
-    yield from table(*tables.throughput(report))
-    if len(report.endpoints) > 1:
-        yield from table(*tables.intervals(report))
-    yield from table(*tables.errors(report))
-    closing = [f"{kind}: {' '.join(text.split())}." for kind, text in tables.findings(report)]
+def _lines(report: Report, width: int) -> Iterator[str]:
+    compared = [tables.intervals(report)] if len(report.endpoints) > 1 else []
+    for content in (*tables.times(report), tables.throughput(report), *compared):
+        yield from _fitted(content, width)
+    _, errors = tables.errors(report)
+    closing = [f"Errors: {run}: {count:,} of {kind}, such as: {example}" for run, kind, count, example in errors]
+    closing += [f"{kind}: {text}." for kind, text in findings(report)]
     if report.cost_usd is not None:
         closing.append(f"Spent {money(report.cost_usd)}, warm-up included.")
-    yield from ["", *closing] if closing else ()
+    if closing:
+        yield ""
+    for sentence in closing:
+        yield from wrap(one_line(sentence), width, subsequent_indent="  ", break_on_hyphens=False)
+
+
+def _fitted(content: tables.Table, width: int) -> list[str]:
+    """A table's lines. One that is too wide is cut in two, and each half keeps the first column."""
+    columns, rows = content
+    lines = list(table(columns, rows))
+    if len(columns) <= 2 or all(len(line) <= width for line in lines):
+        return lines
+    middle = (len(columns) + 1) // 2
+    left = columns[:middle], [row[:middle] for row in rows]
+    right = columns[:1] + columns[middle:], [row[:1] + row[middle:] for row in rows]
+    return _fitted(left, width) + _fitted(right, width)

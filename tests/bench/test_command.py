@@ -1,8 +1,14 @@
+import asyncio
 import json
+from itertools import cycle
 
 import pytest
 
+from streamflow import ProviderError, run_bench
+from streamflow.bench.tables import throughput
 from streamflow.cli.app import run
+from streamflow.cli.bench import _lines
+from streamflow.testing import ScriptedModel
 
 
 def bench(*flags):
@@ -41,6 +47,19 @@ def test_endpoints_come_from_a_config_file_and_their_names_stay_text(tmp_path, c
     assert "95% intervals" in printed
     assert "\x1b" not in printed
     assert "<i>" not in (tmp_path / "out.html").read_text()
+
+
+def test_a_comparison_with_errors_fits_80_columns_and_loses_no_figure():
+    turns = cycle([True, False])
+
+    def fails_often(request):
+        return ProviderError("out of memory " * 20, status=500) if next(turns) else "two words"
+
+    endpoints = {name: {"model": ScriptedModel(fails_often)} for name in ("a-hosted-endpoint", "our-own-endpoint")}
+    report = asyncio.run(run_bench(endpoints=endpoints, concurrency=[1, 2], slo="ttft_p99=1s", price="1,1"))
+    lines = list(_lines(report, 80))
+    assert max(map(len, lines)) <= 80
+    assert all(word in " ".join(lines) for word in (*throughput(report)[0], "Errors: our-own-endpoint, 2 at once: "))
 
 
 def test_a_pipeline_is_loaded_from_its_file(tmp_path, capsys):

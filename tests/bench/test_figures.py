@@ -8,7 +8,7 @@ import pytest
 
 from streamflow.bench import run_bench
 from streamflow.bench.report import Figures
-from streamflow.bench.tally import Round
+from streamflow.bench.rounds import Round
 from streamflow.datasets.histogram import Histogram
 from streamflow.llm.messages import AssistantMessage
 from streamflow.llm.model import Reply
@@ -42,6 +42,17 @@ async def test_reasoning_counts_as_the_first_token_but_not_as_the_answer():
     assert (run.output_tokens.mean, run.reasoning_tokens) == (20, 57)
 
 
+async def test_latency_ends_at_the_last_chunk_whatever_follows_it():
+    class Lingering(Timed):
+        async def complete(self, request, listen=None):
+            reply = await super().complete(request, listen)
+            await asyncio.sleep(0.01)
+            return reply
+
+    (run,) = (await run_bench(Lingering([(10, "a", ""), (30, "b", "")]), requests=2, warmup=0)).runs
+    assert run.latency_ms.max == pytest.approx(30)
+
+
 async def test_tpot_counts_tokens_and_gaps_count_chunks():
     run = await measure([(50 + 40 * i, "a b c d", "") for i in range(11)], Usage(5, 41))
     assert (run.tpot_ms.p50, run.gap_ms.p50) == pytest.approx((10, 40), rel=0.003)
@@ -67,7 +78,7 @@ async def test_counts_that_the_server_did_not_give_are_called_estimates():
 
 
 async def test_short_replies_and_large_chunks_are_noted():
-    run = await measure([(10, "a", ""), (20, "b", "")], Usage(5, 40, cached_tokens=2), output_tokens=100)
+    run = await measure([(10, "a", ""), (20, "b", "")], Usage(5, 40, cached_tokens=2), max_tokens=100)
     assert run.cached_tokens == 6
     assert [("ignore_eos" in each, "large chunks" in each) for each in run.warnings] == [(True, False), (False, True)]
 

@@ -20,7 +20,7 @@ def read_lines(path):
 @pytest.mark.parametrize("api", ["chat", "messages", "responses"])
 async def test_concurrency_is_held_and_the_warm_up_is_left_out(api):
     async with MockProvider(latency=0.03, token_rate=500, answer_tokens=99) as mock:
-        report = await run_bench("m", base_url=mock.url, api=api, concurrency=4, requests=8, output_tokens=5)
+        report = await run_bench("m", base_url=mock.url, api=api, concurrency=4, requests=8, max_tokens=5)
     (run,) = report.runs
     assert mock.stats.requests == 1 + 4 + 8
     assert mock.stats.peak_in_flight <= run.client.peak_in_flight == 4
@@ -108,7 +108,7 @@ async def test_endpoints_take_turns_each_with_its_own_key_and_parameters(monkeyp
 
 async def test_the_budget_stops_it_and_keeps_what_was_measured():
     async with MockProvider(answer_tokens=100) as mock:
-        options = {"base_url": mock.url, "price": "1,100", "output_tokens": 100, "concurrency": [2, 4]}
+        options = {"base_url": mock.url, "price": "1,100", "max_tokens": 100, "concurrency": [2, 4]}
         report = await run_bench("m", budget=0.15, requests=1000, slo="ttft_p50=100s", **options)
         spent = (mock.stats.prompt_tokens + 100 * mock.stats.completion_tokens) / 1e6
         with pytest.raises(BudgetError):

@@ -40,6 +40,11 @@ async def test_a_users_prompt_is_sent_as_written_once_and_then_tagged():
     assert set(await prompts_sent(prompts=["one"], reuse_prompts=True)) == {"one"}
 
 
+async def test_only_the_prompts_that_a_run_can_use_are_read():
+    report = await run_bench("mock:echo", prompts=map(str, range(10**9)), concurrency=[1, 3])
+    assert report.settings["work"]["prompts"] == report.runs[-1].requests == 30
+
+
 async def test_a_bad_line_is_refused_and_the_prompts_are_never_overwritten(tmp_path):
     path = tmp_path / "prompts.jsonl"
     path.write_text('{"prompt": "fine"}\n{"prompt": \n')
@@ -69,7 +74,7 @@ async def test_a_pipeline_runs_its_tools_on_its_own_model_streamed_and_unretried
 async def test_a_model_that_is_named_replaces_the_pipelines():
     own, other = ScriptedModel([]), ScriptedModel(make_up)
     pipeline = ChatPipeline(own)
-    report = await run_bench(other, pipeline=pipeline, requests=2, warmup=0, output_tokens=3)
+    report = await run_bench(other, pipeline=pipeline, requests=2, warmup=0, max_tokens=3)
     assert (len(own.requests), len(other.requests), report.runs[0].failed) == (0, 2, 0)
     assert pipeline.model.endpoints[0].inner is own
 
