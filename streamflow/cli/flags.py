@@ -50,10 +50,10 @@ class Flag:
             allow_leading_hyphen=hint is str,
             json_list=False,
         )
-        # Only the flags that are typed are handed over, so this default is only for the help.
-        return inspect.Parameter(
-            self.name, inspect.Parameter.KEYWORD_ONLY, default=self._default, annotation=Annotated[hint | None, details]
-        )
+        # Only the flags that are typed are handed over, so this default is only for a switch's help.
+        default = self._default if self.is_switch else None
+        annotation = Annotated[hint | None, details]
+        return inspect.Parameter(self.name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
     def value(self, typed: Any) -> Any:
         """What the field is to hold."""
