@@ -4,7 +4,6 @@ import asyncio
 import os
 from typing import Annotated
 
-from msgspec import Meta
 from msgspec.structs import asdict
 
 from streamflow.chat.options import EndpointOptions
@@ -14,12 +13,13 @@ from streamflow.cli.process import on_interrupt, prepare_for_load
 from streamflow.cli.tools import ToolOptions, open_tools
 from streamflow.errors import ConfigError
 from streamflow.options import Options, about
+from streamflow.server.mock.options import Port
 
 
 class ServerOptions(Options, frozen=True, kw_only=True):
-    host: Annotated[str, about("The address to listen on. Any but loopback needs --token-env.")] = "127.0.0.1"
-    port: Annotated[int, Meta(ge=0, le=65535), about("The port to listen on, or 0 for any free one.")] = 8000
-    token_env: Annotated[str | None, about("The variable that holds the key that clients must send.")] = None
+    host: Annotated[str, about("The address to listen on. Any but loopback needs --require-key-env.")] = "127.0.0.1"
+    port: Port = 8000
+    require_key_env: Annotated[str | None, about("The variable that holds the key that clients must send.")] = None
 
 
 @command
@@ -32,11 +32,11 @@ async def serve(
     """
     from streamflow.server.app import create_app, serving
 
-    token = None
-    if server.token_env is not None and not (token := os.environ.get(server.token_env)):
-        raise ConfigError("the variable that --token-env names is not set; put the token in it")
+    key = None
+    if server.require_key_env is not None and not (key := os.environ.get(server.require_key_env)):
+        raise ConfigError("the variable that --require-key-env names is not set; put the clients' key in it")
     async with open_tools(tools) as offered:
-        app = create_app(chosen_model(model), tools=offered, token=token, **asdict(conversation))
+        app = create_app(chosen_model(model), tools=offered, require_key=key, **asdict(conversation))
         async with serving(app, server.host, server.port) as url:
             prepare_for_load()
             interrupted = asyncio.Event()

@@ -1,6 +1,8 @@
 """What answers the endpoint's requests: a model, and the loop around it."""
 
+import asyncio
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -9,6 +11,7 @@ from msgspec.structs import replace
 
 from streamflow.errors import ConfigError
 from streamflow.flow import CancelToken
+from streamflow.llm.answers import OutputSchema
 from streamflow.llm.config import LoopConfig
 from streamflow.llm.context import RunContext
 from streamflow.llm.loop import run_loop
@@ -22,12 +25,9 @@ from streamflow.server.backstage import Backstage
 from streamflow.server.failures import HTTPError
 from streamflow.server.parameters import allowed, spelling_for
 
-_STOP_REASONS: dict[str, StopReason] = {
-    "stop": "stop",
-    "tool_calls": "tool_calls",
-    "content_filter": "content_filter",
-    "refusal": "refusal",
-}
+_LARGEST_SCHEMA = 128 * 2**10
+# Any other way for a run to end is a limit.
+_STOP_REASONS: dict[str, StopReason] = {r: r for r in ("stop", "tool_calls", "content_filter", "refusal")}
 
 
 class Agent:
@@ -36,13 +36,7 @@ class Agent:
     `meter` hears of every attempt.
     """
 
-    def __init__(
-        self,
-        model: str | Model,
-        config: LoopConfig | None = None,
-        *,
-        meter: Meter | None = None,
-    ) -> None:
+    def __init__(self, model: str | Model, config: LoopConfig | None = None, *, meter: Meter | None = None) -> None:
         config = config or LoopConfig(preset="chat")
         if config.needs_approver:
             raise ConfigError("a tool needs approval, and a server has nobody to ask: give it an approver")
@@ -64,8 +58,12 @@ class Agent:
 
     async def answer(self, request: Request, context: RunContext, listen: Listener | None = None) -> Reply:
         """Run the loop until it has an answer or calls of the client's tools, and give the whole run as one reply."""
-        config, parameters = self._config(request), self._parameters(request)
-        context.model = self.model
+        if not request.messages:
+            raise HTTPError(400, "messages is empty; send at least one user message")
+        config = self._streamed if request.stream else self._plain
+        if request.tools or request.output_schema is not None:
+            config = await _extended(config, request)
+        parameters = self._parameters(request) if request.parameters else None
         metering = current_meter.set(self._meter)
         try:
             result = await run_loop(context, config, (), parameters=parameters, listen=listen)
@@ -76,26 +74,32 @@ class Agent:
         message = AssistantMessage(_content(result, result.reply), result.reply.message.thinking, calls)
         return Reply(message, _STOP_REASONS.get(result.stop_reason, "length"), result.usage, self.model.name)
 
-    def _config(self, request: Request) -> LoopConfig:
-        config = self._streamed if request.stream else self._plain
-        if not request.messages:
-            raise HTTPError(400, "messages is empty; send at least one user message")
-        if not request.tools and request.output_schema is None:
-            return config
-        if any(isinstance(tool, ProviderTool) for tool in request.tools):
-            raise HTTPError(400, 'this server takes only tools of the type "function"')
-        try:
-            return config.replace(client_tools=request.tools, output_schema=request.output_schema or config.output)
-        except ConfigError as error:
-            raise HTTPError(400, str(error)) from None
-
-    def _parameters(self, request: Request) -> dict[str, Any] | None:
-        if not request.parameters:
-            return None
+    def _parameters(self, request: Request) -> dict[str, Any]:
         chosen = allowed(request, self._plain.parameters)
         if self._respell:
             self._respell(chosen)
         return chosen
+
+
+async def _extended(config: LoopConfig, request: Request) -> LoopConfig:
+    """`config` with the request's own tools and schema."""
+    if any(isinstance(tool, ProviderTool) for tool in request.tools):
+        raise HTTPError(400, 'this server takes only tools of the type "function"')
+    output = config.output
+    try:
+        if request.output_schema:
+            if len(schema := msgspec.json.encode(request.output_schema)) > _LARGEST_SCHEMA:
+                raise ConfigError(f"the schema in response_format is over the limit of {_LARGEST_SCHEMA >> 10} KiB")
+            output = await asyncio.to_thread(_compiled, schema)
+        return config.replace(client_tools=request.tools, output_schema=output)
+    except ConfigError as error:
+        raise HTTPError(400, str(error)) from None
+
+
+@lru_cache(maxsize=32)
+def _compiled(schema: bytes) -> OutputSchema:
+    """Compiling takes far longer than all the rest of a request, and a client sends the same schema every time."""
+    return OutputSchema(msgspec.json.decode(schema))
 
 
 def _since_first_call(result: LoopResult) -> Sequence[Message]:

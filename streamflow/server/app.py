@@ -1,9 +1,7 @@
 """The OpenAI-compatible endpoint, as an aiohttp application."""
 
 import asyncio
-import hmac
 import itertools
-import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
@@ -14,23 +12,21 @@ import msgspec
 from aiohttp import web
 
 from streamflow.chat.options import EndpointOptions
-from streamflow.errors import ConfigError, register_secret
+from streamflow.errors import ConfigError
 from streamflow.flow import CancelToken
 from streamflow.llm.config import Approver, LoopConfig
-from streamflow.llm.hooks import resolved
 from streamflow.llm.messages import AssistantMessage, Message
 from streamflow.llm.model import Model, Request
 from streamflow.llm.redaction import Redact
-from streamflow.server import completions
+from streamflow.server import access, completions
 from streamflow.server.agent import Agent
-from streamflow.server.failures import HTTPError
-from streamflow.server.guard import LARGEST_REQUEST, is_loopback, refusal
+from streamflow.server.failures import HTTPError, cannot_listen
+from streamflow.server.guard import is_loopback, read_body
 from streamflow.server.relay import Relay
 
-AgentFor = Callable[[str], Agent | Awaitable[Agent | None] | None]
 _Route = Callable[[web.Request, Agent], Awaitable[web.StreamResponse]]
 
-_NEEDS_TOKEN = web.AppKey("needs_token", bool)
+_REQUIRES_KEY = web.AppKey("requires_key", bool)
 _WATCH_SECONDS = 0.2
 _HUNG_UP = "the client hung up"
 _BACKLOG = 4096
@@ -45,28 +41,27 @@ def create_app(
     hooks: Any = (),
     approver: Approver | None = None,
     redact: Redact | None = None,
-    token: str | None = None,
-    agent_for: AgentFor | None = None,
+    require_key: str | None = None,
+    agent_for: access.AgentFor | None = None,
     **options: Any,
 ) -> web.Application:
     """An application that serves `/v1/chat/completions` and `/v1/models`, and holds `model` open while it runs.
 
-    `options` are the fields of `LoopOptions`. Clients must send `token` as their API key; with none, only programs on
-    this machine are served. In place of all these, `agent_for` maps a client's key to its `Agent`, or to None.
+    `options` are the fields of `LoopOptions`. Clients must send `require_key` as their API key; with none, only
+    programs on this machine are served. In place of all these, `agent_for` maps a client's key to its `Agent`, or None.
     """
-    app = web.Application(client_max_size=LARGEST_REQUEST)
-    admit: Callable[[web.Request], Awaitable[Agent]]
+    app = web.Application()
     if agent_for is not None:
-        if model or tools or hooks or approver or redact or token or options:
+        if model or tools or hooks or approver or redact or require_key or options:
             raise ConfigError("with agent_for, each Agent has its own model and settings; give create_app nothing else")
-        admit = _by_token(agent_for)
+        admit = access.by_key(agent_for)
     elif model is None:
         raise ConfigError("create_app needs a model, or agent_for")
     else:
         settings = EndpointOptions.parse(options)
         config = LoopConfig(settings, tools=tools, hooks=hooks, approver=approver, redact=redact, preset="chat")
         agent = Agent(model, config)
-        admit = _on_loopback(agent) if token is None else _by_token(_holder_of(token, agent))
+        admit = access.on_loopback(agent) if require_key is None else access.with_key(require_key, agent)
 
         async def hold_open(_: web.Application) -> AsyncIterator[None]:
             async with agent.model:
@@ -86,7 +81,7 @@ def create_app(
 
         return handle
 
-    app[_NEEDS_TOKEN] = token is not None or agent_for is not None
+    app[_REQUIRES_KEY] = require_key is not None or agent_for is not None
     app.router.add_post("/v1/chat/completions", guarded(partial(_complete, _Watch())))
     app.router.add_get("/v1/models", guarded(_list_models))
     app.router.add_get("/v1/models/{name:.+}", guarded(_show_model))
@@ -97,52 +92,18 @@ def create_app(
 @asynccontextmanager
 async def serving(app: web.Application, host: str = "127.0.0.1", port: int = 0) -> AsyncIterator[str]:
     """Serve `app` for the block, which gets its URL, ending in /v1. Leaving cancels the runs under way."""
-    if not (is_loopback(host) or app.get(_NEEDS_TOKEN)):
-        raise ConfigError(f"other machines can reach {host!r}, so the server needs a token (--token-env)")
+    if not (is_loopback(host) or app.get(_REQUIRES_KEY)):
+        raise ConfigError(f"other machines can reach {host!r}, so clients need a key; give --require-key-env")
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.05)
     await runner.setup()
     try:
         try:
             await web.TCPSite(runner, host, port, backlog=_BACKLOG).start()
         except OSError as error:
-            reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-            raise ConfigError(f"cannot listen on {host}, port {port} ({reason}); choose another") from None
+            raise cannot_listen(host, port, error) from None
         yield f"http://{f'[{host}]' if ':' in host else host}:{runner.addresses[0][1]}/v1"
     finally:
         await runner.cleanup()
-
-
-def _on_loopback(agent: Agent) -> Callable[[web.Request], Awaitable[Agent]]:
-    async def admit(http: web.Request) -> Agent:
-        if reason := refusal(http.headers.get("Host"), http.headers.get("Origin")):
-            raise HTTPError(403, reason)
-        # The application that this is mounted in may listen anywhere, and a program can send any Host.
-        if http.remote and http.remote != "127.0.0.1" and not is_loopback(http.remote):
-            raise HTTPError(403, "this server has no token, so it answers only programs on its own machine")
-        return agent
-
-    return admit
-
-
-def _by_token(agent_for: AgentFor) -> Callable[[web.Request], Awaitable[Agent]]:
-    async def admit(http: web.Request) -> Agent:
-        if (origin := http.headers.get("Origin")) is not None and origin.partition("://")[2] != http.host:
-            raise HTTPError(403, "this server does not answer web pages of another origin; call it from a program")
-        scheme, _, key = http.headers.get("Authorization", "").partition(" ")
-        agent: Agent | None = await resolved(agent_for(key)) if key and scheme.lower() == "bearer" else None
-        if agent is None:
-            raise HTTPError(401, "the API key is missing or wrong; send the server's token as the key")
-        return agent
-
-    return admit
-
-
-def _holder_of(token: str, agent: Agent) -> AgentFor:
-    if not (isinstance(token, str) and token.strip()):
-        raise ConfigError("the server's token must be text that is not empty")
-    register_secret(token)
-    expected = token.strip().encode()
-    return lambda key: agent if hmac.compare_digest(key.encode(errors="replace"), expected) else None
 
 
 class _Watch:
@@ -195,13 +156,7 @@ def _calls_in(messages: Sequence[Message]) -> set[int]:
 
 async def _read(http: web.Request) -> Request:
     try:
-        if (http.content_length or 0) > LARGEST_REQUEST:
-            raise web.HTTPRequestEntityTooLarge(LARGEST_REQUEST, http.content_length or 0)
-        if http.client_max_size != LARGEST_REQUEST and http.can_read_body:
-            http = http.clone(client_max_size=LARGEST_REQUEST)  # a mounted application has its parent's limit
-        return completions.parse(_decode(await http.read()))
-    except web.HTTPRequestEntityTooLarge:
-        raise HTTPError(413, f"the request is over the limit of {LARGEST_REQUEST >> 20} MiB") from None
+        return completions.parse(_decode(await read_body(http)))
     except (msgspec.DecodeError, ValueError, RecursionError, web.RequestPayloadError) as error:
         raise HTTPError(400, f"the request is not a chat completion: {error}") from None
 

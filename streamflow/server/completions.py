@@ -1,10 +1,10 @@
 """The server's side of OpenAI's chat completions: requests read, and replies, chunks and errors written. No I/O."""
 
 import time
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from streamflow.llm.messages import (
     AssistantMessage,
@@ -68,10 +68,12 @@ class _Format(Struct):
 
 
 class _Body(Struct):
-    messages: list[_System | _Developer | _User | _Assistant | _Result]
-    tools: list[Json] | None = None
+    # Each one costs time on the event loop, and 64 MiB could hold millions.
+    messages: Annotated[list[_System | _Developer | _User | _Assistant | _Result], Meta(max_length=100_000)]
+    tools: Annotated[list[Json], Meta(max_length=1024)] | None = None
     response_format: _Format | None = None
     stream: bool | None = None
+    model: Any = None
 
 
 def parse(body: Json) -> Request:

@@ -1,8 +1,9 @@
-"""How a failure looks to a client of the endpoint."""
+"""How a server's failures are put into words."""
 
 import math
+import os
 
-from streamflow.errors import AbortedError, Disposition, StreamflowError
+from streamflow.errors import AbortedError, ConfigError, Disposition, StreamflowError
 from streamflow.llm.emitter import describe
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.failures import LoopError
@@ -48,3 +49,9 @@ class HTTPError(Exception):
         if status >= 500:
             logger.warning("a request failed: %s", error)
         return cls(status, str(error), _OPENAI_CODES.get(error.code, error.code))
+
+
+def cannot_listen(host: str, port: int, error: OSError) -> ConfigError:
+    # asyncio's own text repeats the address. A number below 0 is the resolver's, which the system has no text for.
+    reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+    return ConfigError(f"cannot listen on port {port} of {host} ({reason}); choose another")

@@ -6,6 +6,7 @@ from collections.abc import Coroutine
 from typing import Any
 
 from aiohttp import web
+from msgspec import Struct
 from msgspec.json import encode
 
 from streamflow.llm.model import Listener, Reply, Request
@@ -16,17 +17,29 @@ _HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X
 _PIECE = 8192
 
 
-class Relay(Listener):
-    """A model cannot be made to wait. So what a slow client has not read waits here as text, not as events.
+class _Piece(Struct, gc=False):
+    field: str
+    text: str
 
+
+class _Stream(web.StreamResponse):
+    _send_headers_immediately = False  # so the head leaves with the first event, in one write
+
+
+class Relay(Listener):
+    """Sends each token as soon as the client can take it. Tokens that have had to wait leave as one event.
+
+    A model cannot be made to wait, so what a slow client has not read is kept here, as text.
     The reply's head is held back until there is output, so that an early failure gets its own status. With
     `hold_back`, so is all output until the run has ended.
     """
 
     def __init__(self, http: web.Request, request: Request, chunks: Chunks, hold_back: bool) -> None:
         self._http, self._request, self._chunks, self._hold_back = http, request, chunks, hold_back
-        self._response: web.StreamResponse | None = None
-        self._unsent: deque[tuple[str, str]] = deque()
+        self._response: _Stream | None = None
+        self._unsent: deque[_Piece] = deque()
+        self._growing: _Piece | None = None
+        """The last piece, while it is unsent and its attempt goes on."""
         self._news = asyncio.Event()
         self._heard: set[str] = set()
         """The fields that the current attempt has written to."""
@@ -36,6 +49,7 @@ class Relay(Listener):
         if "content" in self._heard:
             self._gap = "\n\n"  # between the texts of two steps
         self._heard.clear()
+        self._growing = None
 
     def chunk(self, at: float, text: str, thinking: str) -> None:
         if self._hold_back:
@@ -87,23 +101,25 @@ class Relay(Listener):
         return b"".join(map(_event, calls + self._chunks.closing(reply, self._request))) + b"data: [DONE]\n\n"
 
     def _add(self, field: str, text: str) -> None:
+        if (piece := self._growing) and piece.field == field and len(piece.text) < _PIECE:
+            piece.text += text
+            return
         if self._gap and field == "content":
             text, self._gap = self._gap + text, ""
-        unsent = self._unsent
+        self._growing = _Piece(field, text)
+        self._unsent.append(self._growing)
         self._heard.add(field)
-        if unsent and (last := unsent[-1])[0] == field and len(last[1]) < _PIECE:
-            unsent[-1] = field, last[1] + text
-        else:
-            unsent.append((field, text))
-            self._news.set()
+        self._news.set()
 
     def _next(self) -> bytes:
-        field, text = self._unsent.popleft()
-        return _event(self._chunks.delta({field: text}))
+        piece = self._unsent.popleft()
+        if piece is self._growing:
+            self._growing = None
+        return _event(self._chunks.delta({piece.field: piece.text}))
 
     async def _write(self, event: bytes) -> None:
         if self._response is None:
-            self._response = web.StreamResponse(headers=_HEADERS)
+            self._response = _Stream(headers=_HEADERS)
             await self._response.prepare(self._http)
             event = _event(self._chunks.opening()) + event
         await self._response.write(event)

@@ -345,12 +345,12 @@ async def test_a_reader_that_stalls_gets_a_long_answer_whole_and_in_order():
     assert "".join(pieces).split() == [word.strip() for word in words]
 
 
-async def test_web_pages_and_wrong_tokens_are_refused():
+async def test_web_pages_and_wrong_keys_are_refused():
     async with client_of("mock:echo") as client:
         for headers in ({"Origin": "https://page.example"}, {"Host": "page.example"}):
             with pytest.raises(openai.PermissionDeniedError):
                 await ask(client, extra_headers=headers)
-    async with client_of("mock:echo", key="a-long-token", token="a-long-token") as client:
+    async with client_of("mock:echo", key="a-long-enough-key", require_key="a-long-enough-key") as client:
         assert (await ask(client, extra_headers={"Host": "proxy.example"})).choices
         with pytest.raises(openai.PermissionDeniedError):
             await ask(client, extra_headers={"Origin": "https://page.example"})
@@ -359,15 +359,15 @@ async def test_web_pages_and_wrong_tokens_are_refused():
 
 
 async def test_unsafe_settings_are_refused_before_listening():
-    with pytest.raises(ConfigError, match="needs a token"):
+    with pytest.raises(ConfigError, match="need a key"):
         await serving(create_app("mock:echo"), "0.0.0.0").__aenter__()
     with pytest.raises(ConfigError, match="not empty"):
-        create_app("mock:echo", token="")
+        create_app("mock:echo", require_key="")
     with pytest.raises(ConfigError, match="approver"):
         create_app("mock:echo", tools=[tool(add.execute, approval="always")])
 
 
-async def test_each_token_selects_its_own_model_meter_and_hooks():
+async def test_each_key_selects_its_own_model_meter_and_hooks():
     class Seen(list):
         def on_message(self, context, message):
             self.append(message.content)

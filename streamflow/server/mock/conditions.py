@@ -1,4 +1,4 @@
-"""The mock's weather: which requests are throttled, meet a fault or wait, and for how long."""
+"""Which of the mock's requests are throttled, meet a fault or wait, and for how long."""
 
 import asyncio
 import math

@@ -6,12 +6,13 @@ from msgspec import Meta
 
 from streamflow.options import Count, Natural, Options, Positive, about
 
+Port = Annotated[int, Meta(ge=0, le=65535), about("The port to listen on, or 0 for any free one.")]
 Fault = Literal["500", "503", "reset", "cut"]
 _NotNegative = Annotated[float, Meta(ge=0)]
 
 
 class MockOptions(Options, frozen=True, kw_only=True):
-    port: Annotated[int, Meta(ge=0, le=65535), about("The port on 127.0.0.1; 0 takes a free one.")] = 0
+    port: Port = 0
     require_key: Annotated[str | None, about("Answer 401 to a request without this API key.")] = None
 
     answer_tokens: Annotated[Count | None, about("Pad or cut answers to this many words; 200 make 1 KB.")] = None

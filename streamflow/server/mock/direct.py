@@ -1,0 +1,122 @@
+"""The mock's service of direct requests: each meets the faults and limits, and is answered at the pace that is set."""
+
+import asyncio
+
+from aiohttp import web
+from msgspec.json import encode
+
+from streamflow.llm.errors import ProviderError
+from streamflow.llm.model import Reply, Request
+from streamflow.server.guard import read_body
+from streamflow.server.mock import messages, sending
+from streamflow.server.mock.answerer import Answerer, error_body
+from streamflow.server.mock.api import Api, Events
+from streamflow.server.mock.conditions import retry_headers
+
+
+class DirectService:
+    def __init__(self, answerer: Answerer) -> None:
+        self._answerer, self._stats = answerer, answerer.stats
+        self._loop = asyncio.get_running_loop()
+        self._timetable = sending.Timetable()
+
+    async def serve(self, api: Api, http: web.BaseRequest, transport: asyncio.Transport) -> None:
+        """Write the reply to `transport`, or raise the `ProviderError` that is to be written."""
+        stats = self._stats
+        stats.requests += 1
+        stats.in_flight += 1
+        stats.peak_in_flight = max(stats.peak_in_flight, stats.in_flight)
+        try:
+            await self._admit(api, http, transport, stats.requests)
+        except ProviderError:
+            stats.failed += 1
+            raise
+        finally:
+            stats.in_flight -= 1
+
+    async def _admit(self, api: Api, http: web.BaseRequest, transport: asyncio.Transport, serial: int) -> None:
+        """Refuse the request, or answer it once it has a slot."""
+        answerer, conditions = self._answerer, self._answerer.conditions
+        options = conditions.options
+        raw = await read_body(http)
+        now = self._loop.time()
+        model, request, prompt = answerer.parse(api, http.path, http.headers, raw, now)
+        answerer.check_key(http.headers)
+
+        fault = conditions.fault(now)
+        if fault == "reset":
+            self._stats.failed += 1
+            return sending.reset(transport)
+        if fault in ("500", "503"):
+            raise ProviderError("the mock was set to fail", status=int(fault))
+        admitted, headers = conditions.admit(now, api is messages)
+        if not admitted:
+            self._stats.throttled += 1
+            return transport.write(error_reply(api, ProviderError("rate limit reached", status=429), headers))
+        if options.fail_prompts:
+            answerer.check_prompt(prompt)
+
+        if slots := conditions.slots:
+            await slots.acquire()
+            now = self._loop.time()
+        try:
+            reply = await answerer.reply(request, model, options.answer_tokens)
+            frames = _frames(api, request, reply, serial, headers, options.chunks)
+            if fault == "cut":
+                frames = _cut(frames)
+            latency = conditions.latency(prompt)
+            if latency or options.token_rate:
+                await self._pace(transport, frames, request, reply, now + latency, options.token_rate)
+            else:
+                transport.write(b"".join(frames))
+        finally:
+            if slots:
+                slots.release()
+        if fault == "cut":
+            self._stats.failed += 1
+            return transport.close()
+        self._stats.answered += 1
+        return None
+
+    async def _pace(
+        self,
+        transport: asyncio.Transport,
+        frames: list[bytes],
+        request: Request,
+        reply: Reply,
+        first_token: float,
+        token_rate: float | None,
+    ) -> None:
+        tokens = (reply.usage and reply.usage.completion_tokens) or 1
+        writing = (tokens - 1) / token_rate if token_rate else 0.0
+        if request.stream and len(frames) > 1:
+            transport.write(frames.pop(0))
+        if len(frames) > 1 and writing:
+            await self._timetable.send(transport, frames, first_token, writing / (len(frames) - 1))
+        else:
+            await self._timetable.send(transport, [b"".join(frames)], first_token + writing, 0)
+
+
+def _frames(api: Api, request: Request, reply: Reply, serial: int, headers: bytes, chunks: int | None) -> list[bytes]:
+    headers += b"x-request-id: req_%d\r\n" % serial if api is not messages else b"request-id: req_%d\r\n" % serial
+    if not request.stream:
+        return [sending.json_reply(200, encode(api.render(reply, serial)), headers)]
+    events = Events(chunks)
+    events.frames[0] = sending.stream_head(headers)
+    api.stream(reply, serial, request, events)
+    events.frames[-1] += sending.END_OF_STREAM
+    return events.frames
+
+
+def _cut(frames: list[bytes]) -> list[bytes]:
+    """A reply that stops in the middle of its body."""
+    *kept, last = frames[: len(frames) // 2 + 1]
+    head, blank_line, body = last.partition(b"\r\n\r\n") if not kept else (b"", b"", last.partition(b"\n\n")[0])
+    return [*kept, head + blank_line + body[: len(body) // 2]]
+
+
+def error_reply(api: Api, error: ProviderError, headers: bytes = b"") -> bytes:
+    status, body = error_body(api, error)
+    if error.retry_after is not None:
+        headers += retry_headers(error.retry_after)
+    return sending.json_reply(status, encode(body), headers)
