@@ -10,12 +10,22 @@ from streamflow.errors import ConfigError, StreamflowError
 
 if TYPE_CHECKING:
     from jinja2 import Environment
+    from jinja2.nodes import Template
 
 
 class TemplateError(StreamflowError):
     """A template could not be filled in with the values given."""
 
     code = "template"
+
+
+# These filters call `str` on what they are given, which would write a null as "None" and a list as Python does.
+_TEXT_FILTERS = frozenset(
+    (
+        *("capitalize", "center", "e", "escape", "forceescape", "lower", "replace", "safe", "string", "striptags"),
+        *("title", "trim", "upper", "urlize"),
+    )
+)
 
 
 def compile_template(text: str) -> Callable[[Mapping[str, Any]], str]:
@@ -26,14 +36,18 @@ def compile_template(text: str) -> Callable[[Mapping[str, Any]], str]:
     from jinja2 import TemplateSyntaxError
 
     try:
-        template = _environment().from_string(text)
+        tree = _environment().parse(text)
+        _guard(tree)
+        template = _environment().from_string(tree)
     except TemplateSyntaxError as error:
         raise ConfigError(f"line {error.lineno} of the template is not valid Jinja2: {error.message}") from None
-    builtins = dict(template.globals)
+    except (RecursionError, SyntaxError):  # the second is Python's, for the code that Jinja2 made
+        raise ConfigError("the template is nested too deeply; simplify it") from None
+    functions = _functions_called(tree)
 
     def render(values: Mapping[str, Any]) -> str:
         # Template.render merges its globals through a ChainMap, which costs more than most templates do.
-        context = template.new_context({**builtins, **values}, shared=True)
+        context = template.new_context({**values, **functions}, shared=True)
         try:
             return "".join(template.root_render_func(context))
         except Exception as error:
@@ -47,9 +61,38 @@ def template_fields(text: str) -> set[str]:
     from jinja2 import meta, nodes
 
     tree = _environment().parse(text)
+    variables = meta.find_undeclared_variables(tree).difference(_functions_called(tree))
     keys = (item.arg.value for item in tree.find_all(nodes.Getitem) if isinstance(item.arg, nodes.Const))
     dotted = {item.attr for item in tree.find_all(nodes.Getattr) if item.node == nodes.Name("row", "load")}
-    return meta.find_undeclared_variables(tree) | dotted | {key for key in keys if isinstance(key, str)}
+    return variables | dotted | {key for key in keys if isinstance(key, str)}
+
+
+def _functions_called(tree: "Template") -> dict[str, Any]:
+    """Jinja2's own functions, such as `range`. A template that does not call one may have a field of that name."""
+    from jinja2 import defaults, nodes, sandbox
+
+    called = {call.node.name for call in tree.find_all(nodes.Call) if isinstance(call.node, nodes.Name)}
+    functions = {**defaults.DEFAULT_NAMESPACE, "range": sandbox.safe_range}
+    return {name: functions[name] for name in called & functions.keys()}
+
+
+def _guard(tree: "Template") -> None:
+    """Send each value that an expression turns into text through `_as_text`, as `{{ value }}` is."""
+    from jinja2 import nodes
+
+    def through(name: str, value: nodes.Expr, *arguments: nodes.Expr) -> nodes.Filter:
+        return nodes.Filter(value, name, list(arguments), [], None, None, lineno=value.lineno)
+
+    for node in list(tree.find_all(nodes.Expr)):
+        match node:
+            case nodes.Name(name="self"):
+                raise ConfigError("Jinja2 keeps the name self for itself; write a column of that name as row['self']")
+            case nodes.Concat():
+                node.nodes = [through("text", operand) for operand in node.nodes]
+            case nodes.Filter(node=nodes.Expr() as value) if node.name in _TEXT_FILTERS:
+                node.node = through("text", value)
+            case nodes.Filter(node=nodes.Expr() as values, name="join", args=[] | [_], kwargs=[]):
+                node.node = through("map", values, nodes.Const("text"))
 
 
 def _as_text(value: Any) -> Any:
@@ -59,8 +102,8 @@ def _as_text(value: Any) -> Any:
         raise ValueError("a value is null; give it a default, as in {{ name or '' }}")
     if isinstance(value, dict | list | tuple):
         return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
-    if isinstance(value, type) or hasattr(value, "__name__"):
-        raise ValueError(f"{value.__name__!r} is undefined")  # a missing field, named like a built-in or a method
+    if hasattr(value, "__name__"):
+        raise ValueError(f"{value.__name__!r} is undefined")  # a missing field, named like a method
     return value
 
 
@@ -76,4 +119,7 @@ def _environment() -> "Environment":
                 return obj[attribute]
             return super().getattr(obj, attribute)
 
-    return Sandbox(undefined=StrictUndefined, finalize=_as_text)
+    environment = Sandbox(undefined=StrictUndefined, finalize=_as_text)
+    environment.globals.clear()
+    environment.filters["text"] = _as_text
+    return environment
