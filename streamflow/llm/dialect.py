@@ -37,21 +37,28 @@ _UNSUPPORTED = {
     "$dynamicRef": None,
     "$recursiveRef": None,
 }
+# The library nests a block of Python for each level, and Python allows 20. Deeper schemas become definitions.
+_DEEPEST = 6
 _CHARACTER_SET = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]")
 
 
 class Rewrite:
-    """`root` is the rewritten schema, and `definitions` what it refers to.
+    """`root` is the rewritten schema, and `definitions` what it refers to. Raises ValueError for a bad schema.
 
-    Each anyOf and oneOf has a `$comment`: the place of its branches in `choices`. Raises ValueError for a bad schema.
+    `branches` are those of every anyOf and oneOf, whose `$comment` lists the keys of its own.
     """
 
     def __init__(self, source: dict[str, Any]) -> None:
         self._source = source
-        self._names: dict[str, str] = {}
+        self._defining: dict[int, Any] = {}
         self.definitions: dict[str, Any] = {}
-        self.choices: list[list[Any]] = []
+        self.branches: dict[str, Any] = {}
+        self._waiting: list[tuple[Any, str]] = []
+        self._depth = 0
         self.root = self._schema(source, "#")
+        while self._waiting:  # not by recursion, which a long chain of references would exhaust
+            node, at = self._waiting.pop()
+            self.definitions[f"d{id(node)}"] = self._schema(node, at)
 
     def _schema(self, node: Any, at: str) -> Any:
         if isinstance(node, bool):
@@ -60,12 +67,16 @@ class Rewrite:
             raise ValueError(f"{at} must be a schema, which is an object or a boolean")
         if node is not self._source and "$id" in node and b'"$ref"' in msgspec.json.encode(node):
             raise ValueError(f"$ref under the nested $id at {at} is not supported; remove that $id")
+        if self._depth == _DEEPEST:
+            return self._defined(node, at)
         out: dict[str, Any] = {}
+        self._depth += 1
         for key, value in node.items():
             try:
                 self._keyword(out, key, value, f"{at}/{key}")
             except (msgspec.ValidationError, re.error) as error:
                 raise ValueError(f"{at}/{key} is not valid: {error}") from None
+        self._depth -= 1
         if "prefixItems" in out:
             if isinstance(out.get("items"), list):
                 raise ValueError(f"{at}/items must be one schema beside prefixItems")
@@ -89,9 +100,10 @@ class Rewrite:
         elif key == "allOf":
             also(*self._each(value, at))
         elif key in ("anyOf", "oneOf"):
-            branches = self._each(value, at)
-            also({key: branches, "$comment": len(self.choices)})
-            self.choices.append(branches)
+            schemas = self._each(value, at)
+            branches = {f"b{n}": schema for n, schema in enumerate(schemas, len(self.branches))}
+            also({key: schemas, "$comment": list(branches)})
+            self.branches |= branches
         elif key == "pattern":
             out[key] = _pattern(msgspec.convert(value, str))
         elif key in ("properties", "patternProperties"):
@@ -113,18 +125,20 @@ class Rewrite:
         document, _, pointer = ref.partition("#")
         if document not in ("", self._source.get("$id")) or pointer[:1] not in ("", "/"):
             raise ValueError(f"$ref {ref!r} (at {at}) is not followed; put its target in $defs, as '#/$defs/NAME'")
-        if pointer not in self._names:
-            target: Any = self._source
-            try:
-                for part in unquote(pointer).split("/")[1:]:
-                    target = target[
-                        int(part) if isinstance(target, list) else part.replace("~1", "/").replace("~0", "~")
-                    ]
-            except (LookupError, TypeError, ValueError):
-                raise ValueError(f"$ref {ref!r} (at {at}) points to nothing") from None
-            name = self._names[pointer] = f"d{len(self._names)}"
-            self.definitions[name] = self._schema(target, f"#{pointer}")
-        return {"$ref": f"#/definitions/{self._names[pointer]}"}
+        target: Any = self._source
+        try:
+            for part in unquote(pointer).split("/")[1:]:
+                target = target[int(part) if isinstance(target, list) else part.replace("~1", "/").replace("~0", "~")]
+        except (LookupError, TypeError, ValueError):
+            raise ValueError(f"$ref {ref!r} (at {at}) points to nothing") from None
+        return self._defined(target, f"#{pointer}")
+
+    def _defined(self, node: Any, at: str) -> dict[str, str]:
+        """A reference to `node`, which is rewritten later, and only once."""
+        if id(node) not in self._defining:
+            self._defining[id(node)] = node  # held, so that no other takes its id
+            self._waiting.append((node, at))
+        return {"$ref": f"#/definitions/d{id(node)}"}
 
 
 def _pattern(pattern: str) -> str:

@@ -1,8 +1,8 @@
 """Users' schemas: a JSON Schema or a Python type, checked with no fetch, no mutation and every error reported."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property, partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any, get_args
 
 import msgspec
@@ -10,9 +10,12 @@ import msgspec
 from streamflow.errors import ConfigError
 from streamflow.llm.dialect import Rewrite
 
-_Validator = Callable[..., Any]
+_Validator = Callable[[Any, str], Sequence[Any]]
+"""Takes a value and its name, and returns the library's errors."""
 
 _MOST_PROBLEMS = 100
+_LONGEST_PROBLEM = 1000  # characters; each problem with an enum lists all its values, and the model is sent them all
+_BRANCH = "<choice>"
 _FORMATS = {"uuid": r"^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}\Z"}
 
 
@@ -48,63 +51,78 @@ class Schema:
 
     def __init__(self, source: Mapping[str, Any], owner: str, subject: str) -> None:
         self._subject = subject
-        self._validators: dict[int | None, list[_Validator]] = {}
         try:
             self.json: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(dict(source)))
             self._rewrite = Rewrite(self.json)
             self.compile()
-        except (ValueError, TypeError, SyntaxError, RecursionError) as error:
+        except RecursionError:
+            raise ConfigError(f"{owner} is nested too deeply; move its inner parts to $defs") from None
+        except (ValueError, TypeError, SyntaxError) as error:
             raise ConfigError(f"{owner} cannot be used: {error}") from None
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_validators": {}}  # they are generated code
+        generated_code = ("_validate", "_validate_branch")
+        return {name: value for name, value in vars(self).items() if name not in generated_code}
 
     @property
     def passes_anything(self) -> bool:
         return self._rewrite.root is True
 
-    def compile(self, choice: int | None = None) -> list[_Validator]:
-        """The validator of the whole schema, or those of the branches of one anyOf or oneOf."""
-        if choice not in self._validators:
-            import fastjsonschema
-
-            self._invalid = fastjsonschema.JsonSchemaValuesException
-            build = partial(
-                fastjsonschema.compile, handlers=_NoFetch(), formats=_FORMATS, use_default=False, fast_fail=False
-            )
-            self._validators[choice] = [
-                build({"allOf": [node], "definitions": self._rewrite.definitions})
-                for node in ([self._rewrite.root] if choice is None else self._rewrite.choices[choice])
-            ]
-        return self._validators[choice]
+    def compile(self) -> None:
+        """Do now what would otherwise be done by the first check after pickling."""
+        _ = self._validate
 
     def check(self, value: Any) -> None:
         """Raise a `MismatchError` with all that is wrong with `value`."""
         try:
-            self.compile()[0](value, name_prefix=self._subject)
-        except self._invalid as invalid:
-            problems = [self._explain(error) for error in invalid.errors[:_MOST_PROBLEMS]]
-            if more := len(invalid.errors) - len(problems):
-                problems.append(f"and {more} more problems")
-            raise MismatchError(*problems) from None
+            if not (errors := self._validate(value, self._subject)):
+                return
+            problems = [_shortened(self._explain(error)) for error in errors[:_MOST_PROBLEMS]]
         except RecursionError:
             raise MismatchError(f"{self._subject} must be nested less deeply") from None
+        if more := len(errors) - len(problems):
+            problems.append(f"and {more} more problems")
+        raise MismatchError(*problems)
+
+    @cached_property
+    def _validate(self) -> _Validator:
+        return _compiled({"allOf": [self._rewrite.root], "definitions": self._rewrite.definitions})
+
+    @cached_property
+    def _validate_branch(self) -> _Validator:
+        """Checks `{key: value}` against the branch with that key. One for each would compile all definitions again."""
+        return _compiled({"properties": self._rewrite.branches, "definitions": self._rewrite.definitions})
 
     def _explain(self, error: Any, depth: int = 3) -> str:
         """The library says only that no branch of a choice fits, which gives a model nothing to mend."""
         if depth and error.rule in ("anyOf", "oneOf"):
-            branches = self.compile(error.definition["$comment"])
-            reasons = list(self._reasons(branches, error, depth - 1))
-            if len(reasons) == len(branches):
+            reasons = [self._why_not(branch, error, depth - 1) for branch in error.definition["$comment"]]
+            if all(reasons):
                 return ", or else ".join(reasons)
         return str(error.message)
 
-    def _reasons(self, branches: list[_Validator], error: Any, depth: int) -> Iterator[str]:
-        for validate in branches:
-            try:
-                validate(error.value, name_prefix=error.name)
-            except self._invalid as invalid:
-                yield " and ".join(self._explain(inner, depth) for inner in invalid.errors[:_MOST_PROBLEMS])
+    def _why_not(self, branch: str, error: Any, depth: int) -> str:
+        errors = self._validate_branch({branch: error.value}, _BRANCH)[:_MOST_PROBLEMS]
+        return " and ".join(self._explain(inner, depth) for inner in errors).replace(f"{_BRANCH}.{branch}", error.name)
+
+
+def _compiled(schema: dict[str, Any]) -> _Validator:
+    import fastjsonschema
+
+    check = fastjsonschema.compile(schema, handlers=_NoFetch(), formats=_FORMATS, use_default=False, fast_fail=False)
+
+    def validate(value: Any, name: str) -> Sequence[Any]:
+        try:
+            check(value, name_prefix=name)
+        except fastjsonschema.JsonSchemaValuesException as invalid:
+            return list(invalid.errors)
+        return ()
+
+    return validate
+
+
+def _shortened(problem: str) -> str:
+    return problem if len(problem) <= _LONGEST_PROBLEM else problem[:_LONGEST_PROBLEM] + "..."
 
 
 class PythonType:

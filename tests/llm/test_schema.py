@@ -169,3 +169,33 @@ async def test_a_check_shares_the_repairs():
 def test_an_output_schema_that_would_pass_anything_is_refused(shape):
     with pytest.raises(ConfigError, match="constrains nothing"):
         OutputSchema(shape)
+
+
+@pytest.mark.parametrize("keyword", ["items", "contains", "additionalItems"])
+def test_a_schema_may_be_nested_deeply(keyword):
+    schema, good, bad = {"type": "string"}, "a", 1
+    for _ in range(40):
+        schema, good, bad = {"items": [True], keyword: schema}, [good], [bad]
+        if keyword == "additionalItems":
+            good, bad = [0, *good], [0, *bad]
+    assert not problems(schema, good)
+    assert problems(schema, bad)
+
+
+def test_a_schema_too_deep_to_read_is_refused():
+    schema = {}
+    for _ in range(5000):
+        schema = {"items": schema}
+    with pytest.raises(ConfigError, match="nested too deeply"):
+        configure(output_schema=schema)
+
+
+def test_definitions_may_form_a_long_chain():
+    chain = {f"d{n}": {"type": "array", "items": {"$ref": f"#/$defs/d{(n + 1) % 300}"}} for n in range(300)}
+    assert problems({"$ref": "#/$defs/d0", "$defs": chain}, [[[1]]]) == ["value[0][0][0] must be array"]
+
+
+def test_a_long_enum_does_not_flood_the_model():
+    (problem,) = problems({"enum": list(range(10_000))}, "x")
+    assert problem.startswith("value must be one of [0, 1")
+    assert len(problem) < 1100
