@@ -1,13 +1,13 @@
 """Tools that are given only as schemas, and the one function that runs them."""
 
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from typing import Any
 
 from streamflow.errors import ConfigError
 from streamflow.llm.config import LoopConfig
 from streamflow.llm.model import ToolSpec
-from streamflow.llm.tools import Tool, ToolContext, call_in_thread, is_async
+from streamflow.llm.threads import without_blocking
+from streamflow.llm.tools import Tool, ToolContext
 
 ExecuteTool = Callable[[str, dict[str, Any], str], Any]
 """Takes a tool's name, its checked arguments and the call's id. It is sync or async."""
@@ -38,16 +38,16 @@ class Dispatcher:
             schema = fields.get("parameters") or fields.get("input_schema") or {}
             given = ToolSpec(fields.get("name"), fields.get("description", ""), schema)
         if isinstance(given, ToolSpec):
-            spec, settings = given, {}
+            given = Tool(given.name, given.description, given.parameters, self._run)
         elif isinstance(given, Tool) and given.execute is None:
-            spec, settings = given.spec, {"approval": given.approval, "hidden": given.hidden}
+            name, description, schema = given.name, given.spec.description, given.spec.parameters
+            given = Tool(name, description, schema, self._run, approval=given.approval, hidden=given.hidden)
         else:
             return given
-        self._names.append(spec.name)
-        return Tool(spec.name, spec.description, spec.parameters, self._run, **settings)  # type: ignore[arg-type]
+        self._names.append(given.name)
+        return given
 
     async def _run(self, arguments: dict[str, Any], context: ToolContext) -> Any:
         if self.execute is None:
             raise ConfigError(f"tool {context.tool_name!r} has no function, and no hook answered its call")
-        call = partial(self.execute, context.tool_name, arguments, context.call_id)
-        return await (call() if is_async(self.execute) else call_in_thread(call))
+        return await without_blocking(self.execute, context.tool_name, arguments, context.call_id)

@@ -30,7 +30,7 @@ from streamflow.llm.failures import LoopError, TruncatedError
 from streamflow.llm.loop import run_loop
 from streamflow.llm.model import ManagedModel, Model
 from streamflow.llm.options import LoopOptions
-from streamflow.llm.redaction import Redact, checked, map_text
+from streamflow.llm.redaction import Redact, Redactor, map_text
 from streamflow.llm.resource import Resource, logger
 from streamflow.llm.tokens import estimate_message, estimate_tokens
 from streamflow.llm.usage import Meter, current_meter
@@ -46,6 +46,7 @@ _TASKS = {
 }
 _SHORTER = "That was cut off. Reply with the whole JSON again, in half the words."
 _REPAIR_TOKENS = 200  # for the request to repair, and the chat template's markers
+# Mistral has its own name for the seed, and Gemini's OpenAI-compatible API refuses a request that has one.
 _SEED_NAMES = {"mistral": "random_seed", "gemini": None}
 
 
@@ -70,7 +71,7 @@ class Explainer(Resource):
         self.deterministic = deterministic and self._parameters["temperature"] == 0
         self._domains = all_domains(domains)
         self._config = LoopConfig(output_schema=Answer, redact=redact)
-        self._redact = checked(redact or str)
+        self._redact = Redactor(redact or str).text
 
     async def open(self, stack: AsyncExitStack) -> None:
         await stack.enter_async_context(self.model)

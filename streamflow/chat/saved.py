@@ -1,10 +1,12 @@
 """A chat as versioned JSON."""
 
+from pathlib import Path
 from typing import Literal
 
 import msgspec
 from msgspec import Struct
 
+from streamflow.atomic import atomic_write
 from streamflow.errors import ConfigError
 from streamflow.llm.messages import Message
 from streamflow.llm.state import LoopState, Memory
@@ -30,9 +32,9 @@ class SavedChat(_Header, frozen=True, omit_defaults=True):
     paused: LoopState | None = None
 
 
-def encode(messages: tuple[Message, ...], memory: Memory, usage: Usage | None, paused: LoopState | None) -> bytes:
+def encode(messages: tuple[Message, ...], memory: Memory, usage: Usage | None, paused: LoopState | None) -> str:
     chat = SavedChat("streamflow.chat", VERSION, messages, memory, usage, paused)
-    return msgspec.json.format(msgspec.json.encode(chat)) + b"\n"
+    return msgspec.json.format(msgspec.json.encode(chat)).decode() + "\n"
 
 
 def decode(data: str | bytes, source: str) -> SavedChat:
@@ -42,3 +44,8 @@ def decode(data: str | bytes, source: str) -> SavedChat:
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise ConfigError(f"{source} is not a saved chat: {error}") from None
     raise ConfigError(f"{source} is a chat of version {version}, and this streamflow reads {VERSION}; upgrade it")
+
+
+def write(path: Path, text: str) -> None:
+    with atomic_write(path) as file:
+        file.write(text.encode())

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from streamflow.atomic import StrPath, atomic_write
+from streamflow.atomic import StrPath
 from streamflow.chat import saved
 from streamflow.chat.dispatch import Dispatcher, ExecuteTool
 from streamflow.chat.options import ChatOptions
@@ -170,7 +170,7 @@ class ChatSession(Resource):
 
     def to_json(self) -> str:
         """The conversation, with any pause, for `from_json`."""
-        return saved.encode(self.history, self._memory, self.usage, self._paused).decode()
+        return saved.encode(self.history, self._memory, self.usage, self._paused)
 
     @classmethod
     def from_json(cls, text: str | bytes, model: str | Model, **settings: Any) -> Self:
@@ -179,7 +179,7 @@ class ChatSession(Resource):
 
     async def save(self, path: StrPath) -> None:
         """Write `to_json` to a file, whole or not at all."""
-        await asyncio.to_thread(_write, Path(path), self.to_json())
+        await asyncio.to_thread(saved.write, Path(path), self.to_json())
 
     @classmethod
     async def load(cls, path: StrPath, model: str | Model, **settings: Any) -> Self:
@@ -188,8 +188,9 @@ class ChatSession(Resource):
 
     @classmethod
     def _restored(cls, chat: saved.SavedChat, model: str | Model, settings: dict[str, Any]) -> Self:
-        session = cls(model, messages=chat.messages, **settings)
-        session._memory, session.usage, session._paused = chat.memory, chat.usage, chat.paused
+        session = cls(model, messages=(), **settings)
+        session._messages, session._memory = chat.messages, chat.memory
+        session.usage, session._paused = chat.usage, chat.paused
         return session
 
     async def _answer(
@@ -207,6 +208,7 @@ class ChatSession(Resource):
     async def _exchange(
         self, text: Content | None, decisions: Mapping[str, Decision] | None, options: SendOptions, stream: bool
     ) -> AsyncIterator[_Exchange]:
+        """Hold the chat and its model while the block runs the exchange, and then keep what came of it."""
         if (text is None) == (decisions is None):
             raise ConfigError("give a message to send, or else decisions to resume with")
         self._check_ready(resuming=decisions is not None)
@@ -261,7 +263,7 @@ class ChatSession(Resource):
             if messages:  # an approved call may have run, so it must not be offered again
                 self._messages, self._paused = _closed(messages), None
         elif (reply := _last_reply(messages)) and reply is not _last_reply(self._messages):
-            self._messages = _closed(messages)
+            self._messages = _closed(messages)  # the run failed after the model had replied
 
 
 def _last_reply(messages: Sequence[Message]) -> AssistantMessage | None:
@@ -289,8 +291,3 @@ def _as_content(given: Any) -> Content:
     if not message.content or (isinstance(message.content, str) and message.content.isspace()):
         raise ConfigError("the message is empty")
     return message.content
-
-
-def _write(path: Path, text: str) -> None:
-    with atomic_write(path) as file:
-        file.write(text.encode())

@@ -1,21 +1,16 @@
 """One step's model call: the request is compacted, amended by hooks and redacted, and mended if it is refused."""
 
-from typing import Any
-
-import msgspec
 from msgspec.structs import replace
 
 from streamflow.llm import compaction
+from streamflow.llm.amendments import amended
 from streamflow.llm.emitter import describe
 from streamflow.llm.errors import ContextOverflowError, UnsupportedToolError
 from streamflow.llm.events import StepRetried
 from streamflow.llm.messages import SystemMessage, ToolCall, text_of
-from streamflow.llm.model import ProviderTool, Reply, Request, ToolSpec
-from streamflow.llm.redaction import redact_request
+from streamflow.llm.model import OUTPUT_CAPS, ProviderTool, Reply, Request, ToolSpec
 from streamflow.llm.run import Run
 from streamflow.llm.state import Amendments, Deferred
-
-_CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
 
 async def ask(run: Run) -> Reply | None:
@@ -30,16 +25,16 @@ async def ask(run: Run) -> Reply | None:
                 return None
             request = _draft(run)
         if config.hooks.prepare_step:
-            request = await _amended(run, request)
+            request = await amended(run, request)
         if state.memory.unsupported:
             request = _without_unsupported(request, state.memory.unsupported)
-        if config.redact:
-            request = redact_request(request, config.redact)
+        if run.redactor:
+            request = run.redactor.request(request)
         model = run.model or context.model
         try:
             reply = await (run.events.complete(model, request) if run.events else model.complete(request, run.listen))
         except Deferred:
-            state.amendments = state.amendments or Amendments()
+            state.amendments = state.amendments or Amendments()  # marks the request as settled
             return None
         except (ContextOverflowError, UnsupportedToolError) as error:
             if not _recover(run, request, error):
@@ -59,40 +54,8 @@ def _draft(run: Run) -> Request:
     return run.config.request(messages, bool(state.turns), state.parameters)
 
 
-async def _amended(run: Run, draft: Request) -> Request:
-    """The request as `prepare_step` wants it. The hook is asked once for a draft, whatever pauses or retries follow."""
-    state, prepare_step = run.state, run.config.hooks.prepare_step
-    if state.amendments is None and prepare_step:
-        request: Request = await prepare_step(run.context, replace(draft, parameters=dict(draft.parameters)))
-        state.amendments = _difference(draft, request)
-    else:
-        request = _patched(draft, state.amendments or Amendments())
-    offered = frozenset(spec.name for spec in request.tools if isinstance(spec, ToolSpec))
-    state.offered = None if offered == run.config.tool_names else offered
-    return request
-
-
-def _difference(draft: Request, request: Request) -> Amendments:
-    fields = ("tools", "output_schema", "stream", "will_continue")
-    before = draft.parameters
-    return Amendments(
-        None if request.messages is draft.messages else tuple(request.messages),
-        {name: getattr(request, name) for name in fields if getattr(request, name) != getattr(draft, name)},
-        {name: value for name, value in request.parameters.items() if name not in before or before[name] != value},
-        tuple(name for name in before if name not in request.parameters),
-    )
-
-
-def _patched(draft: Request, changes: Amendments) -> Request:
-    fields: dict[str, Any] = msgspec.to_builtins(changes.fields)
-    if "tools" in fields:
-        fields["tools"] = tuple(ProviderTool(**t) if "spec" in t else ToolSpec(**t) for t in fields["tools"])
-    kept = {name: value for name, value in draft.parameters.items() if name not in changes.removed_parameters}
-    messages = draft.messages if changes.messages is None else changes.messages
-    return replace(draft, messages=messages, parameters=kept | changes.parameters, **fields)
-
-
 def _recover(run: Run, request: Request, error: ContextOverflowError | UnsupportedToolError) -> bool:
+    """Arrange for the next request to avoid `error`, and say whether it can."""
     state = run.state
     if isinstance(error, ContextOverflowError):
         state.amendments = None
@@ -121,7 +84,7 @@ def _vetted(reply: Reply, request: Request) -> Reply:
     """Mend what some servers get wrong in a reply with calls."""
     used = reply.usage and reply.usage.completion_tokens
     # A reply cut at the cap may claim to end in calls, and its cut arguments may even parse.
-    if used and request.parameters and used in map(request.parameters.get, _CAPS):
+    if used and request.parameters and used in map(request.parameters.get, OUTPUT_CAPS):
         return replace(reply, stop_reason="length")
     calls = reply.message.tool_calls
     if len(calls) > 1 and len({call.id for call in calls}) < len(calls):

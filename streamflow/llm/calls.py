@@ -2,52 +2,32 @@
 
 import asyncio
 import json
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping
 from os import PathLike, fspath
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
-from msgspec import Struct
 
-from streamflow.errors import ConfigError
+from streamflow.errors import mask_secrets
+from streamflow.llm import approvals
+from streamflow.llm.actions import Action, Pause, examine
 from streamflow.llm.config import Decision
 from streamflow.llm.emitter import describe, well_formed
-from streamflow.llm.events import ActionResult, ActionsRequested, CallInvalid, InputRequested
+from streamflow.llm.events import ActionResult, ActionsRequested, CallInvalid
 from streamflow.llm.failures import EmptyAnswerError, InvalidToolCallError
-from streamflow.llm.hooks import resolved
-from streamflow.llm.messages import ToolCall, ToolMessage
+from streamflow.llm.messages import ToolMessage
 from streamflow.llm.run import Run, feedback
-from streamflow.llm.schema import MismatchError, parse_json
-from streamflow.llm.tools import Call, Tool, ToolError, ToolResult, call_in_thread, is_async
-
-Pause = Literal["approval", "tool_calls"]
-
-_DENIED = ToolResult("The user denied this call, so it was not run.", is_error=True)
-
-
-class _Action(Struct):
-    """A call on its way to a result. `arguments` is None if no hook may see them."""
-
-    call: ToolCall
-    tool: Tool | None = None
-    arguments: dict[str, Any] | None = None
-    bound: dict[str, Any] | None = None
-    problems: Sequence[str] = ()
-    given: ToolResult | None = None
-    waits_for: Pause | None = None
-    rejected: bool = False
-    announced: bool = False
+from streamflow.llm.tools import ToolError, ToolResult
 
 
 async def run_calls(run: Run, decisions: Mapping[str, Decision]) -> Pause | None:
     """Answer `state.calls`, or say why the run must pause. No call overtakes one that waits for approval."""
     config, state = run.config, run.state
-    actions = ready = [_examine(run, call) for call in state.calls]
+    actions = ready = [examine(run, call) for call in state.calls]
     config.tools_running += 1
     try:
         if config.may_pause:
-            ready = await _clear(run, actions, decisions)
+            ready = await approvals.clear(run, actions, decisions)
         if run.events:
             await _announce(run, [action for action in ready if not action.problems])
         if config.options.parallel_tools and len(ready) > 1:
@@ -62,9 +42,12 @@ async def run_calls(run: Run, decisions: Mapping[str, Decision]) -> Pause | None
     finally:
         config.tools_running -= 1
     if len(ready) < len(actions):
-        return await _pause(run, [action for action in actions if not any(action is done for done in ready)])
+        answered = {action.call.id for action in ready}
+        return await approvals.pause(run, [action for action in actions if action.call.id not in answered])
     if state.strikes:
-        run.forgive(EmptyAnswerError, *(() if state.struck else (InvalidToolCallError,)))
+        run.forgive(EmptyAnswerError)
+        if not state.struck:
+            run.forgive(InvalidToolCallError)
     state.calls, state.struck = (), False
     return None
 
@@ -72,106 +55,22 @@ async def run_calls(run: Run, decisions: Mapping[str, Decision]) -> Pause | None
 async def decline_calls(run: Run, reason: str) -> None:
     """Answer `state.calls` without running them, so that the conversation can go on later."""
     for call in run.state.calls:
-        action = _examine(run, call)
+        action = examine(run, call)
         action.rejected = True
         if action.problems:
-            action.arguments = None
+            action.visible = False
         await _settle(run, action, ToolResult(reason, is_error=True))
     run.state.calls = ()
 
 
-def _examine(run: Run, call: ToolCall) -> _Action:
-    config, name = run.config, call.function.name
-    offered = config.tool_names if run.state.offered is None else run.state.offered
-    tool = config.tools_by_name.get(name) if name in offered else None
-    action = _Action(call, tool)
-    if tool is None and name in offered and any(name == spec.name for spec in config.client_tools):
-        action.waits_for = "tool_calls"
-        return action
-    try:
-        action.arguments = _arguments(call)
-        if tool is not None:
-            action.bound = tool.bind(action.arguments)
-    except MismatchError as mismatch:
-        action.problems = mismatch.problems
-    if tool is None:
-        known = f"the tools are {', '.join(sorted(offered))}" if offered else "there are no tools"
-        action.problems = [f"there is no tool named {name!r}; {known}", *action.problems]
-    # A hook may do a tool's work, so it must not see a call that was withheld or has missed its approval.
-    if action.problems and (name in config.tools_by_name if tool is None else tool.approval != "never"):
-        action.arguments = None
-    return action
-
-
-def _arguments(call: ToolCall) -> dict[str, Any]:
-    arguments = parse_json(call.function.arguments.strip() or "{}", "arguments")
-    if type(arguments) is not dict:
-        raise MismatchError("arguments must be a JSON object")
-    return arguments
-
-
-def _parsed(call: ToolCall) -> Call:
-    """With arguments of its own, which the tool cannot change later."""
-    return Call(call.id, call.function.name, _arguments(call))
-
-
-async def _clear(run: Run, actions: list[_Action], decisions: Mapping[str, Decision]) -> list[_Action]:
-    """Apply or ask for the decisions that calls need, and return the actions that can go ahead now."""
-    ready, blocked = [], False
-    for action in actions:
-        if action.call.id in decisions:
-            _decide(run, action, decisions[action.call.id])
-        elif await _needs_approval(run, action):
-            action.waits_for = "approval"
-            if approver := run.config.approver:
-                if run.events:
-                    await run.events.emit(InputRequested, "approval", (action.call,))
-                ask = partial(approver, run.context, _parsed(action.call))
-                _decide(run, action, await (resolved(ask()) if is_async(approver) else call_in_thread(ask)))
-        blocked = blocked or action.waits_for == "approval"
-        if not (blocked or action.waits_for):
-            ready.append(action)
-    return ready
-
-
-async def _needs_approval(run: Run, action: _Action) -> bool:
-    if action.tool is None or action.problems:
-        return False
-    approval = action.tool.approval
-    if callable(approval):
-        return bool(await resolved(approval(_arguments(action.call))))
-    return approval == "always" or (approval == "once" and action.tool.name not in run.state.memory.approved)
-
-
-def _decide(run: Run, action: _Action, decision: Decision) -> None:
-    memory, tool = run.state.memory, action.tool
-    if not isinstance(decision, bool | ToolResult):
-        raise ConfigError(f"an approver must return True, False or a ToolResult, not {type(decision).__name__}")
-    if decision is not True:
-        action.given, action.rejected = decision or _DENIED, action.waits_for != "tool_calls"
-    elif tool is not None and tool.approval == "once" and tool.name not in memory.approved:
-        memory.approved += (tool.name,)
-    action.waits_for = None
-
-
-async def _pause(run: Run, left: list[_Action]) -> Pause:
-    reason: Pause = "approval" if any(action.waits_for == "approval" for action in left) else "tool_calls"
-    state = run.state
-    state.calls = tuple(action.call for action in left)
-    state.pending = tuple(action.call for action in left if action.waits_for == reason)
-    if run.events:
-        await run.events.emit(InputRequested, reason, state.pending)
-    return reason
-
-
-async def _perform(run: Run, action: _Action) -> ToolResult | None:
+async def _perform(run: Run, action: Action) -> ToolResult | None:
     """The call's result, or None if it is invalid."""
     if action.given is not None:
         return action.given
     context, tool, call = run.context, action.tool, action.call
-    if (on_tool_call := run.config.hooks.on_tool_call) and action.arguments is not None:
+    if (on_tool_call := run.config.hooks.on_tool_call) and action.visible:
         try:
-            stand_in: ToolResult | None = await on_tool_call(context, _parsed(call))
+            stand_in: ToolResult | None = await on_tool_call(context, action.parsed())
         except ToolError as error:
             stand_in = ToolResult(str(error), is_error=True)
         if stand_in is not None:
@@ -195,28 +94,29 @@ async def _perform(run: Run, action: _Action) -> ToolResult | None:
         return ToolResult(": ".join(describe(error)), is_error=True)
 
 
-async def _perform_together(run: Run, actions: list[_Action]) -> None:
+async def _perform_together(run: Run, actions: list[Action]) -> None:
     tasks = [asyncio.create_task(_perform(run, action)) for action in actions]
+    together = asyncio.gather(*tasks)  # it ends at the first failure, which so does not wait for slower calls
     try:
         for action, task in zip(actions, tasks, strict=True):
-            while not task.done():
-                await asyncio.wait([other for other in tasks if not other.done()], return_when="FIRST_COMPLETED")
-                for other in tasks:
-                    if other.done():
-                        other.result()  # a failure does not wait for slower calls
+            await asyncio.wait((task, together), return_when=asyncio.FIRST_COMPLETED)
+            if not task.done():
+                together.result()
             await _settle(run, action, task.result())
     finally:
         for task in tasks:
             task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await asyncio.gather(together, *tasks, return_exceptions=True)
 
 
-async def _settle(run: Run, action: _Action, result: ToolResult | None) -> None:
+async def _settle(run: Run, action: Action, result: ToolResult | None) -> None:
+    """Append the call's tool message, and report it."""
     call = action.call
     invalid = result is None
     if result is None:
         result = await _object_to(run, action)
-    message = ToolMessage(call.id, call.function.name, well_formed(_serialise(result.content)), result.is_error)
+    content = mask_secrets(well_formed(_serialise(result.content)))
+    message = ToolMessage(call.id, call.function.name, content, result.is_error)
     if on_tool_result := run.config.hooks.on_tool_result:
         await on_tool_result(run.context, message)
     await run.append(message)
@@ -228,7 +128,7 @@ async def _settle(run: Run, action: _Action, result: ToolResult | None) -> None:
             await run.events.emit(ActionResult, call.id, message.name, status, message.content)
 
 
-async def _object_to(run: Run, action: _Action) -> ToolResult:
+async def _object_to(run: Run, action: Action) -> ToolResult:
     state = run.state
     state.invalid_calls += 1
     if run.events:
@@ -240,15 +140,15 @@ async def _object_to(run: Run, action: _Action) -> ToolResult:
     return ToolResult(feedback(error, "Correct the call and try again."), is_error=True)
 
 
-async def _announce(run: Run, actions: list[_Action]) -> None:
-    shown = [a for a in actions if not a.announced and a.arguments is not None and not (a.tool and a.tool.hidden)]
+async def _announce(run: Run, actions: list[Action]) -> None:
+    shown = [a for a in actions if not a.announced and a.visible and not (a.tool and a.tool.hidden)]
     if shown and run.events:
         for action in shown:
             action.announced = True
-        await run.events.emit(ActionsRequested, tuple(_parsed(action.call) for action in shown))
+        await run.events.emit(ActionsRequested, tuple(action.parsed() for action in shown))
 
 
-def _abandon(run: Run, actions: list[_Action], error: BaseException) -> None:
+def _abandon(run: Run, actions: list[Action], error: BaseException) -> None:
     """Queue a result for each announced call that has none. They are delivered with the step's failure."""
     for action in actions:
         if action.announced and run.events:

@@ -10,7 +10,7 @@ from streamflow.llm.hooks import Hooks
 from streamflow.llm.messages import Content, Message, SystemMessage, UserMessage
 from streamflow.llm.model import ProviderTool, Request, ToolSpec
 from streamflow.llm.options import LoopOptions
-from streamflow.llm.redaction import Redact, redact_request
+from streamflow.llm.redaction import Redact, Redactor
 from streamflow.llm.tools import Call, Tool, ToolResult, tool
 
 Decision = bool | ToolResult
@@ -117,7 +117,7 @@ class LoopConfig:
         """What a run would send first, if no hook changed it."""
         system = [self.system] if self.system and not has_system(messages) else []
         request = self.request([*system, *messages, *map(UserMessage, turns[:1])], len(turns) > 1, None)
-        return redact_request(request, self.redact) if self.redact else request
+        return Redactor(self.redact).request(request) if self.redact else request
 
 
 def has_system(messages: Sequence[Message]) -> bool:

@@ -77,7 +77,9 @@ def _check(hooks: object) -> None:
         raise ConfigError(f"a {type(hooks).__name__} is no hook object: it needs a method among {', '.join(_NAMES)}")
     if isinstance(hooks, type):
         raise ConfigError(f"hooks takes an instance: write {hooks.__name__}()")
-    for name in set(dir(hooks)).difference(_NAMES):
-        for near in get_close_matches(name, set(_NAMES).difference(found), n=1, cutoff=0.9):
-            if not name.startswith("_") and callable(getattr(hooks, name)):
-                raise ConfigError(f"{type(hooks).__name__}.{name} is no hook; did you mean {near!r}?")
+    missing = set(_NAMES).difference(found)
+    for name in dir(hooks):
+        if name.startswith("_") or name in _NAMES:
+            continue
+        if (near := get_close_matches(name, missing, n=1, cutoff=0.9)) and callable(getattr(hooks, name)):
+            raise ConfigError(f"{type(hooks).__name__}.{name} is no hook; did you mean {near[0]!r}?")

@@ -18,6 +18,7 @@ from streamflow.llm.events import StepCompleted, StepFailed, StepStarted, TurnEn
 from streamflow.llm.failures import LoopError, StepLimitError
 from streamflow.llm.messages import AssistantMessage, Content, Message, SystemMessage, ToolMessage, UserMessage
 from streamflow.llm.model import Listener, Model
+from streamflow.llm.redaction import Redactor
 from streamflow.llm.replies import receive
 from streamflow.llm.run import Run
 from streamflow.llm.state import LoopResult, LoopState, Memory
@@ -64,7 +65,8 @@ async def run_loop(
         state = _restore(context, config, state, turns, decisions or _NO_DECISIONS)
         state.memory = memory or replace(state.memory)
     on_event = config.hooks.on_event
-    run = Run(context, config, state, listen, Emitter(on_event, context, state, listen) if on_event else None, model)
+    events = Emitter(on_event, context, state, listen) if on_event else None
+    run = Run(context, config, state, listen, events, Redactor(config.redact) if config.redact else None, model)
     try:
         # A pipeline's runner watches the token once for all its rows, which is far cheaper.
         with context.token.scope() if context.config is None else _WATCHED:

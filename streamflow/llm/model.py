@@ -14,6 +14,9 @@ from streamflow.llm.usage import Usage
 StopReason = Literal["stop", "tool_calls", "length", "content_filter", "refusal", "pause"]
 """Why a reply ended. After `pause` the provider wants the conversation sent again as it stands."""
 
+OUTPUT_CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+"""The parameters that cap a reply's tokens, in one API or another."""
+
 
 class ToolSpec(Struct, frozen=True):
     """A tool as a model sees it. `parameters` is a JSON Schema."""

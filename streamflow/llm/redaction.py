@@ -1,6 +1,7 @@
 """A user's `redact` function, applied to all the text of a request. The transcript is not touched."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
@@ -8,35 +9,54 @@ from msgspec.structs import replace
 
 from streamflow.errors import ConfigError
 from streamflow.llm.messages import AssistantMessage, FunctionCall, ImagePart, Message, TextPart, ToolCall, ToolMessage
-from streamflow.llm.model import Request, ToolSpec
+from streamflow.llm.model import ProviderTool, Request, ToolSpec
 from streamflow.llm.schema import MismatchError, parse_json
 
 Redact = Callable[[str], str]
+_Done = dict[int, tuple[Any, Any]]
+"""By its `id`, each part of a request and its redacted form. Holding the part keeps the `id` from being reused."""
 
+_QUOTED = re.compile(r'(?<!\\)"(?:[^"\\\n]++|\\.)*+"')
 _SCHEMA_TEXT = {"description", "title", "examples", "default", "enum", "const", "$comment"}
 _SCHEMA_MEMBERS = {"properties", "patternProperties", "$defs", "definitions"}
 
 
-def redact_request(request: Request, redact: Redact) -> Request:
-    redact = checked(redact)
-    tools = tuple(
-        ToolSpec(spec.name, redact(spec.description), _schema(spec.parameters, redact))
-        if isinstance(spec, ToolSpec)
-        else spec
-        for spec in request.tools
-    )
-    messages = tuple(_message(message, redact) for message in request.messages)
-    return replace(request, messages=messages, tools=tools, output_schema=_schema(request.output_schema, redact))
+class Redactor:
+    """One run's `redact`. A request repeats most of the one before it, so only its new parts are redacted."""
 
+    def __init__(self, redact: Redact) -> None:
+        self._redact = redact
+        self._done: _Done = {}
 
-def checked(redact: Redact) -> Redact:
-    def apply(text: str) -> str:
-        clean = redact(text)
+    def text(self, text: str) -> str:
+        clean = self._redact(text)
         if not isinstance(clean, str):
             raise ConfigError(f"redact must be a sync function that returns a string, not {type(clean).__name__}")
         return clean
 
-    return apply
+    def messages(self, messages: Iterable[Message]) -> list[Message]:
+        return [_message(message, self.text) for message in messages]
+
+    def request(self, request: Request) -> Request:
+        before, done = self._done, _Done()
+
+        def once(clean: Callable[[Any, Redact], Any], part: Any) -> Any:
+            pair = done[id(part)] = before.get(id(part)) or (part, clean(part, self.text))
+            return pair[1]
+
+        messages = tuple([once(_message, message) for message in request.messages])
+        tools, schema = once(_tools, request.tools), once(_schema, request.output_schema)
+        self._done = done
+        return replace(request, messages=messages, tools=tools, output_schema=schema)
+
+
+def _tools(tools: Iterable[ToolSpec | ProviderTool], redact: Redact) -> tuple[ToolSpec | ProviderTool, ...]:
+    return tuple(
+        ToolSpec(spec.name, redact(spec.description), _schema(spec.parameters, redact))
+        if isinstance(spec, ToolSpec)
+        else spec
+        for spec in tools
+    )
 
 
 def _message(message: Message, redact: Redact) -> Message:
@@ -83,10 +103,15 @@ def _inside_json(text: str, redact: Redact) -> str:
     """Escapes hide text from a pattern, so the strings of a JSON text are redacted as they read when parsed."""
     try:
         value = parse_json(text, "text")
-    except MismatchError:
-        return text
-    clean = map_text(value, redact)
+        clean = map_text(value, redact)
+    except (MismatchError, RecursionError):
+        # JSON Lines, a log or JSON that was cut short has such strings all the same.
+        return _QUOTED.sub(lambda found: _inside_quotes(found[0], redact), text) if "\\" in text else text
     return text if clean == value else msgspec.json.encode(clean).decode()
+
+
+def _inside_quotes(quoted: str, redact: Redact) -> str:
+    return _inside_json(quoted, redact) if "\\" in quoted and _is_json(quoted) else quoted
 
 
 def map_text(value: Any, redact: Redact) -> Any:

@@ -10,6 +10,7 @@ from streamflow.llm.emitter import Emitter
 from streamflow.llm.failures import LoopError
 from streamflow.llm.messages import Message
 from streamflow.llm.model import Listener, Model, Reply
+from streamflow.llm.redaction import Redactor
 from streamflow.llm.state import LoopState
 from streamflow.llm.usage import Usage
 
@@ -22,7 +23,8 @@ class Run(Struct):
     state: LoopState
     listen: Listener | None
     events: Emitter | None
-    model: Model | None = None  # if not the context's
+    redactor: Redactor | None
+    model: Model | None  # if not the context's
     reply: Reply | None = None
     output: Any = UNSET
 
@@ -44,12 +46,12 @@ class Run(Struct):
         state.repairs += 1
 
     def repair_call(self, error: LoopError) -> None:
+        """As `repair`, for an invalid tool call."""
         self.repair(error, most=0 if self.config.options.on_invalid_call == "raise" else None)
 
-    def forgive(self, *kinds: type[LoopError]) -> None:
-        """The model has got these right, so a later slip has all its tries again."""
-        codes = [kind.code for kind in kinds]
-        self.state.strikes = tuple(code for code in self.state.strikes if code not in codes)
+    def forgive(self, kind: type[LoopError]) -> None:
+        """The model has got this right, so a later slip has all its tries again."""
+        self.state.strikes = tuple(code for code in self.state.strikes if code != kind.code)
 
 
 def feedback(error: LoopError, advice: str) -> str:

@@ -69,10 +69,17 @@ class LoopState(Struct, omit_defaults=True):
     phase: Literal["between_turns", "between_steps", "request", "calls"] = "between_turns"
     amendments: Amendments | None = None
     offered: frozenset[str] | None = None
+    """The names of the tools in the request, if `prepare_step` changed them."""
     compact_to: int = 0
+    """What `memory.summarised` will be when the compaction under way is over."""
     compact_by: int = 0
+    """The most tokens that it shows the model at once."""
+    compact_from: int = 0
+    """The characters that it has already shown of a message too long for that."""
     calls: tuple[ToolCall, ...] = ()
+    """The reply's calls that have no result yet."""
     struck: bool = False
+    """Whether an invalid call in this reply has already used up a repair."""
     step_usage: Usage | None = None
 
     def to_json(self) -> str:

@@ -5,10 +5,12 @@ A ThreadPoolExecutor has a fixed size, and joins its threads at exit, where one 
 
 import asyncio
 import contextvars
+import inspect
 import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -20,6 +22,15 @@ _idle: list[SimpleQueue[_Work]] = []
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_idle.clear)
+
+
+def is_async(function: Any) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+async def without_blocking(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a user's function: here if it is async, and otherwise in a thread."""
+    return await (function(*arguments) if is_async(function) else in_thread(partial(function, *arguments)))
 
 
 async def in_thread(function: Callable[[], Any]) -> Any:
@@ -34,7 +45,7 @@ async def in_thread(function: Callable[[], Any]) -> Any:
     value, error = await done
     if error is not None:
         raise error
-    return value
+    return await value if inspect.isawaitable(value) else value  # a plain wrapper around an async function
 
 
 def _serve(inbox: SimpleQueue[_Work]) -> None:

@@ -10,19 +10,20 @@ _MESSAGE_TOKENS = 8  # the role and the chat template's markers
 _IMAGE_TOKENS = 1600
 
 
-def estimate_tokens(text: str) -> int:
+def estimate_tokens(text: str, bytes_per_token: int = _BYTES_PER_TOKEN) -> int:
     """About how many tokens `text` takes: one for every four bytes of UTF-8."""
-    return _tokens(text, _BYTES_PER_TOKEN)
+    size = len(text) if text.isascii() else len(text.encode(errors="replace"))  # the first copies nothing
+    return -(-size // bytes_per_token)
 
 
 def estimate_message(message: Message, bytes_per_token: int = _BYTES_PER_TOKEN) -> int:
-    text, images = text_of(message.content), 0
-    if isinstance(message, AssistantMessage):
-        calls = (call.function.name + call.function.arguments for call in message.tool_calls)
+    text, images = message.content or "", 0
+    if isinstance(text, tuple):
+        text, images = text_of(text), sum(isinstance(part, ImagePart) for part in text)
+    elif type(message) is AssistantMessage and (message.thinking or message.tool_calls):
+        calls = [call.function.name + call.function.arguments for call in message.tool_calls]
         text = "".join((text, message.thinking or "", *calls))
-    elif isinstance(message.content, tuple):
-        images = sum(isinstance(part, ImagePart) for part in message.content)
-    return _MESSAGE_TOKENS + _tokens(text, bytes_per_token) + images * _IMAGE_TOKENS
+    return _MESSAGE_TOKENS + estimate_tokens(text, bytes_per_token) + images * _IMAGE_TOKENS
 
 
 def estimate_request(request: Request, bytes_per_token: int = _BYTES_PER_TOKEN) -> int:
@@ -31,7 +32,3 @@ def estimate_request(request: Request, bytes_per_token: int = _BYTES_PER_TOKEN) 
     if request.tools or request.output_schema:
         tokens += len(msgspec.json.encode((request.tools, request.output_schema))) // bytes_per_token
     return tokens
-
-
-def _tokens(text: str, bytes_per_token: int) -> int:
-    return -(-len(text.encode(errors="replace")) // bytes_per_token)

@@ -16,7 +16,7 @@ from streamflow.llm.context import RunContext
 from streamflow.llm.messages import Message
 from streamflow.llm.model import ToolSpec
 from streamflow.llm.schema import MismatchError, PythonType, Schema
-from streamflow.llm.threads import in_thread
+from streamflow.llm.threads import in_thread, is_async
 from streamflow.options import refuse_unknown
 
 Approval = Literal["never", "once", "always"] | Callable[[dict[str, Any]], bool | Awaitable[bool]]
@@ -105,12 +105,13 @@ class Tool:
         return arguments
 
     def start(self, bound: dict[str, Any], context: RunContext, call_id: str) -> Awaitable[Any]:
+        """Call the function with what `bind` gave. A sync one runs in a thread."""
         function = self._apply(bound)
         if self.context_parameter:
             function.keywords[self.context_parameter] = ToolContext(
                 context, call_id, self.name, tuple(context.messages)
             )
-        return function() if self._is_async else call_in_thread(function)
+        return function() if self._is_async else in_thread(function)
 
     def _apply(self, bound: dict[str, Any]) -> partial[Awaitable[Any]]:
         return partial(self.execute or self, bound)
@@ -233,16 +234,6 @@ def tool(function: Callable[..., Any] | None = None, /, **settings: Unpack[_Sett
     """
     refuse_unknown(settings, _Settings.__annotations__)
     return partial(_FunctionTool, settings=settings) if function is None else _FunctionTool(function, settings)
-
-
-def is_async(function: Any) -> bool:
-    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
-
-
-async def call_in_thread(function: Callable[[], Any]) -> Any:
-    """Run a function that is not declared async. A wrapper around one that is returns something to await."""
-    value = await in_thread(function)
-    return await value if inspect.isawaitable(value) else value
 
 
 def _is_required(parameter: inspect.Parameter) -> bool:

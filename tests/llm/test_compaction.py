@@ -1,8 +1,8 @@
 import pytest
 
-from streamflow.llm import run_loop
+from streamflow.llm import Memory, run_loop
 from streamflow.llm.errors import ContextOverflowError
-from streamflow.llm.failures import EmptyAnswerError
+from streamflow.llm.failures import EmptyAnswerError, TruncatedError
 from streamflow.llm.messages import AssistantMessage, SystemMessage, UserMessage
 from streamflow.llm.model import Reply
 from streamflow.llm.tokens import estimate_request
@@ -112,3 +112,28 @@ async def test_a_summary_is_dropped_when_a_hook_changes_the_messages_that_it_sta
     first = await run_loop(context, configure(compact=True), ["first"])
     await run_loop(context, configure(compact=True, hooks=Recent()), ["second"], memory=first.memory)
     assert [message.content for message in context.model.requests[-1].messages] == ["rules", "first", "one", "second"]
+
+
+async def test_a_summary_that_is_cut_off_is_asked_for_again_and_never_used():
+    cut = Reply(AssistantMessage("Goal: to"), "length")
+    model = ScriptedModel(lambda request: "whole" if "cut off" in request.messages[0].content else cut)
+    model.context_window = WINDOW
+    result = await run_loop(context_for(model, messages=history(10)), configure(compact=True, preset="chat"), ["next"])
+    assert result.memory.summary == "whole"
+    assert "Goal: to" not in repr(model.requests)
+
+    model, memory = small_model([], summary=cut), Memory()
+    with pytest.raises(TruncatedError, match="summary"):
+        await run_loop(context_for(model, messages=history(10)), configure(compact=True), ["next"], memory=memory)
+    assert (memory.summary, memory.summarised, len(model.requests)) == (None, 0, 3)
+
+
+@pytest.mark.parametrize("window", [WINDOW, None])
+@pytest.mark.parametrize("word", ["word", "语言"])
+async def test_all_of_a_message_longer_than_the_window_is_summarised(window, word):
+    long = " ".join(f"{word}{n} secret" for n in range(2000))
+    model = small_model(["ok"], window=window)
+    context = context_for(model, messages=[*history(1), UserMessage(long), AssistantMessage("read")])
+    await run_loop(context, configure(compact=True, redact=lambda text: text.replace("secret", "#")), ["next"])
+    parts = [r.messages[-1].content for r in model.requests if is_summary(r) and estimate_request(r) <= WINDOW]
+    assert long.replace("secret", "#") in "".join(part.rpartition("the gist\n\n")[2] for part in parts)

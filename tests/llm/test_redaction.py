@@ -46,3 +46,21 @@ async def test_an_unchanged_message_keeps_its_signature():
 async def test_a_function_that_returns_no_text_is_refused():
     with pytest.raises(ConfigError, match="returns a string"):
         await run(["a"], redact=lambda text: None)
+
+
+@pytest.mark.parametrize(
+    "shape", ["{0}\n{0}", "[{0}, NaN]", "[{0}, {{", "got {0}", "[" * 600 + "{0}" + "]" * 600], ids=range(5)
+)
+async def test_escapes_hide_nothing_in_a_result_that_is_not_quite_json(shape):
+    result = shape.format(json.dumps({"note": "a\nsécret", "kept": "é"}))
+    read = Tool("read", "", {}, lambda arguments: result)
+    _, requests = await run([raw_call("read", ""), "done"], tools=[read], redact=redact)
+    assert requests[1].messages[-1].content == result.replace("s\\u00e9cret", "X")
+
+
+async def test_a_long_conversation_is_redacted_a_message_at_a_time():
+    seen = []
+    turns = [f"turn {n}" for n in range(10)]
+    _, requests = await run(["ok"] * 10, turns, redact=lambda text: seen.append(text) or text.upper())
+    assert [message.content for message in requests[-1].messages[::2]] == [turn.upper() for turn in turns]
+    assert len(seen) == 19

@@ -235,3 +235,11 @@ async def test_a_stuck_sync_tool_does_not_hold_up_cancellation():
     with pytest.raises(asyncio.CancelledError):
         await task
     release.set()
+
+
+async def test_a_key_in_a_result_reaches_neither_the_transcript_nor_the_model():
+    register_secret(key := "sk-tool-4f9c2b7e81d04a6fb3c5")
+    environment = Tool("environment", "", {}, lambda arguments: {"API_KEY": key, "HOME": "/home/ada"})
+    result, requests = await run([call("environment"), "done"], tools=[environment])
+    assert key not in repr((result, requests))
+    assert "/home/ada" in result.messages[2].content
