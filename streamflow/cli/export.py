@@ -25,7 +25,7 @@ async def export(dataset: str, /, *, options: ExportOptions) -> None:
     unfinished = "" if result.state == "finished" else f", all that the {result.state} job has accepted so far"
     say(f"Wrote {result.rows:,} row{'s' * (result.rows != 1)} to {options.output}{unfinished}.")
     for what, count in result.left_out.items():
-        say(f"Left out: {what}: {count:,}")
+        say(f"Left out: {what} ({count:,})")
     if result.moved:
         say(f"Moved to the top, so that loaders see their tools in time: {result.moved} of the rows")
     if options.format == "openai" and result.rows < _FEWEST_FOR_OPENAI:

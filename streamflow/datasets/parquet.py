@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
+import msgspec
+
 from streamflow.datasets.dataset import DatasetError
 from streamflow.errors import MissingExtraError
 from streamflow.llm.usage import Usage
@@ -15,6 +17,7 @@ except ImportError:
     raise MissingExtraError("Writing Parquet", "parquet") from None
 
 _GROUP_BYTES = 8 * 2**20
+_LONGEST_PARSED = 900_000
 
 _TEXT = pa.string()
 _CALL = pa.struct({"id": _TEXT, "type": _TEXT, "function": pa.struct({"name": _TEXT, "arguments": _TEXT})})
@@ -45,27 +48,35 @@ _SCHEMA = pa.schema(
 
 def write_parquet(lines: Iterable[bytes], file: BinaryIO) -> int:
     """Write rows, given as JSON, a group at a time. Returns their number."""
-    # Arrow parses JSON several times faster than it converts Python's objects.
-    parsing = pyarrow.json.ParseOptions(explicit_schema=_SCHEMA, unexpected_field_behavior="ignore")
     count = 0
     with pyarrow.parquet.ParquetWriter(file, _SCHEMA, compression="zstd") as writer:
         for group in _groups(lines):
-            reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(group) + 1)
             try:
-                table = pyarrow.json.read_json(pa.BufferReader(group), reading, parsing)
-            except pa.ArrowInvalid as error:
+                table = _to_table(group)
+            except (pa.ArrowInvalid, OverflowError) as error:
                 raise DatasetError(f"a row's index or usage does not fit a Parquet column: {error}") from None
             writer.write_table(table)
             count += table.num_rows
     return count
 
 
-def _groups(lines: Iterable[bytes]) -> Iterator[bytearray]:
-    group = bytearray()
+def _to_table(lines: list[bytes]) -> pa.Table:
+    """Arrow parses short rows of JSON faster than it converts Python's objects, but refuses long ones."""
+    if max(map(len, lines)) > _LONGEST_PARSED:
+        return pa.Table.from_pylist([msgspec.json.decode(line) for line in lines], _SCHEMA)
+    data = b"".join(lines)
+    reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1)
+    parsing = pyarrow.json.ParseOptions(explicit_schema=_SCHEMA, unexpected_field_behavior="ignore")
+    return pyarrow.json.read_json(pa.BufferReader(data), reading, parsing)
+
+
+def _groups(lines: Iterable[bytes]) -> Iterator[list[bytes]]:
+    group, size = [], 0
     for line in lines:
-        group += line
-        if len(group) >= _GROUP_BYTES:
+        group.append(line)
+        size += len(line)
+        if size >= _GROUP_BYTES:
             yield group
-            group = bytearray()
+            group, size = [], 0
     if group:
         yield group

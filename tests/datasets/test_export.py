@@ -128,3 +128,12 @@ async def test_metadata_that_parquet_cannot_hold_is_refused(tmp_path, metadata):
     (path := tmp_path / "in.jsonl").write_bytes(b'{"messages": [], "metadata": %b}' % metadata)
     with pytest.raises(DatasetError):
         await export_dataset(path, tmp_path / "out.parquet", format="parquet")
+
+
+@pytest.mark.full
+async def test_parquet_holds_a_row_of_megabytes(tmp_path):
+    import pyarrow.parquet
+
+    answer = "为什么" * 300_000
+    result = await export(tmp_path, [PLAIN, {"messages": [user("a"), assistant(answer)]}], "parquet")
+    assert pyarrow.parquet.read_table(result.path).to_pylist()[1]["messages"][1]["content"] == answer

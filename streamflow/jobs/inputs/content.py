@@ -2,17 +2,33 @@
 
 import re
 from base64 import b64encode
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from streamflow.jobs.inputs.options import LINE_LIMIT
-from streamflow.llm.messages import Content, ImagePart, ImageURL, Message, TextPart, UserMessage, text_of
+from streamflow.llm.messages import (
+    AssistantMessage,
+    Content,
+    ImagePart,
+    ImageURL,
+    Message,
+    SystemMessage,
+    TextPart,
+    UserMessage,
+    text_of,
+)
 
 _URL = re.compile(r"https?://|data:image/", re.IGNORECASE)
 _IMAGE = re.compile(rb"(?P<png>\x89PNG)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF....WEBP)", re.DOTALL)
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+_PLAIN: dict[str, Callable[[str], Message]] = {
+    "system": SystemMessage,
+    "user": UserMessage,
+    "assistant": AssistantMessage,
+}
 _KINDS = {type(None): "null", bool: "true or false", str: "text", list: "a list", dict: "an object"}
 
 
@@ -50,8 +66,9 @@ def is_list_of(value: object, key: str) -> bool:
 
 def to_turns(value: Any, folder: ImageFolder) -> tuple[Content, ...]:
     """A prompt, which is one turn or a list of them."""
-    several = type(value) is list and value and not is_list_of(value, "type")
-    return tuple(_to_content(turn, folder) for turn in (value if several else [value]))
+    if type(value) is list and value and not is_list_of(value, "type"):
+        return tuple([_to_content(turn, folder) for turn in value])
+    return (_to_content(value, folder),)
 
 
 def _to_content(value: Any, folder: ImageFolder) -> Content:
@@ -86,6 +103,10 @@ def to_messages(values: list[Any], folder: ImageFolder) -> list[Message]:
 def _to_message(value: Any, called: dict[str, str], folder: ImageFolder) -> Message:
     if type(value) is not dict:
         raise ValueError(f"it must be an object with a role and content, not {kind_of(value)}")
+    # Most messages are a role and some text, and need none of the conversions below.
+    role, content = value.get("role"), value.get("content")
+    if len(value) == 2 and type(role) is str and role in _PLAIN and type(content) is str and content.strip():
+        return _PLAIN[role](content)
     # Parquet gives every message the keys of all of them, as nulls.
     fields = {key: item for key, item in value.items() if item is not None and key != "opaque"}
     role, content = str(fields.get("role", "")).strip().lower(), fields.setdefault("content", None)

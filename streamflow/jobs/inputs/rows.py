@@ -56,6 +56,8 @@ class PromptMaker:
         )
         self._special = frozenset(filter(None, ("messages", "metadata", self._system, self.image_field)))
         self._spellings = {_fold(name): name for name in (*self._special, *sorted(self.wanted))}
+        self._last_keys: tuple[str, ...] = ()
+        self._last_names: list[str] = []
 
     def respell(self, names: Iterable[str]) -> list[str]:
         """Column names, with those that matter here spelled as expected: `Prompt ` becomes `prompt`."""
@@ -87,9 +89,11 @@ class PromptMaker:
             if len(row) == 2 and type(metadata := row.get("metadata")) is dict:
                 return Prompt((text,), metadata, (), None, self.source, line)
         if not row.keys() >= self.wanted:
-            row = dict(zip(self.respell(row), row.values(), strict=True))
+            if (keys := tuple(row)) != self._last_keys:  # most rows have the keys of the one before
+                self._last_keys, self._last_names = keys, self.respell(keys)
+            row = dict(zip(self._last_names, row.values(), strict=True))
         try:
-            return self._build(dict(row), line)
+            return self._build(row, line)
         except (ValueError, msgspec.ValidationError) as error:
             return self.failed(line, error, _metadata(row))
         except RecursionError:
@@ -132,47 +136,52 @@ class PromptMaker:
             return prompt
         return msgspec.structs.replace(prompt, source=_printable(given.source), line=given.line)
 
-    def _build(self, row: dict[str, Any], line: int) -> Prompt:
-        columns = dict(row)
-        messages = to_messages(row.pop("messages"), self.images) if type(row.get("messages")) is list else []
-        system, images = (row.pop(name, None) if name else None for name in (self._system, self.image_field))
+    def _build(self, columns: dict[str, Any], line: int) -> Prompt:
+        rest = dict(columns)
+        messages = to_messages(rest.pop("messages"), self.images) if type(rest.get("messages")) is list else []
+        system = rest.pop(self._system, None) if self._system else None
+        images = rest.pop(self.image_field, None) if self.image_field else None
         if system is not None and type(system) is not str:
             raise ValueError(f"{self._system!r} must be text, not {kind_of(system)}")
-        turns: tuple[Content, ...] = ()
         earlier: dict[str, str] = {}
-        if self._render is not None:
+        if self._render is None:
+            turns = self._take_prompt(rest, messages, columns)
+        else:
             earlier = _last_exchange(messages)
             turns = to_turns(self._fill(columns, earlier), self.images)
             if not self.options.follow_up:
                 messages = []
-        elif messages and row.keys() >= _ERROR_KEYS:
-            raise UnusableError(
-                "this is a row of a job's errors file: run that job with --retry-failed, "
-                "or ask its questions anew with --template '{{ prompt }}'"
-            )
-        elif is_list_of(row.get(self._field), "role"):
-            messages += to_messages(row.pop(self._field), self.images)
-        elif messages and row.get(self._field) is None:
-            row.pop(self._field, None)
-        elif self._field in row:
-            turns = to_turns(row.pop(self._field), self.images)
-        else:
-            lists = [name for name, value in row.items() if type(value) is list]
-            wrapped = f"; or if {lists[0][:60]!r} lists the rows, save that array alone" if lists else ""
-            raise UnusableError(self.no_column(columns) + wrapped)
         if messages and isinstance(first := messages[0], SystemMessage):
             system, messages = system or first.content, messages[1:]
-        if not turns:
-            turns = _take_question(messages)
+        turns = turns or _take_question(messages)
         if images:
             if not turns:
                 raise ValueError("images need a prompt to go with")
             parts = (TextPart(turns[0]),) if isinstance(turns[0], str) else turns[0]
             turns = ((*parts, *to_images(images, self.images)), *turns[1:])
-        metadata = _metadata(row)
+        metadata = _metadata(rest)
         if earlier and not self.options.follow_up:
             metadata = earlier | metadata
         return Prompt(turns, metadata, tuple(messages), system or None, self.source, line)
+
+    def _take_prompt(
+        self, rest: dict[str, Any], messages: list[Message], columns: Iterable[str]
+    ) -> tuple[Content, ...]:
+        """Remove the prompt column from `rest`, and return its turns. A conversation in it joins `messages` instead."""
+        if messages and rest.keys() >= _ERROR_KEYS:
+            raise UnusableError(
+                "this is a row of a job's errors file: run that job with --retry-failed, "
+                "or ask its questions anew with --template '{{ prompt }}'"
+            )
+        if not messages and self._field not in rest:
+            lists = [name for name, value in rest.items() if type(value) is list]
+            wrapped = f"; or if {lists[0][:60]!r} lists the rows, save that array alone" if lists else ""
+            raise UnusableError(self.no_column(columns) + wrapped)
+        value = rest.pop(self._field, None)
+        if is_list_of(value, "role"):
+            messages += to_messages(value, self.images)
+            return ()
+        return () if messages and value is None else to_turns(value, self.images)
 
     def _fill(self, columns: dict[str, Any], earlier: dict[str, str]) -> str:
         assert self._render is not None
