@@ -3,8 +3,7 @@
 streamflow run examples/checked_traces.py examples/tasks.jsonl -o traces.jsonl --workspace-from examples/project
 """
 
-from streamflow import Record, RunContext
-from streamflow.jobs.pi import PiTracePipeline
+from streamflow import PiTracePipeline, Record, RunContext
 
 
 class Check:

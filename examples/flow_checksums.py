@@ -7,7 +7,7 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from streamflow.flow import Flow
+from streamflow import Flow
 
 
 def checksum(path: Path) -> tuple[str, Path]:

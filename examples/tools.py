@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from streamflow.llm import ToolError, tool
+from streamflow import ToolError, tool
 
 ORDERS = {
     "12": {"item": "kettle", "status": "shipped"},

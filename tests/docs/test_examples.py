@@ -1,15 +1,19 @@
-"""Every Python block of the manual, and every example that is a program, runs in an empty folder."""
+"""The manual's code and the example programs run in an empty folder, its commands parse and its links work."""
 
 import ast
 import asyncio
 import re
+import shlex
 import shutil
 import subprocess
 import sys
+from itertools import takewhile
 from pathlib import Path
 from types import ModuleType
 
 import pytest
+
+from streamflow.cli.app import make_app
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -46,9 +50,40 @@ def test_a_program_runs(program):
     assert done.stdout
 
 
+def prose(page):
+    return re.sub(r"(?s)```.*?```", "", page.read_text())
+
+
+def leads_somewhere(link, page):
+    file, _, anchor = link.partition("#")
+    target = page.parent / file if file else page
+    if not (anchor and target.exists()):
+        return target.exists()
+    headings = re.findall(r"(?m)^#+ (.*)", prose(target))
+    return anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
-def test_links_lead_to_files(page):
-    targets = re.findall(
-        r"\]\((?!https?:)([^)#\s]+)(?:#[^)]*)?\)", re.sub(r"(?s)```.*?```|`[^`]*`", "", page.read_text())
-    )
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_lead_to_files_and_headings(page):
+    links = re.findall(r"\]\((?!https?:)([^)\s]+)\)", re.sub(r"`[^`]*`", "", prose(page)))
+    assert [link for link in links if not leads_somewhere(link, page)] == []
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+
+
+def commands():
+    for page in PAGES:
+        shell = "".join(re.findall(r"(?ms)^```sh\n(.*?)^```", page.read_text())).replace("\\\n", "")
+        for number, line in enumerate(re.findall(r"(?m)^streamflow (.*)", shell)):
+            words = takewhile(lambda word: word not in ("|", ">", "<", "&"), shlex.split(line, comments=True))
+            yield pytest.param(list(words), id=f"{page.name}:{number}")
+
+
+@pytest.mark.parametrize("words", list(commands()))
+def test_a_command_parses_and_runs_if_it_needs_only_the_examples(words):
+    make_app(words).parse_args(words, exit_on_error=False)
+    mocked = words[0] == "run" or any(word.startswith("mock:") for word in words)
+    if mocked and words[0] in ("generate", "run") and "examples/prompts.jsonl" in words and "--mcp" not in words:
+        assert subprocess.run([sys.executable, "-m", "streamflow", *words]).returncode == 0
