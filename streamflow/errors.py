@@ -10,8 +10,6 @@ MASK = "***"
 
 # Shorter values, such as the "EMPTY" that local servers take as a key, would blank out ordinary words.
 _SHORTEST_SECRET = 8
-# A stand-in key such as "not-needed", or a header's "production" or "2024-01-01", which a dataset may well contain.
-_ORDINARY_TEXT = re.compile(r"(?!sk-)(?=.{,19}$)(([A-Z]?[a-z]+(\W|_|$))+|[\d\W]+)")
 _ESCAPABLE = re.compile(r"[^A-Za-z0-9_.-]")
 _URL_USER = re.compile(r"(?<=://)[^/\s@:]*:[^/\s@]*(?=@)|(?:(?<=http://)|(?<=https://))[^/\s@]+(?=@)")
 _URL_KEY = re.compile(r"([?&](?:api[-_]?key|key|access[-_]?token|token|sig)=)[^&\s'\"]+", re.IGNORECASE)
@@ -27,13 +25,20 @@ class _Secret:
 
     def __init__(self, value: str) -> None:
         self.value = value
-        self.is_ordinary = _ORDINARY_TEXT.fullmatch(value) is not None
+        self.is_ordinary = _is_ordinary(value)
         self._longest_plain_part = max(_ESCAPABLE.split(value), key=len)
 
     def hide(self, text: str) -> str:
         if self._longest_plain_part not in text:  # far quicker than the pattern
             return text
         return re.sub("".join(map(_spellings, self.value)), MASK, text)
+
+
+def _is_ordinary(value: str) -> bool:
+    """Whether a dataset may well contain it, as it may a stand-in key like "anything" or a header's "us-east-1"."""
+    long_parts = re.findall(r"[^\W_]{8,}", value)
+    is_words = all(re.fullmatch(r"[A-Z]?[a-z]+|[0-9]+", part) for part in long_parts)
+    return is_words and len(value) < 20 and not value.startswith("sk-")
 
 
 def _spellings(character: str) -> str:

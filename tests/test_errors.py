@@ -24,13 +24,15 @@ def test_an_error_survives_pickling():
     assert (type(error), str(error), error.code, error.status) == (ProviderError, "slow down", "rate_limit", 429)
 
 
-@pytest.mark.parametrize("escaped", ["k3y/val+ue=", "k3y%2Fval%2bue%3D", r"k3y\/val\u002Bue=", "k3y&#x2F;val&#43;ue="])
+@pytest.mark.parametrize(
+    "escaped", ["sk-y/val+ue=", "sk-y%2Fval%2bue%3D", r"sk-y\/val\u002Bue=", "sk-y&#x2F;val&#43;ue="]
+)
 def test_a_secret_is_found_however_it_is_escaped(escaped):
-    register_secret("k3y/val+ue=")
+    register_secret("sk-y/val+ue=")
     assert mask_secrets(f"<{escaped}>") == "<***>"
 
 
-@pytest.mark.parametrize("value", ["anything", "not-needed", "Production", "2024-01-01"])
+@pytest.mark.parametrize("value", ["anything", "not-needed", "Production", "2024-01-01", "gpt-4o-mini"])
 def test_a_stand_in_key_or_a_plain_header_does_not_alter_data(value, monkeypatch):
     monkeypatch.setattr("streamflow.errors._secrets", [])
     register_secret(value)

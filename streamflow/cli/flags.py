@@ -1,6 +1,7 @@
 """The fields of an `Options` struct as flags: how each is declared to cyclopts, and how its text is read."""
 
 import inspect
+import re
 from contextlib import suppress
 from typing import Annotated, Any
 
@@ -83,7 +84,7 @@ class Flag:
         except msgspec.DecodeError as error:
             if value.lstrip().startswith(("{", "[", '"')) or value in ("True", "False", "None"):
                 raise ConfigError(f"{self.spellings[0]} {key}: the value is not JSON ({error})") from None
-            return key, _number_or_text(value)
+            return key, float(value) if re.fullmatch(r"-?\.[0-9]+", value) else value  # JSON wants 0.5 for .5
 
     def _help(self) -> str:
         notes = ["required"] if self.required else []

@@ -54,6 +54,11 @@ def test_a_value_may_be_written_as_its_flag_is_typed(configured):
     assert configured("a.yaml", "stream: yes\nbudget: 1e1\nsystem: no") == Settings(stream=True, budget=10, system="no")
 
 
+def test_a_parameter_that_is_no_json_stays_text(configured):
+    flags = [word for pair in ("a=007", "b=infinity", "c=1_000", "d=.5") for word in ("--param", pair)]
+    assert configured("a.toml", "", *flags).param == {"a": "007", "b": "infinity", "c": "1_000", "d": 0.5}
+
+
 def test_a_flag_turns_off_what_the_file_turns_on(configured):
     assert not configured("a.toml", "stream = true", "--no-stream").stream
 
