@@ -171,7 +171,7 @@ class Flow(Chain, Generic[T_co]):
             with Blaming(label):
                 inner = wiring.connect(stage(upstream), label)
             link = Link(label, inner.items, inner, upstream)
-            link.poll, link.depth = inner.poll, inner.depth
+            link.poll, link.depth, link.reads_through = inner.poll, inner.depth, (inner,)
             return link
 
         return self._stage(describe("pipe", stage), name, build)

@@ -25,17 +25,19 @@ def blame(error: BaseException, stage: str) -> BaseException:
 
 
 class Blaming:
-    """A context manager that passes whatever is raised inside it through `blame`."""
+    """A context manager that passes whatever is raised inside it through `blame`, and remembers a cancellation."""
 
-    __slots__ = ("stage",)
+    __slots__ = ("cancelled", "stage")
 
     def __init__(self, stage: str) -> None:
         self.stage = stage
+        self.cancelled = False
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.cancelled |= isinstance(error, asyncio.CancelledError)
         if error is not None and (blamed := blame(error, self.stage)) is not error:
             raise blamed
 

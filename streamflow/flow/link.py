@@ -23,13 +23,16 @@ SLICE = 0.002
 class Link:
     """An async iterator that is closed explicitly. Nothing runs until it is first read."""
 
-    __slots__ = ("depth", "inputs", "interrupted", "items", "label", "poll", "raw", "resources", "runs")
+    __slots__ = ("blaming", "depth", "inputs", "items", "label", "poll", "raw", "reads_through", "resources", "runs")
 
     def __init__(self, label: str, items: AsyncIterator[Any], *inputs: Link, owns: Iterable[object] = ()) -> None:
-        self.interrupted = False
         self.label = label
         self.items = items
         self.inputs = inputs
+        # A stage that awaits anything but its input does so inside a link's `blaming`: its own, or that input's.
+        self.blaming = Blaming(label)
+        # The inputs that a read of this link runs in, and which a cancelled read therefore ends too.
+        self.reads_through = inputs
         self.resources = [*reversed([items, *owns])]
         self.depth: Callable[[], int] = int
         # Gives the next item, or EMPTY, without suspending, so any task may call it.
@@ -43,17 +46,20 @@ class Link:
         return self
 
     async def __anext__(self) -> Any:
-        # A cancelled read ends the generators it passes through. The next must not look like the end of the data.
-        if self.interrupted:
-            raise StreamflowError(
-                "a cancelled read has ended this Flow; to wait with a deadline, keep one read pending in a task",
-                code="read_cancelled",
-            )
         try:
             return await self.items.__anext__()
-        except asyncio.CancelledError:
-            self.interrupted = True
-            raise
+        except StopAsyncIteration:
+            if not self.interrupted:
+                raise
+        raise StreamflowError(
+            "a cancelled read has ended this Flow; to wait with a deadline, keep one read pending in a task",
+            code="read_cancelled",
+        )
+
+    @property
+    def interrupted(self) -> bool:
+        """Whether a cancelled read has ended the generators, which then look as if the data had run out."""
+        return self.blaming.cancelled or any(link.interrupted for link in self.reads_through)
 
     async def release(self) -> list[BaseException]:
         """Close this stage, then its inputs, once each and whatever happens. Returns all that was raised."""
@@ -83,19 +89,21 @@ class Link:
         await self.aclose(error)
 
 
-def adopt(source: Any, label: str, *inputs: Link) -> Link:
+def adopt(source: Any, label: str) -> Link:
     """Make a link of a user's iterable or async iterable."""
+    blaming = Blaming(label)
     if isinstance(source, AsyncIterable):
         items = aiter(source)
-        link = Link(label, _relay(items, label), *inputs, owns=[items])
+        link = Link(label, _relay(items, blaming), owns=[items])
         link.raw = items
-        return link
-    check_iterable(f"the result of {label}", source)
-    iterator = iter(source)
-    runs = _split(iterator)
-    link = Link(label, _lift(runs, label), *inputs, owns=[runs, iterator])
-    link.runs = runs
-    link.poll = partial(next, iterator, EMPTY)
+    else:
+        check_iterable(f"the result of {label}", source)
+        iterator = iter(source)
+        runs = _split(iterator)
+        link = Link(label, _lift(runs, blaming), owns=[runs, iterator])
+        link.runs = runs
+        link.poll = partial(next, iterator, EMPTY)
+    link.blaming = blaming
     return link
 
 
@@ -115,16 +123,16 @@ async def _split(iterator: Iterator[Any]) -> AsyncGenerator[Iterator[Any], None]
             deadline = await give_way(deadline)
 
 
-async def _lift(runs: AsyncIterator[Iterator[Any]], label: str) -> AsyncGenerator[Any, None]:
-    with Blaming(label):
+async def _lift(runs: AsyncIterator[Iterator[Any]], blaming: Blaming) -> AsyncGenerator[Any, None]:
+    with blaming:
         async for run in runs:
             for item in run:
                 yield item
 
 
-async def _relay(items: AsyncIterator[Any], label: str) -> AsyncGenerator[Any, None]:
+async def _relay(items: AsyncIterator[Any], blaming: Blaming) -> AsyncGenerator[Any, None]:
     countdown, deadline = STRIDE, 0.0
-    with Blaming(label):
+    with blaming:
         async for item in items:
             yield item
             if not (countdown := countdown - 1):

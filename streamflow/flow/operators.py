@@ -53,7 +53,7 @@ async def batch(upstream: Link, size: int) -> Items:
 
 async def throttle(upstream: Link, rate: float | RateLimiter) -> Items:
     limiter = rate if isinstance(rate, RateLimiter) else RateLimiter(rate)
-    with Blaming(upstream.label):
+    with upstream.blaming:
         async for read in upstream.runs or upstream.items:
             for item in read if upstream.runs else (read,):
                 if not limiter.try_acquire(1.0):
@@ -65,7 +65,7 @@ async def flat_map(
     upstream: Link, function: Callable[[Any], Any], label: str, open_link: Callable[[Any, str], Awaitable[Link]]
 ) -> Items:
     countdown, deadline = STRIDE, 0.0
-    with Blaming(label):
+    with upstream.blaming, Blaming(label):
         async for item in upstream.items:
             parts = function(item)
             if type(parts) not in _COMMON and is_awaitable(type(parts)):
@@ -96,9 +96,10 @@ async def flat_map(
 
 async def concat(links: Sequence[Link]) -> Items:
     for link in links:
-        async with link as items:
-            async for item in items:
-                yield item
+        with link.blaming:
+            async with link as items:
+                async for item in items:
+                    yield item
 
 
 async def zip_rows(links: Sequence[Link]) -> Items:

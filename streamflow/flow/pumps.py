@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
-from streamflow.flow.failures import blame, overtaken, raise_first, stray
+from streamflow.flow.failures import Blaming, blame, overtaken, raise_first, stray
 from streamflow.flow.link import EMPTY, STRIDE, Link, give_way
 from streamflow.flow.tasks import Crew, interrupt
 
@@ -21,6 +21,7 @@ class Pump(ABC):
     def __init__(self, label: str, *inputs: Link) -> None:
         self._label = label
         self._inputs = inputs
+        self._blaming = Blaming(label)
         self._ready: deque[Any] = deque()
         self._arrived = asyncio.Event()
         self._room = asyncio.Event()
@@ -33,6 +34,7 @@ class Pump(ABC):
         link = Link(self._label, self._emit(), *self._inputs, owns=[self])
         link.poll = self._take
         link.depth = self._ready.__len__
+        link.blaming, link.reads_through = self._blaming, ()
         return link
 
     async def aclose(self) -> None:
@@ -57,15 +59,16 @@ class Pump(ABC):
         for upstream in self._inputs:
             self._feeders.start(self._run_feeder(upstream))
         take, countdown, deadline = self._take, STRIDE, 0.0
-        while True:
-            while (item := take()) is not EMPTY:
-                yield item
-                if not (countdown := countdown - 1):
-                    countdown, deadline = STRIDE, await give_way(deadline)
-            if not self._feeders.tasks:
-                break
-            self._arrived.clear()
-            await self._arrived.wait()
+        with self._blaming:
+            while True:
+                while (item := take()) is not EMPTY:
+                    yield item
+                    if not (countdown := countdown - 1):
+                        countdown, deadline = STRIDE, await give_way(deadline)
+                if not self._feeders.tasks:
+                    break
+                self._arrived.clear()
+                await self._arrived.wait()
         self._raise_failure()
 
     async def _run_feeder(self, upstream: Link) -> None:

@@ -65,7 +65,7 @@ class Wiring:
         try:
             return self.connect(source, label)
         except BaseException as error:
-            await adopt((), label, *reversed(self._links)).aclose(error)
+            await Link(label, adopt((), label), *reversed(self._links)).aclose(error)
             raise
 
     def _keep(self, link: Link) -> Link:
@@ -148,6 +148,7 @@ class RunningFlow(Generic[T_co]):
 
     def __aiter__(self) -> AsyncIterator[T_co]:
         link = self._entered()
+        # The bare generator saves a call for each item, but cannot say why it has ended.
         return link if link.interrupted else link.items
 
     def __anext__(self) -> Coroutine[Any, Any, T_co]:

@@ -105,7 +105,7 @@ async def _apply(upstream: Link, plan: list[tuple[Call, bool, bool, str]]) -> As
     plain: set[type] = set()  # types of result that need no second look
     in_runs = upstream.runs is not None
     countdown, deadline = STRIDE, 0.0
-    with Blaming(upstream.label):
+    with upstream.blaming:
         async for read in upstream.runs or upstream.raw:
             for item in read if in_runs else (read,):
                 for call, maps, filters, label in plan:

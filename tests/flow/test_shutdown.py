@@ -205,6 +205,52 @@ async def test_a_cancelled_read_is_never_mistaken_for_the_end():
             await listed(items)
 
 
+# Each waits for 2 s or more in a different place.
+WAITING = {
+    "source": lambda: Flow(Source(range(3), delay=2)),
+    "map": lambda: Flow([2, 2]).map(nap),
+    "named map": lambda: Flow([2, 2]).map(nap, name="nap"),
+    "concurrent map": lambda: Flow([2, 2]).map(nap, concurrency=2),
+    "throttle": lambda: Flow(range(3)).throttle(0.5),
+    "flat_map": lambda: Flow([2]).flat_map(lambda delay: Source(range(3), delay)),
+    "pipe": lambda: Flow([2, 2]).pipe(lambda items: (await nap(item) async for item in items)),
+    "zip": lambda: Flow(range(3)).zip(Source(delay=2)),
+    "closing in concat": lambda: Flow(Source([], delay=0.995)).concat(Source(range(3), delay=2)),
+    "timed batch": lambda: Flow(Source(range(3), delay=2)).batch(2, timeout=9),
+}
+
+
+@pytest.mark.parametrize("waiting", WAITING)
+@pytest.mark.parametrize("then", [lambda f: f, lambda f: f.skip(0).batch(9).take(9), lambda f: f.pipe(Flow)])
+@virtual
+async def test_a_cancelled_loop_is_never_mistaken_for_the_end(waiting, then):
+    async with then(WAITING[waiting]()).open() as items:
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(listed(items), 1)
+        for read in (listed, anext):
+            with pytest.raises(StreamflowError, match="a cancelled read has ended this Flow"):
+                await read(items)
+
+
+@virtual
+async def test_a_flow_that_stopped_its_own_stages_has_simply_ended():
+    async with Flow(Source(delay=1)).map(nap).buffer(2).take(2).open() as items:
+        assert (await listed(items), await listed(items)) == ([0, 1], [])
+
+
+@pytest.mark.parametrize("waiting", WAITING)
+@pytest.mark.parametrize("by_token", [False, True])
+@virtual
+async def test_cancellation_takes_effect_within_100_ms(waiting, by_token):
+    token = CancelToken()
+    task = asyncio.create_task(WAITING[waiting]().map(forever, concurrency=1000).buffer(8).drain(token=token))
+    await nap(1)
+    (token if by_token else task).cancel()
+    with pytest.raises(AbortedError if by_token else asyncio.CancelledError):
+        await task
+    assert now() < 1.1
+
+
 @virtual
 async def test_a_stage_s_cancelled_read_is_never_mistaken_for_the_end():
     async def impatient(items):
