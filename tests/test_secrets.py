@@ -1,0 +1,221 @@
+"""Plants a secret in every place that takes one, has a server send it back, and searches all that comes out."""
+
+import json
+import logging
+import sys
+import threading
+import traceback
+from base64 import b64encode
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from io import StringIO
+from urllib.parse import quote
+
+import pytest
+
+from streamflow import ChatPipeline, StreamflowError, get_model, run_job
+from streamflow.cli.app import main, run
+from streamflow.errors import register_secret
+
+# Each is a core that no escaping changes, and then characters that a URL or JSON may escape.
+CORES = {place: f"{place}7Qx2Lm9Zr4Tk" for place in ("variable", "keyword", "header", "query", "password", "param")}
+SECRETS = {place: f"{core}/+a=" for place, core in CORES.items()}
+BASIC = b64encode(f"me:{SECRETS['password']}".encode()).decode()
+# The start of each, which is all that a message keeps if it is cut short before it is masked.
+TRACES = [*(core[:-8] for core in CORES.values()), BASIC[:16]]
+FAILURES = ["400", "500", "error in 200", "no JSON"]
+STOPS = ["401", "redirect"]
+
+
+class Echo(BaseHTTPRequestHandler):
+    """Sends back the request's URL, headers and parameters, in the way that its prompt names."""
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        asked = body.pop("messages")[-1]["content"]
+        sent = " ".join([self.path, *self.headers.values(), body.get("api_key", "")])
+        message = {"role": "assistant", "content": sent, "reasoning_content": sent}
+        answer = {"choices": [{"index": 0, "message": message, "delta": message, "finish_reason": "stop"}]}
+        if asked == "fine":
+            message.update(content="Fine.", reasoning_content=None)
+        error = json.dumps({"error": {"message": sent * 20}}).replace("/", "\\/")
+        if asked == "no JSON":
+            self.reply(200, f"<html>{sent * 20}")
+        elif asked == "redirect":
+            self.reply(307, "", Location=self.path)
+        elif asked in FAILURES + STOPS:
+            self.reply(int(asked[-3:]), error)
+        elif body.get("stream"):
+            self.reply(200, f"data: {json.dumps(answer)}\n\ndata: [DONE]\n\n", **{"Content-Type": "text/event-stream"})
+        else:
+            self.reply(200, json.dumps(answer))
+
+    def reply(self, status, text, **headers):
+        self.send_response(status)
+        for name, value in {"Content-Type": "application/json", "Content-Length": len(text), **headers}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture(scope="module")
+def address():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Echo) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield f"127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@pytest.fixture(params=["key", "password"])
+def model(request, address):
+    """The flags of a model with secrets. A URL's password cannot be combined with a key."""
+    if request.param == "password":
+        return ["--model", "m", "--base-url", f"http://me:{quote(SECRETS['password'], safe='')}@{address}/v1"]
+    url = f"http://{address}/v1?code={quote(SECRETS['query'], safe='')}"
+    others = ["--header", f"X-Team={SECRETS['header']}", "--param", f"api_key={SECRETS['param']}"]
+    return ["--model", "m", "--base-url", url, "--api-key-env", "PLANTED", *others]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PLANTED", SECRETS["variable"])
+    for module in "runner", "bench":
+        monkeypatch.setattr(f"streamflow.cli.{module}.prepare_for_load", lambda: None)
+    caplog.set_level(logging.DEBUG)
+
+
+@pytest.fixture
+def streamflow(monkeypatch):
+    def streamflow(*words, stdin=""):
+        monkeypatch.setattr("streamflow.errors._secrets", [])  # as in a new process
+        monkeypatch.setattr(sys, "argv", ["streamflow", *words])
+        monkeypatch.setattr(sys, "stdin", StringIO(stdin))
+        return run(list(words))
+
+    return streamflow
+
+
+@pytest.fixture
+def leaks(tmp_path, capsys, caplog):
+    """Each secret that stands in the output, the log, a file or the given texts, with where it stands."""
+
+    def leaks(**texts):
+        files = {path.name: path.read_bytes().decode("latin-1") for path in tmp_path.iterdir()}
+        texts |= {"output": "".join(capsys.readouterr()), "log": caplog.text, **files}
+        return [(name, trace) for name, text in texts.items() for trace in TRACES if trace in text]
+
+    return leaks
+
+
+def job(folder, *prompts):
+    (folder / "prompts.txt").write_text("\n".join(prompts))
+    return ["generate", "prompts.txt", "-o", "out.jsonl", "--events", "events.jsonl", "--max-retries", "0"]
+
+
+@pytest.mark.parametrize("streaming", ["--stream", "--no-stream"])
+@pytest.mark.parametrize("prompts", [["fine", *FAILURES], ["answer", "400"]], ids=["errors", "answer"])
+def test_a_job_and_its_reports(streamflow, model, leaks, tmp_path, prompts, streaming):
+    assert streamflow(*job(tmp_path, *prompts), *model, streaming, "--concurrency", "1") == 3
+    assert streamflow("inspect", "out.jsonl", "--html", "report.html") == 0
+    assert streamflow("inspect", "out.jsonl", "--json") == 0
+    assert streamflow("export", "out.jsonl", "--format", "trl", "-o", "train.jsonl") == 0
+    assert leaks() == []
+
+
+@pytest.mark.parametrize("prompt", STOPS)
+def test_a_job_that_stops(streamflow, model, leaks, tmp_path, prompt):
+    assert streamflow(*job(tmp_path, prompt), *model) == 1
+    assert leaks() == []
+
+
+def test_a_dry_run(streamflow, model, leaks, tmp_path):
+    assert streamflow(*job(tmp_path, "fine"), *model, "--dry-run") == 0
+    assert leaks() == []
+
+
+def test_a_saved_chat(streamflow, model, leaks, tmp_path):
+    streamflow("chat", *model, "--save", "chat.json", stdin="fine\nanswer\n400\n")
+    assert "Fine." in (tmp_path / "chat.json").read_text()
+    assert leaks() == []
+
+
+def test_a_benchmark(streamflow, model, leaks, tmp_path):
+    job(tmp_path, "answer", "400", "no JSON")
+    files = ["--json", "bench.json", "--jsonl", "bench.jsonl", "--html", "bench.html"]
+    streamflow("bench", *model, "--prompts", "prompts.txt", "--reuse-prompts", "--requests", "3", *files)
+    assert (tmp_path / "bench.html").exists()
+    assert leaks() == []
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        ["--api-key", "{}"],
+        ["--api-key={}"],
+        ["--api-key-env", "{}"],
+        ["--header", "Authorization:", "Bearer", "{}"],
+        ["--header", "Authorization: Bearer {}"],
+        ["--base-url", "127.0.0.1/v1?key={}"],
+        ["--base-url", "http://me:{}@127.0.0.1:port/v1"],
+    ],
+    ids=" ".join,
+)
+def test_a_mistyped_flag(streamflow, leaks, tmp_path, address, mistake):
+    flags = [word.format(SECRETS["keyword"]) for word in mistake]
+    assert streamflow(*job(tmp_path, "fine"), "--model", "m", "--base-url", f"http://{address}/v1", *flags) == 2
+    assert leaks() == []
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'api_key = "{}"',
+        'api_key = "{}',
+        'header = {{Authorization = "Bearer {}"}}',
+        'header = ["X-Api-Key={}"]',
+        'param = {{extra = {{api_key = "{}"}}}}',
+        'base_url = "http://me:{}@127.0.0.1/v1"',
+        'base_url = "http://{}@127.0.0.1/v1"',
+        'base_url = "http://127.0.0.1/v1?key={}"',
+    ],
+)
+def test_a_config_file_is_refused(streamflow, leaks, tmp_path, capsys, line):
+    (config := tmp_path / "job.toml").write_text(line.format(CORES["keyword"]))
+    assert streamflow(*job(tmp_path, "fine"), "--model", "mock:m", "--config", "job.toml") == 2
+    config.unlink()
+    said = capsys.readouterr().err
+    assert said.startswith("streamflow: job.toml")
+    assert leaks(said=said) == []
+
+
+@pytest.mark.parametrize("prompt", FAILURES + STOPS)
+async def test_an_error_and_its_traceback(address, leaks, prompt):
+    async with get_model("m", base_url=f"http://{address}/v1", api_key=SECRETS["keyword"], max_retries=0) as model:
+        with pytest.raises(StreamflowError) as caught:
+            await model.generate(prompt)
+    shown = "".join(traceback.format_exception(caught.value))
+    assert leaks(traceback=shown, fields=repr(vars(caught.value)), model=repr(model)) == []
+
+
+def test_the_traceback_of_a_crash(monkeypatch, capsys):
+    def crash(arguments):
+        register_secret(SECRETS["keyword"])
+        raise RuntimeError(SECRETS["keyword"])
+
+    monkeypatch.setattr("streamflow.cli.app.run", crash)
+    with pytest.raises(SystemExit, match="1"):
+        main()
+    assert capsys.readouterr().err.endswith("RuntimeError: ***\n")
+
+
+async def test_an_exception_in_a_users_code(address, leaks):
+    def judge(record):
+        raise RuntimeError(f"refused {SECRETS['keyword']}")
+
+    pipeline = ChatPipeline(get_model("m", base_url=f"http://{address}/v1", api_key=SECRETS["keyword"]))
+    result = await run_job(["fine"], "out.jsonl", pipeline, validators=[judge], on_failure="skip")
+    assert "refused ***" in result.errors_path.read_text()
+    assert leaks() == []
