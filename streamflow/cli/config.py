@@ -16,8 +16,10 @@ _DECODERS: dict[str, Callable[[str], Any]] = {
     ".toml": tomllib.loads,
     ".yaml": yaml.decode,
     ".yml": yaml.decode,
-    ".json": lambda text: json.loads(text, object_pairs_hook=_unique, parse_constant=_refuse),
+    ".json": lambda text: json.loads(text, object_pairs_hook=_unique, parse_constant=_refuse_constant),
 }
+_MOST_VALUES = 1_000_000
+_DEEPEST = 100
 _SWITCH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -37,6 +39,7 @@ def read_document(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path}: {error}") from None
     if not isinstance(document, dict):
         raise ConfigError(f"{path} must hold keys with their values")
+    _refuse_huge(document, path)
     return document
 
 
@@ -69,6 +72,19 @@ def _as_typed(flag: Flag, value: Any) -> Any:
     return flag.value(value) if flag.repeats and texts else value
 
 
+def _refuse_huge(document: dict[str, Any], path: Path) -> None:
+    """With aliases, a few lines of YAML can stand for billions of values, or for a value inside itself."""
+    waiting: list[tuple[Any, int]] = [(document, 0)]
+    count = 0
+    while waiting:
+        value, depth = waiting.pop()
+        if isinstance(value, dict | list):
+            count += len(value)
+            if count > _MOST_VALUES or depth > _DEEPEST:
+                raise ConfigError(f"{path} may hold at most {_MOST_VALUES:,} values, nested {_DEEPEST} deep")
+            waiting += ((item, depth + 1) for item in (value.values() if isinstance(value, dict) else value))
+
+
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     mapping: dict[str, Any] = {}
     for key, value in pairs:
@@ -78,7 +94,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-def _refuse(constant: str) -> None:
+def _refuse_constant(constant: str) -> None:
     raise ValueError(f"{constant} is no JSON number")
 
 

@@ -67,6 +67,8 @@ class Flag:
         return [self._scalar(text) for text in typed]
 
     def _scalar(self, text: Any) -> Any:
+        if isinstance(text, str) and re.fullmatch(r"--[a-z][a-z-]*", text):  # as in `--system $UNSET --dry-run`
+            raise ConfigError(f"{self.spellings[0]} needs a value before {text}")
         value = _number_or_text(text) if self._takes_number else text
         if isinstance(value, str) and (self._takes_number or self._choices) and value not in self._choices:
             wanted = ["a number"] * self._takes_number + self._choices
@@ -81,7 +83,7 @@ class Flag:
             return key, value
         try:
             return key, msgspec.json.decode(value)
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, RecursionError) as error:
             if value.lstrip().startswith(("{", "[", '"')) or value in ("True", "False", "None"):
                 raise ConfigError(f"{self.spellings[0]} {key}: the value is not JSON ({error})") from None
             return key, float(value) if re.fullmatch(r"-?\.[0-9]+", value) else value  # JSON wants 0.5 for .5

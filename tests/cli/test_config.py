@@ -76,9 +76,12 @@ def test_a_tilde_that_is_no_home_stays_a_name(configured, tmp_path):
         ("a.json", '{"budget": 1,\n"system": }', "a.json: .*line 2"),
         ("a.yaml", "budget: 1\nsystem: a: b", "a.yaml:2: mapping values"),
         ("a.json", '{"param": {"top_p": NaN}}', "a.json: NaN"),
+        ("a.yaml", "param: &a {x: *a}", "a.yaml may hold at most"),
+        ("a.yaml", f"a: &a [{'x,' * 200}]\nb: &b [{'*a,' * 100}]\nc: [{'*b,' * 100}]", "a.yaml may hold at most"),
         ("a.yaml", "", "a.yaml must hold keys"),
         ("a.toml", "budget = true", "a.toml: budget: Expected"),
     ],
+    ids=lambda text: text[:30],
 )
 def test_a_fault_names_the_file(configured, name, text, words):
     with pytest.raises(ConfigError, match=words):

@@ -56,6 +56,7 @@ def test_failed_rows_exit_3_and_the_next_command_holds_no_secret_and_no_overwrit
     [
         (["--concurrency", "many"], "--concurrency"),
         (["--concurrency", "0"], "--concurrency"),
+        (["--system", "--dry-run"], "--system needs a value"),
         (["--concurency", "1"], "--concurrency"),
         (["--param", "temperature"], "KEY=VALUE"),
         (["--param", "stop=['a']"], "not JSON"),
