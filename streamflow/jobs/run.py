@@ -49,6 +49,8 @@ async def run_job(
     """
     if not isinstance(pipeline, Pipeline):
         raise ConfigError(f"run_job takes a pipeline, such as ChatPipeline(model), not {type(pipeline).__name__}")
+    if not isinstance(validators, Iterable):
+        raise ConfigError("validators takes a list: write validators=[...]")
     structs = (JobOptions, InputOptions, EnvironmentOptions)
     refuse_unknown(options, [name for struct in structs for name in struct.__struct_fields__])
     reader, checks = read_prompts(prompts, InputOptions.take(options)), list(validators)

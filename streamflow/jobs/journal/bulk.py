@@ -7,6 +7,7 @@ from typing import Any
 
 # Rows to a statement. SQLite gives up the GIL for each statement, and getting it back from a busy loop is slow.
 _CHUNKS = (256, 32, 4, 1)
+_CHEAP_TO_COPY = 2**13
 
 
 def insert(db: sqlite3.Connection, table: str, rows: Sequence[tuple[Any, ...]]) -> None:
@@ -26,4 +27,4 @@ def _bindable(column: tuple[Any, ...]) -> Iterable[Any] | None:
     kinds = set(map(type, column))
     if kinds == {type(None)}:
         return None
-    return map(bytearray, column) if kinds == {bytes} else column
+    return map(bytearray, column) if kinds == {bytes} and max(map(len, column)) < _CHEAP_TO_COPY else column
