@@ -18,6 +18,7 @@ from streamflow.jobs.opening import open_job
 from streamflow.jobs.options import JobOptions
 from streamflow.jobs.pipeline import Pipeline
 from streamflow.jobs.progress import JobResult, Progress
+from streamflow.jobs.prompt import InputError
 from streamflow.jobs.rows import Outcome, Row
 from streamflow.jobs.stages.generate import generate
 from streamflow.jobs.stages.schedule import schedule
@@ -77,6 +78,8 @@ async def run_job(
                     job.spawn(watch.keep_reporting)
                 async for _ in outcomes:
                     pass
+    except InputError as error:
+        raise error.with_traceback(None) from error.__cause__  # its way through the stages is no help to anyone
     finally:
         if watch is not None:
             await watch.report_end()
