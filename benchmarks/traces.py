@@ -7,14 +7,19 @@ hides the overhead. Both sides have one core and a warm compile cache, and are t
 """
 
 import argparse
+import asyncio
 import json
 import os
 import sys
 import tempfile
 from functools import partial
 from pathlib import Path
+from time import perf_counter, process_time
 
 from benchmarks.harness import ROOT, STREAMFLOW, Run, Server, Table, interleave, isolate, mock_server, run_client
+from streamflow import PiTracePipeline
+from streamflow.llm.messages import ToolCall
+from streamflow.testing import ScriptedModel, call
 
 MOST_OVERHEAD = 0.15
 AT_ONCE = 4
@@ -47,6 +52,23 @@ def traced(environment: str, folder: Path, server: Server, rows: int) -> Run:
     return run
 
 
+def long_work(table: Table) -> None:
+    """Our own CPU time for one row. Pi sends its whole conversation at each step, so a long one costs more a step."""
+
+    async def cost(calls: list[ToolCall], **options: object) -> str:
+        began, busy = perf_counter(), process_time()
+        await PiTracePipeline(ScriptedModel([*calls, "Done."])).run("Work.", **options)
+        return f"{process_time() - busy:.2f} s of our CPU in {perf_counter() - began:.1f} s"
+
+    megabyte = "yes 吾輩は猫である。名前はまだ無い。 | head -c 1000000"
+    for steps in (15, 60):
+        for case, command in (("a word", "echo word"), ("1 MB", megabyte)):
+            calls = [call("bash", command=command) for _ in range(steps)]
+            table.row(f"{steps} commands that each print {case}", asyncio.run(cost(calls)))
+    large = ROOT / ".tools" / "pi"
+    table.row(f"a seed of {len(list(large.rglob('*'))):,} files", asyncio.run(cost([], workspace_from=large)))
+
+
 def check(rows: int, traces: list[str]) -> None:
     if (answered := sum("read said:" in trace for trace in traces)) != rows:
         raise SystemExit(f"only {answered} of {rows} rows used a tool and were answered")
@@ -65,8 +87,9 @@ def main() -> int:
         for way in ways.values():
             way(Path(folder), server, 1)
         contenders = {name: partial(way, Path(folder), server, given.rows) for name, way in ways.items()}
-        runs = interleave(contenders, given.repeats)
-    table, base = Table(), runs.pop("direct").wall
+        runs, table = interleave(contenders, given.repeats), Table()
+        long_work(table)
+    base = runs.pop("direct").wall
     table.row(f"Pi started directly, {given.rows} rows", f"{base:.1f} s")
     for name, run in runs.items():
         overhead = run.wall / base - 1

@@ -69,7 +69,8 @@ async def test_our_own_death_leaves_no_process(name):
 import asyncio
 from streamflow.jobs.environments import get_environment
 async def main():
-    await (await get_environment({name!r}).lease(None)).run({sleepers.line!r})
+    async with get_environment({name!r}) as environment:
+        await (await environment.lease(None)).run({sleepers.line!r})
 asyncio.run(main())
 """
     child = await asyncio.create_subprocess_exec(sys.executable, "-c", script)

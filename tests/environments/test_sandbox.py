@@ -49,3 +49,9 @@ async def test_a_server_on_our_loopback_is_out_of_reach_by_default(network, reac
             interfaces = (await lease.run("cat /proc/net/dev")).stdout.count(":")
     assert said.stdout == ("hello" if reached else "")
     assert reached or interfaces == 1
+
+
+async def test_a_file_stops_at_1_gib_unless_the_command_lifts_the_limit():
+    async with lease_of("sandbox") as lease:
+        lines = ("truncate -s 1G file", "echo >> file", "ulimit -S -f unlimited; echo >> file")
+        assert [(await lease.run(line)).exit_code == 0 for line in lines] == [True, False, True]

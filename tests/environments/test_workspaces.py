@@ -2,14 +2,17 @@ import asyncio
 import json
 import os
 import pickle
+import threading
 from pathlib import Path
 
 import pytest
 
 from streamflow import AbortedError, CancelToken, ChatPipeline, ConfigError, ToolError, as_pipeline, run_job, run_loop
 from streamflow.jobs.environments import Environment, Lease, get_environment
+from streamflow.jobs.environments.seed import copy_seed
 from streamflow.jobs.preview import preview_job
 from tests.environments.support import lease_of
+from tests.jobs.support import start
 
 
 @as_pipeline("marks", "mock:demo")
@@ -78,6 +81,7 @@ async def test_each_run_gets_a_private_copy_of_the_seed(seed):
         texts = [(folder / "sub" / "note.txt").read_text() for folder in (one.cwd, two.cwd, seed)]
         assert texts == ["changed", "seeded", "seeded"]
         assert (one.cwd / "sub" / "note.txt").stat().st_mode & 0o777 == 0o755
+        assert len({(folder / "sub" / "note.txt").stat().st_mtime_ns for folder in (two.cwd, seed)}) == 1
         assert one.cwd.parent.stat().st_mode & 0o777 == 0o700
 
 
@@ -106,12 +110,45 @@ async def test_cleanup_removes_what_it_made_wherever_cwd_was_moved_to(seed, work
 
 
 async def test_a_lease_that_is_cancelled_while_it_is_made_leaves_nothing(seed, workspaces):
-    leasing = asyncio.create_task(get_environment("filesystem", workspace_from=seed).lease(None))
-    await asyncio.sleep(0)
-    leasing.cancel()
-    with pytest.raises(asyncio.CancelledError):
-        await leasing
+    async with get_environment("filesystem", workspace_from=seed) as environment:
+        leasing = asyncio.create_task(environment.lease(None))
+        await asyncio.sleep(0)
+        leasing.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await leasing
     assert not list(workspaces.iterdir())
+
+
+def test_a_copy_that_is_cancelled_stops(seed, workspaces):
+    cancelled = threading.Event()
+    cancelled.set()
+    copy_seed(seed, workspaces, (), cancelled)
+    assert not list(workspaces.iterdir())
+
+
+async def test_a_resumed_job_clears_only_what_it_was_using_when_it_was_killed(tmp_path, workspaces):
+    (tmp_path / "dies.py").write_text(
+        "import os, streamflow\n"
+        "@streamflow.as_pipeline('marks', 'mock:demo')\n"
+        "async def pipeline(context):\n"
+        "    (context.environment.cwd / context.prompt).touch()\n"
+        "    assert context.prompt == 'killed'\n"
+        "    os.kill(os.getpid(), 9)\n"
+    )
+    prompts, out = tmp_path / "prompts.txt", tmp_path / "out.jsonl"
+    prompts.write_text("failure\nkilled\n")
+    flags = ["-o", out, "--environment", "filesystem", "--concurrency", "1"]
+    await (await start(["run", tmp_path / "dies.py", prompts, *flags])).communicate()
+    options = {"environment": "filesystem", "retain": "never", "on_failure": "skip"}
+    for output, left in ((tmp_path / "other.jsonl", {"failure", "killed"}), (out, {"failure"})):
+        await run_job(prompts, output, marks, overwrite=True, **options)
+        assert {file.name for file in workspaces.glob("*/workspace/*")} == left
+    assert len(list(workspaces.iterdir())) == 1
+
+
+async def test_the_workspaces_of_a_live_process_are_not_cleared():
+    async with lease_of("filesystem") as first, lease_of("filesystem"):
+        assert first.cwd.exists()
 
 
 class Logged(Environment):

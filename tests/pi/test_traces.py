@@ -225,18 +225,27 @@ async def test_cancelling_and_the_deadline_leave_no_process(environment, monkeyp
 
 
 @both
-async def test_killing_the_command_leaves_no_process(environment, tmp_path):
+async def test_killing_the_command_leaves_no_process_and_the_next_run_clears_up(environment, tmp_path, workspaces):
     sleepers = Sleepers()
     (tmp_path / "prompts.jsonl").write_text('{"prompt": "Wait."}\n')
     async with MockProvider(respond=lambda _: call("bash", command=sleepers.line)) as mock:
-        flags = ["--model", "any", "--base-url", mock.url, "--environment", environment]
-        process = await start(["trace", tmp_path / "prompts.jsonl", "-o", tmp_path / "out.jsonl", *flags])
+        flags = ["--model", "any", "--base-url", mock.url, "--environment", environment, "--system", sleepers.line]
+        command = ["trace", tmp_path / "prompts.jsonl", "-o", tmp_path / "out.jsonl", *flags]
+        process = await start(command)
         try:
             await until(lambda: sleepers.count() == 2)
+            files = Path("/tmp").glob("streamflow-pi-*/*/SYSTEM.md")
+            (system,) = (file for file in files if file.read_text() == sleepers.line)
         finally:
             process.kill()
             await process.communicate()
-    await until(lambda: sleepers.count() == 0)
+        await until(lambda: sleepers.count() == 0)
+        assert list(workspaces.glob("*/workspace"))
+        mock.respond = lambda _: "Done."
+        code, *said = await cli(command)
+        assert code == 0, said
+    assert not list(workspaces.iterdir())
+    assert not system.parent.parent.exists()
 
 
 async def test_the_command_traces_over_http_and_resumes(tmp_path, project, workspaces):

@@ -1,21 +1,25 @@
 """A private directory for each run."""
 
 import asyncio
-import os
-import shutil
-import stat
 import tempfile
 from collections.abc import Iterable
-from contextlib import AsyncExitStack
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AsyncExitStack, suppress
+from hashlib import blake2b
 from pathlib import Path
+from threading import Event
 from typing import Any
 
 from streamflow.errors import ConfigError
+from streamflow.jobs.environments import folders
 from streamflow.jobs.environments.base import Ending, Environment, Lease
 from streamflow.jobs.environments.options import EnvironmentOptions
 from streamflow.jobs.environments.process import finish
+from streamflow.jobs.environments.seed import copy_seed
 from streamflow.jobs.errors import JobStoppedError
 from streamflow.llm.context import RunContext
+
+_THREADS = 4
 
 
 class Workspace(Lease):
@@ -23,17 +27,21 @@ class Workspace(Lease):
 
     def __init__(self, cwd: Path, environment: "Filesystem") -> None:
         super().__init__(cwd, {"name": environment.name})
-        self._made, self._retained = cwd, environment.retained  # user code may point `cwd` at anything
+        self._made, self._environment = cwd, environment  # user code may point `cwd` at anything
 
     async def release(self, ending: Ending) -> Path | None:
-        if ending in self._retained or "always" in self._retained:
+        if self._environment.retained & {ending, "always"}:
+            folders.keep(self._made.parent)
             return self._made
-        await asyncio.to_thread(_remove, self._made.parent)
+        await self._environment.discard(self._made)
         return None
 
 
 class Filesystem(Environment):
-    """Workspaces are made in the temporary directory. Commands start there, but nothing holds them to it."""
+    """Workspaces are made in the temporary directory. Commands start there, but nothing holds them to it.
+
+    Opening it removes the workspaces that were in use when the same job was killed.
+    """
 
     name = "filesystem"
 
@@ -42,7 +50,7 @@ class Filesystem(Environment):
         if "never" in self.retained and len(self.retained) > 1:
             raise ConfigError("--retain never cannot be given with another value")
         self._seed = None if options.workspace_from is None else Path(options.workspace_from).resolve()
-        self._left_out: set[Path] = set()
+        self._job_files: set[str] = set()
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -50,76 +58,51 @@ class Filesystem(Environment):
 
     def leave_out(self, paths: Iterable[Path]) -> None:
         # They hold other rows' answers, and closing a copied journal would drop this process's locks on it.
-        self._left_out.update(path.resolve() for path in paths)
+        self._job_files.update(str(path.resolve()) for path in paths)
 
     async def open(self, stack: AsyncExitStack) -> None:
-        if self._seed is None:
-            return
-        if not self._seed.is_dir():
+        parent = self._parent = Path(tempfile.gettempdir()).resolve()  # noqa: ASYNC240 (once, and quick)
+        if self._seed and not self._seed.is_dir():
             raise ConfigError(f"--workspace-from: {self._seed} is not a folder")
-        if _temporary().is_relative_to(self._seed):
+        if self._seed and parent.is_relative_to(self._seed):
             raise ConfigError(f"workspaces are made inside {self._seed}, so it cannot be copied; set TMPDIR elsewhere")
+        job = blake2b(repr(sorted(self._job_files)).encode(), digest_size=4).hexdigest()
+        await asyncio.to_thread(folders.clear_abandoned, parent, job)
+        self._prefix = stack.enter_context(folders.claim(parent, job))
+        # Large copies would fill the loop's own threads, which also look up host names and run tools.
+        self._pool = ThreadPoolExecutor(_THREADS, "streamflow-workspace")
+        stack.callback(self._pool.shutdown, wait=False)
+        stack.callback(delattr, self, "_pool")  # it cannot be pickled
 
     async def lease(self, context: RunContext) -> Lease:
-        making = asyncio.ensure_future(asyncio.to_thread(self._make))
+        cancelled = Event()
+        making = asyncio.get_running_loop().run_in_executor(self._pool, self._make, cancelled)
         try:
-            return self._lease_of(await finish(making))
+            return self._lease_of(await asyncio.shield(making))
         except asyncio.CancelledError:
-            if making.exception() is None:
-                await finish(asyncio.to_thread(_remove, making.result().parent))
+            cancelled.set()
+            await finish(self._unmake(making))
             raise
         except OSError as error:
             raise JobStoppedError(f"a workspace cannot be made: {error}", code="workspace") from None
 
+    async def discard(self, cwd: Path) -> None:
+        await asyncio.get_running_loop().run_in_executor(self._pool, folders.remove, cwd.parent)
+
     def _lease_of(self, cwd: Path) -> Lease:
         return Workspace(cwd, self)
 
-    def _make(self) -> Path:
-        cwd = Path(tempfile.mkdtemp(prefix="streamflow-", dir=_temporary()), "workspace")
+    def _make(self, cancelled: Event) -> Path:
+        cwd = Path(tempfile.mkdtemp(prefix=self._prefix, dir=self._parent), "workspace")
         try:
-            if self._seed is None:
-                cwd.mkdir()
-            else:
-                _copy(self._seed, cwd, self._seed, cwd, self._left_out)
+            cwd.mkdir()
+            if self._seed:
+                copy_seed(self._seed, cwd, self._job_files, cancelled)
         except BaseException:
-            _remove(cwd.parent)
+            folders.remove(cwd.parent)
             raise
         return cwd
 
-
-def _temporary() -> Path:
-    return Path(tempfile.gettempdir()).resolve()
-
-
-def _copy(source: Path, target: Path, seed: Path, cwd: Path, left_out: set[Path]) -> None:
-    """Copy a folder, writable. Links stay links, and sockets, pipes and devices are left out."""
-    target.mkdir()
-    for entry in source.iterdir():
-        if entry in left_out:
-            continue
-        copy, mode = target / entry.name, entry.lstat().st_mode
-        if stat.S_ISDIR(mode):
-            _copy(entry, copy, seed, cwd, left_out)
-        elif stat.S_ISREG(mode):
-            shutil.copy2(entry, copy)
-            if not mode & stat.S_IWUSR:
-                copy.chmod(mode | stat.S_IWUSR)
-        elif stat.S_ISLNK(mode):
-            link = entry.readlink()
-            # Left as it is, a link that enters the seed from outside would let a run change the original.
-            leaves = link.is_absolute() or os.path.normpath(source.relative_to(seed) / link).startswith("../")
-            if leaves and (real := Path(os.path.realpath(entry))).is_relative_to(seed):
-                link = Path(os.path.relpath(cwd / real.relative_to(seed), target))
-            copy.symlink_to(link)
-
-
-def _remove(folder: Path) -> None:
-    """Remove a tree, and no link's target."""
-    try:
-        shutil.rmtree(folder)
-    except PermissionError:  # some tools, such as Go's, make their folders read-only
-        for parent, names, _ in os.walk(folder):
-            for inner in (Path(parent, name) for name in names):
-                if not inner.is_symlink():
-                    inner.chmod(stat.S_IRWXU)
-        shutil.rmtree(folder)
+    async def _unmake(self, making: asyncio.Future[Path]) -> None:
+        with suppress(OSError):
+            await self.discard(await making)

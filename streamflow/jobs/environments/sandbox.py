@@ -12,6 +12,7 @@ from streamflow.jobs.environments.filesystem import Filesystem, Workspace
 from streamflow.jobs.environments.options import EnvironmentOptions
 
 _UNCONFINED = "--environment filesystem needs no sandbox, but runs commands unconfined"
+_LARGEST_FILE = 2**30  # or a loop that prints without end would fill the disk, or the memory behind /tmp
 _PROGRAMS = ("bin", "sbin", "lib", "lib32", "lib64", "libexec", "include", "share")
 # Not all of /etc or /usr: they hold the credentials of package managers and, in containers, the application.
 _SETTINGS = (
@@ -76,7 +77,8 @@ class Confined(Workspace):
 
     def wrap(self, arguments: list[str]) -> list[str]:
         # The shell is process 1, where bubblewrap would show `ps` this machine's paths, and it reaps orphans.
-        return [*self._command, "--remount-ro", "/", "--", "/bin/sh", "-c", '"$@"; exit', "sh", *arguments]
+        script = f'ulimit -S -f {_LARGEST_FILE // 512}; "$@"; exit'
+        return [*self._command, "--remount-ro", "/", "--", "/bin/sh", "-c", script, "sh", *arguments]
 
     def variables(self) -> dict[str, str]:
         return {"PATH": "/usr/local/bin:/usr/bin:/bin", "HOME": "/tmp", "LANG": "C.UTF-8"}

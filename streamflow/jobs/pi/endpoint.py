@@ -1,5 +1,6 @@
 """The endpoint that Pi takes for its model. A request buys nothing by itself: it waits for its row to answer."""
 
+import asyncio
 import secrets
 import tempfile
 from collections.abc import Awaitable, Callable, Iterator
@@ -8,12 +9,15 @@ from pathlib import Path
 
 from aiohttp import web
 
+from streamflow.jobs.environments.folders import claim, clear_abandoned
 from streamflow.llm.context import RunContext
 from streamflow.llm.model import Listener, ManagedModel, Model, Reply, Request
 from streamflow.server.agent import Agent
 from streamflow.server.app import create_app
 
 Answer = Callable[[Request], Awaitable[Reply]]
+
+_PARENT = Path("/tmp")  # a socket's path holds about 100 bytes, which TMPDIR alone may pass
 
 
 class Endpoint:
@@ -27,8 +31,9 @@ class Endpoint:
         self._agents: dict[str, Agent] = {}
 
     async def open(self, stack: AsyncExitStack) -> None:
-        # A socket's path holds about 100 bytes, which TMPDIR alone may pass.
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="streamflow-pi-", dir="/tmp"))
+        await asyncio.to_thread(clear_abandoned, _PARENT, "pi")
+        prefix = stack.enter_context(claim(_PARENT, "pi"))
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix=prefix, dir=_PARENT))
         app = create_app(agent_for=self._agents.get)
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.05)
         await runner.setup()

@@ -36,6 +36,8 @@ _SETTINGS = {
 
 
 class Launcher:
+    """The first row to start also checks for the programs behind Pi's tools, and has Pi compile itself."""
+
     def __init__(self, installation: Installation, endpoint: Endpoint, options: TraceOptions) -> None:
         self._installation, self._endpoint, self._options = installation, endpoint, options
         self._caches: dict[str, Path | None] = {}
@@ -81,7 +83,10 @@ class Launcher:
         }
 
     async def _warm(self, place: Lease, node: str, script: str) -> Path | None:
-        """Pi's compiled code, which takes a quarter off its start. In a sandbox no model's Pi may write it."""
+        """The folder of Pi's compiled code, which takes a quarter off its start.
+
+        It is filled here, by a Pi that no model drives, so that a sandbox can keep it read-only for all the others.
+        """
         key = blake2b(repr((self._installation, script)).encode(), digest_size=8).hexdigest()
         cache, is_cold = await asyncio.to_thread(_cache_folder, key)
         if cache and is_cold:

@@ -21,13 +21,13 @@ from streamflow.llm.config import LoopConfig
 from streamflow.llm.context import RunContext
 from streamflow.llm.loop import run_loop
 from streamflow.llm.messages import AssistantMessage, Message, SystemMessage, UserMessage, text_of
-from streamflow.llm.model import Model, ToolSpec
+from streamflow.llm.model import Model, Request, ToolSpec
 from streamflow.llm.tools import Tool, ToolResult
 from streamflow.providers.factory import get_model
 
-_PER_CORE = 4
-_BYTES_EACH = 512 * 2**20  # Pi takes about a quarter of this, and the rest is for its commands
-_MOST = 32
+_ROWS_PER_CORE = 4
+_BYTES_PER_ROW = 512 * 2**20  # Pi takes about a quarter of this, and the rest is for its commands
+_MOST_ROWS = 32
 
 
 class PiTracePipeline(Pipeline):
@@ -53,8 +53,8 @@ class PiTracePipeline(Pipeline):
         self.options = TraceOptions.parse(options)
         config = LoopConfig(self.options, tools=tools, hooks=hooks, approver=approver, redact=redact)
         super().__init__(name, get_model(model), config)
-        for taken in config.tool_names.intersection(self.options.pi_tools):
-            raise ConfigError(f"Pi has a tool named {taken!r}; rename yours, or leave Pi's out of --pi-tools")
+        if taken := config.tool_names.intersection(self.options.pi_tools):
+            raise ConfigError(f"Pi has a tool named {min(taken)!r}; rename yours, or leave Pi's out of --pi-tools")
 
     @property
     def description(self) -> dict[str, Any]:
@@ -70,7 +70,8 @@ class PiTracePipeline(Pipeline):
 
     def capacity(self) -> int:
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        return max(1, min(super().capacity(), _PER_CORE * (os.cpu_count() or 1), memory // _BYTES_EACH, _MOST))
+        by_cores, by_memory = _ROWS_PER_CORE * (os.cpu_count() or 1), max(memory // _BYTES_PER_ROW, 1)
+        return min(super().capacity(), by_cores, by_memory, _MOST_ROWS)
 
     async def open(self, stack: AsyncExitStack) -> None:
         from streamflow.jobs.pi.endpoint import Endpoint  # these import aiohttp
@@ -99,21 +100,12 @@ class PiTracePipeline(Pipeline):
 
     async def _trace(self, context: RunContext) -> Transcript:
         session, messages = Session(), context.messages
+        # A row's own system message goes to Pi, which builds the one that the model sees.
         own = messages.pop(0).content if messages and isinstance(messages[0], SystemMessage) else None
         with self._endpoint.admitting(session.answer) as token:
             running = self._launcher.running(context.environment, token, text_of(own) or self.options.system)
             async with running as process, session.attached(process):
-                try:
-                    first = await session.prompt(context.prompt)
-                except PiError as error:
-                    if self._has_started:
-                        raise await _reported(context, error) from None
-                    raise JobStoppedError(f"Pi does not start. {error}", code="pi") from None
-                self._has_started = True
-                offered = [_PiTool(spec, session) for spec in first.tools if isinstance(spec, ToolSpec)]
-                config: LoopConfig = context.config
-                config = config.replace(tools=(*offered, *config.tools), hooks=(*config.hook_objects, _Turns(session)))
-                config.system = next((each for each in first.messages if isinstance(each, SystemMessage)), None)
+                config = _with_pi(context.config, session, await self._first_request(context, session))
                 result = await run_loop(context, config)
                 try:
                     await session.conclude(result.answer)
@@ -124,6 +116,25 @@ class PiTracePipeline(Pipeline):
         if config.tools:
             metadata["tools"] = describe_tools(config)
         return transcript, metadata
+
+    async def _first_request(self, context: RunContext, session: Session) -> Request:
+        """If Pi fails before it has started for any row, it would fail for them all, so the job stops."""
+        try:
+            first = await session.prompt(context.prompt)
+        except PiError as error:
+            if self._has_started:
+                raise await _reported(context, error) from None
+            raise JobStoppedError(f"Pi does not start. {error}", code="pi") from None
+        self._has_started = True
+        return first
+
+
+def _with_pi(config: LoopConfig, session: Session, first: Request) -> LoopConfig:
+    """`config` with the system prompt and the tools that Pi's `first` request holds."""
+    offered = [_PiTool(spec, session) for spec in first.tools if isinstance(spec, ToolSpec)]
+    config = config.replace(tools=(*offered, *config.tools), hooks=(*config.hook_objects, _Turns(session)))
+    config.system = next((each for each in first.messages if isinstance(each, SystemMessage)), None)
+    return config
 
 
 class _PiTool(Tool):
