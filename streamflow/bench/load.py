@@ -1,7 +1,9 @@
 """Puts one load on one endpoint, a round at a time."""
 
 import asyncio
+import errno
 import math
+import os
 import random
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack
@@ -110,7 +112,7 @@ class Load:
         ramp, warmup = 0.0, options.warmup
         if warmup is None:
             ramp = min(self._target.prompt_seconds or 0.0, _LONGEST_RAMP)
-            warmup = min(math.ceil(rate * ramp), self._cap) if rate else self._cap
+            warmup = min(int(rate * ramp), self._cap) if rate else self._cap
         due, deadline = perf_counter(), math.inf
         for place in count(-warmup):
             if place == 0:
@@ -148,24 +150,30 @@ class Load:
             if is_cancellation(error):
                 raise
             visit.error = error
-            if rig.stop is None and self._is_fatal(error):
-                if self._compared and isinstance(error, ProviderError):
-                    error.args = (f"the endpoint {self._target.name!r}: {error}",)
-                rig.stop = error
+            rig.stop = rig.stop or self._reason_to_stop(error)
         finally:
             monitor.in_flight -= 1
         visit.ended = perf_counter()
         self._round.ends += 1
         return ticket, visit
 
-    def _is_fatal(self, error: BaseException) -> bool:
-        """Whether it would stop a job too, as a refused key does, or a server that has never answered."""
+    def _reason_to_stop(self, error: BaseException) -> StreamflowError | None:
+        """What would stop a job stops a benchmark. So does a lack of sockets here, which is no fault of the server."""
         if not isinstance(error, StreamflowError):
-            return False
-        return error.disposition is Disposition.STOP_JOB or (error.code == "connect" and not self._target.answered)
+            return None
+        if _is_out_of_files(error):
+            advice = "lower the load, or raise the limit with ulimit -n"
+            return StreamflowError(f"the client ran out of open files at {self._round.peak:,} requests; {advice}")
+        if error.disposition is not Disposition.STOP_JOB and (error.code != "connect" or self._target.answered):
+            return None
+        if self._compared and isinstance(error, ProviderError):
+            error.args = (f"the endpoint {self._target.name!r}: {error}",)
+        return error
 
     async def _count(self, index: int, due: float | None, visit: Visit) -> None:
         rig, tally = self._rig, self.tally
+        if _is_out_of_files(visit.error):
+            return
         if not visit.calls:
             if visit.error is None or rig.stop is not None:
                 return
@@ -185,3 +193,7 @@ class Load:
             tally.add(sample, chunks)
             if rig.log is not None:
                 await rig.log(sample)
+
+
+def _is_out_of_files(error: BaseException | None) -> bool:
+    return isinstance(error, ProviderError) and error.code == "connect" and os.strerror(errno.EMFILE) in str(error)

@@ -12,6 +12,7 @@ from streamflow.providers.options import ModelOptions
 _FEWEST_REQUESTS, _REQUESTS_A_STREAM, _SECONDS_OF_RATE = 20, 10, 20
 
 _Length = Annotated[int, Meta(ge=1, le=10_000_000)]
+_Streams = Annotated[int, Meta(ge=1, le=65_535)]  # each takes one of this machine's ports
 _Rate = Annotated[float, Meta(gt=0, le=1_000_000)]
 
 
@@ -46,11 +47,11 @@ class WorkOptions(Options, frozen=True, kw_only=True):
 
 class LoadOptions(Options, frozen=True, kw_only=True):
     concurrency: Annotated[
-        Count | tuple[Count, ...], about("Requests kept in flight, such as 8 or 1,8,64; 1 if no load is given.")
+        _Streams | tuple[_Streams, ...], about("Requests kept in flight, such as 8 or 1,8,64; 1 if no load is given.")
     ] = ()
     rate: Annotated[_Rate | tuple[_Rate, ...], about("Requests started each second, such as 5 or 5,10,20.")] = ()
     arrivals: Annotated[Literal["poisson", "constant"], about("How the starts of a --rate are spaced.")] = "poisson"
-    max_concurrency: Annotated[Count, about("The most requests in flight under a --rate or a --sweep.")] = 4096
+    max_concurrency: Annotated[_Streams, about("The most requests in flight under a --rate or a --sweep.")] = 4096
     requests: Annotated[Count | None, about("Measured requests at each load; by default ten for each stream.")] = None
     duration: Annotated[Positive | None, about("Seconds for which to send measured requests at each load.")] = None
     warmup: Annotated[Natural | None, about("Unmeasured requests before each round, in place of a ramp.")] = None

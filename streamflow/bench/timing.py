@@ -5,6 +5,7 @@ from typing import Self
 
 from msgspec import Struct
 
+from streamflow.errors import mask_secrets
 from streamflow.jobs.rows import Reason
 from streamflow.llm.failures import EmptyAnswerError
 from streamflow.llm.model import Listener, Reply, Request
@@ -88,7 +89,8 @@ class Sample(Struct, gc=False):
             # What follows is no output: the server's closing events, a wait for our loop, and building the reply.
             self.latency_ms = (chunks[-1] - watch.sent_at) * 1000
         self.cached_tokens, self.reasoning_tokens = usage.cached_tokens, usage.reasoning_tokens
-        self.cost_usd, self.stop_reason, self.request_id = usage.cost_usd, reply.stop_reason, reply.request_id
+        self.cost_usd, self.stop_reason = usage.cost_usd, reply.stop_reason
+        self.request_id = reply.request_id and mask_secrets(reply.request_id)
         # Reasoning that was not streamed took place before the first chunk.
         streamed = self.output_tokens - (0 if watch.thought else usage.reasoning_tokens or 0)
         if streamed > 1 and chunks and chunks[-1] > chunks[0]:

@@ -1,7 +1,7 @@
 import asyncio
 import json
 import time
-from itertools import groupby, pairwise
+from itertools import cycle, groupby, pairwise
 from statistics import fmean, stdev
 
 import pytest
@@ -9,8 +9,12 @@ import pytest
 from streamflow import CancelToken, ConfigError, ProviderError
 from streamflow.bench import run_bench
 from streamflow.bench.monitor import Thinned
+from streamflow.errors import register_secret
 from streamflow.llm.errors import BudgetError
+from streamflow.llm.messages import AssistantMessage
+from streamflow.llm.model import Reply
 from streamflow.testing import MockProvider, ScriptedModel
+from tests.jobs.support import cli
 
 
 def read_lines(path):
@@ -128,6 +132,31 @@ async def test_a_refused_key_or_a_closed_port_stops_it_after_one_request():
         await run_bench("m", base_url=mock.url, concurrency=50)
 
 
+async def test_a_client_that_runs_out_of_files_stops_and_does_not_blame_the_server():
+    few_files = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (40, 40))"
+    async with MockProvider() as mock:
+        flags = ["--model", "m", "--base-url", mock.url, "--concurrency", "1,80", "--warmup", "0"]
+        code, printed, _ = await cli(["bench", *flags], few_files)
+    assert (code, "ran out of open files" in printed, "Errors" in printed) == (1, True, False)
+
+
+async def test_a_low_rate_does_not_wait_a_whole_gap_for_its_warm_up():
+    async with asyncio.timeout(60):
+        assert (await run_bench("mock:echo", rate=1e-6, duration=0.01)).runs[0].requests == 1
+
+
+async def test_a_key_that_the_server_echoes_reaches_no_file(tmp_path):
+    key, turns = "sk-planted-in-a-bench-1234", cycle([True, False])
+
+    def echo(request):
+        return Reply(AssistantMessage(key), request_id=key) if next(turns) else ProviderError(key, status=500)
+
+    register_secret(key)
+    files = {kind: tmp_path / kind for kind in ("json", "jsonl", "html")}
+    await run_bench(ScriptedModel(echo), requests=2, **files)
+    assert all("***" in path.read_text() and key not in path.read_text() for path in files.values())
+
+
 async def test_a_comparison_names_the_endpoint_that_stopped_it():
     async with MockProvider() as mock:
         endpoints = {"good": {"base_url": mock.url}, "typo": {"base_url": f"{mock.url}/nope"}}
@@ -146,6 +175,7 @@ async def test_cancelling_keeps_the_runs_so_far():
     [
         ({"concurrency": 2, "rate": 2}, "not both"),
         ({"requests": 2, "duration": 2}, "not both"),
+        ({"concurrency": 65_536}, "65535"),
         ({"sweep": True}, "--slo"),
         ({"concurency": 2}, "did you mean 'concurrency'"),
         ({"max_retries": 2}, "neither retries"),
