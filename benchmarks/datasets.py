@@ -1,4 +1,4 @@
-"""Readers, export and inspect: rate, linear time and flat memory; and what inputs and checks cost a whole job.
+"""Readers, export, inspect and merge: rate, linear time and flat memory; and what inputs and checks cost a whole job.
 
     python -m benchmarks.datasets [CASE ...] [--scale 0.1]
 
@@ -12,15 +12,17 @@ import shutil
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import msgspec
 
 from benchmarks.harness import STREAMFLOW, Run, Table, interleave, isolate, mock_server, run_client
+from streamflow.jobs.journal.format import LINE_END, Shard
 
 FEW = 10
+SHARDS = 4
 TEMPLATE = "On {{ topic }}: {{ prompt }}"
 SCHEMA = {"type": "object", "properties": {"answer": {"type": "string"}}, "required": ["answer"]}
 SUFFIXES = ("jsonl", "jsonl.gz", "json", "csv", "tsv", "txt", "parquet")
@@ -42,6 +44,19 @@ for line in open(sys.argv[1], "rb"):
 """
 
 encode = msgspec.json.Encoder().encode
+
+SHAPED_ROWS = 50
+WORDS = "Объясни, 为什么\n"
+TURN = [{"role": "user", "content": WORDS * 10}, {"role": "assistant", "content": WORDS * 10}]
+SHAPES: dict[str, Callable[[int], bytes]] = {
+    "long.jsonl": lambda n: (encode({"prompt": WORDS * n}) + b"\n") * SHAPED_ROWS,
+    "long.json": lambda n: encode([{"prompt": WORDS * n}] * SHAPED_ROWS),
+    "long.csv": lambda n: b"id,prompt\n" + f'1,"{WORDS * n}"\n'.encode() * SHAPED_ROWS,
+    "wide.csv": lambda n: (
+        b"Prompt%b\n" % b"".join(b",c%d" % i for i in range(n)) + b"a%b\n" % (b",x" * n) * SHAPED_ROWS
+    ),
+    "turns.jsonl": lambda n: (encode({"messages": TURN * (n // 20), "prompt": "And?"}) + b"\n") * SHAPED_ROWS,
+}
 
 
 def prompts(rows: int) -> Iterator[dict[str, str]]:
@@ -94,6 +109,15 @@ def write_dataset(folder: Path, rows: int) -> Path:
     return path
 
 
+def write_shards(folder: Path, rows: int) -> list[Path]:
+    paths = [folder / f"shard-{index}.jsonl" for index in range(SHARDS)]
+    for index, path in enumerate(paths):
+        ending = Shard(index, SHARDS, rows, "input", "settings").ending
+        with write_dataset(folder, rows).open("rb") as lines, path.open("wb") as file:
+            file.writelines(line.removesuffix(LINE_END) + ending for line in islice(lines, index, None, SHARDS))
+    return paths
+
+
 def scaling(table: Table, name: str, command: Callable[[int], list[object]], rows: int) -> float:
     """Report the rate at a tenth of `rows` and at all of them, and return the latter."""
     idle, small, large = (run_client(command(n)) for n in (FEW, rows // 10, rows))
@@ -115,6 +139,25 @@ def read(table: Table, folder: Path, rows: int) -> None:
     share = rates["jsonl"] * (bare.cpu - idle.cpu) / rows
     figure = f"{rates['jsonl']:,.0f} rows/s, {share:.2f}x a bare msgspec loop"
     table.row("read JSON Lines", figure, "300,000 rows/s or 0.4x", rates["jsonl"] >= 300_000 or share >= 0.4)
+
+
+def shapes(table: Table, folder: Path, rows: int) -> None:
+    """Rows that are long, wide or of many turns, at one size and at four times it."""
+    for name, content in SHAPES.items():
+        runs = []
+        for size in (1, rows // 100, rows // 25):
+            (path := folder / f"shape-{name}").write_bytes(content(size))
+            runs.append(run_client([sys.executable, "-c", READ, SHAPED_ROWS, path]))
+        idle, small, large = (run.cpu for run in runs)
+        figure = f"{path.stat().st_size / 1e6 / max(large - idle, 1e-3):,.0f} MB/s"
+        table.row(f"read {name}", figure, "linear time", large <= 5 * small)
+
+
+def merge(table: Table, folder: Path, rows: int) -> None:
+    def command(rows: int) -> list[object]:
+        return [STREAMFLOW, "merge", *write_shards(folder, rows), "-o", folder / "merged"]
+
+    scaling(table, f"merge {SHARDS} shards", command, rows)
 
 
 def _on_dataset(folder: Path, verb: str, flags: list[object], rows: int) -> list[object]:
@@ -154,7 +197,7 @@ def job(table: Table, folder: Path, rows: int) -> None:
         table.row(f"whole job with {name}", f"{plain / run.cpu:.2f}x", "0.7x", plain / run.cpu >= 0.7)
 
 
-CASES = {case.__name__: case for case in (read, export, inspect, job)}
+CASES = {case.__name__: case for case in (read, shapes, export, inspect, merge, job)}
 
 
 def main() -> int:

@@ -110,6 +110,15 @@ async def test_one_bad_line_fails_one_row(tmp_path, line, reason, place):
     msgspec.json.encode([str(bad.error), bad.metadata])
 
 
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", None])
+async def test_a_row_too_deep_to_be_written_back_fails_alone(tmp_path, name):
+    lines = ['{"prompt": "a", "n": ' + "[" * depth + "]" * depth + "}" for depth in (199, 200)]
+    content = "\n".join(lines) if name == "a.jsonl" else f"[{','.join(lines)}]"
+    fits, deep = await (read_file(tmp_path, name, content) if name else read(json.loads(content)))
+    assert fits.error is None
+    assert "past the limit of 200 levels" in str(deep.error)
+
+
 async def test_nan_is_a_missing_value(tmp_path):
     (prompt,) = await read_file(tmp_path, "a.jsonl", '{"prompt": "a", "score": NaN}')
     assert prompt.metadata == {"score": None}

@@ -33,12 +33,12 @@ async def test_cells_become_text_and_rows_keep_their_numbers(tmp_path, xlsx):
 
 
 async def test_the_sheet_must_be_named_if_several_could_be_meant(tmp_path, xlsx):
-    sheets = {"Old": [["prompt"], ["a"]], "Blank": [], "New": [["prompt"], ["b"]]}
+    sheets = {"Old": [["prompt"], ["a"]], "Blank": [], "Notes": [["Read me"]], "New": [["prompt"], ["b"]]}
     assert asked(await read_file(tmp_path, "a.xlsx", xlsx(sheets, hidden=["Old"]))) == ["b"]
     assert asked(await read_file(tmp_path, "a.xlsx", xlsx(sheets), sheet="Old")) == ["a"]
     with pytest.raises(InputError, match=r"several sheets \('Old', 'New'\); choose one with --sheet"):
         await read_file(tmp_path, "a.xlsx", xlsx(sheets))
-    with pytest.raises(InputError, match="no sheet 'Other', only 'Old', 'Blank', 'New'"):
+    with pytest.raises(InputError, match="no sheet 'Other', only 'Old', 'Blank', 'Notes', 'New'"):
         await read_file(tmp_path, "a.xlsx", xlsx(sheets), sheet="Other")
     with pytest.raises(InputError, match="no visible sheet with anything in it"):
         await read_file(tmp_path, "a.xlsx", xlsx({"Blank": []}))

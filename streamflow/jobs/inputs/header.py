@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
@@ -39,12 +39,17 @@ class Header(NamedTuple):
         return not maker.wanted.isdisjoint(self.names)
 
 
-def find_header(readings: Iterable[Header], maker: PromptMaker) -> Header | None:
-    """Take readings of successive lines, up to the header and no further. A blank input has none."""
+def candidates(readings: Iterable[Header], maker: PromptMaker) -> Iterator[Header]:
+    """The readings of the first lines that are not blank, or only of the line that the options name."""
     chosen = maker.options.header_line
     filled = (reading for reading in readings if reading.width and reading.line >= (chosen or 1))
+    return islice(filled, 1 if chosen else HEADER_SEARCH)
+
+
+def find_header(readings: Iterable[Header], maker: PromptMaker) -> Header | None:
+    """Take readings of successive lines, up to the header and no further. A blank input has none."""
     above: list[Header] = []
-    for reading in islice(filled, 1 if chosen else HEADER_SEARCH):
+    for reading in candidates(readings, maker):
         if reading.serves(maker):
             _check_titles(above, reading, maker)
             _check_names(reading, maker)
@@ -52,7 +57,7 @@ def find_header(readings: Iterable[Header], maker: PromptMaker) -> Header | None
         above.append(reading)
     if above:
         raise InputError(_unserving(max(above, key=_weight), maker))
-    if chosen:
+    if chosen := maker.options.header_line:
         raise InputError(f"{maker.source}:{chosen}: there is no header here; give its line with --header-line")
     return None
 

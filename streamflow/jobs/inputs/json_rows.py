@@ -31,7 +31,7 @@ def read_lines(lines: Iterable[str], maker: PromptMaker) -> Iterator[Prompt]:
             if (line := line.lstrip("\ufeff").strip()) and not FRAME.fullmatch(line):
                 yield _parse(line, number, maker)
         else:
-            yield make(row, number)
+            yield make(row, number, len(line))
 
 
 def _parse(text: str, line: int, maker: PromptMaker) -> Prompt:
@@ -39,7 +39,7 @@ def _parse(text: str, line: int, maker: PromptMaker) -> Prompt:
         row = _decode(text)
     except _BAD_JSON:
         return _diagnose(text, line, maker)
-    return maker.from_json(row, line)
+    return maker.from_json(row, line, len(text))
 
 
 def _diagnose(text: str, line: int, maker: PromptMaker) -> Prompt:

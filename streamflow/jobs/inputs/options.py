@@ -8,7 +8,9 @@ from streamflow.options import Count, Options, about
 Format = Literal["jsonl", "json", "csv", "tsv", "parquet", "spreadsheet", "text"]
 
 LINE_LIMIT = 64 * 2**20
-TOO_DEEP = "the row is nested too deeply"
+# Far below Python's own limit, so that a row which was read can also be written, at any depth of the stack.
+DEPTH_LIMIT = 200
+TOO_DEEP = f"the row is nested too deeply, past the limit of {DEPTH_LIMIT} levels"
 TOO_LONG = "the row is larger than the limit of 64 MiB"
 
 
@@ -25,7 +27,7 @@ class InputOptions(Options, frozen=True, kw_only=True):
     encoding: Annotated[str | None, about("The input's encoding, such as cp1252, if it is not Unicode.")] = None
     delimiter: Annotated[str | None, about("What separates a table's cells, if not , ; | or a tab.")] = None
     header_line: Annotated[Count | None, about("The line of a table that names its columns.")] = None
-    sheet: Annotated[str | None, about("The sheet to read, if a spreadsheet has several.")] = None
+    sheet: Annotated[str | None, about("The sheet to read, if several hold prompts.")] = None
     limit: Annotated[Count | None, about("Read only the first N prompts.")] = None
 
     def __post_init__(self) -> None:

@@ -17,7 +17,7 @@ from streamflow.jobs.inputs.content import (
     to_messages,
     to_turns,
 )
-from streamflow.jobs.inputs.options import LINE_LIMIT, TOO_DEEP, TOO_LONG, InputOptions
+from streamflow.jobs.inputs.options import DEPTH_LIMIT, LINE_LIMIT, TOO_DEEP, TOO_LONG, InputOptions
 from streamflow.jobs.prompt import InputError, Prompt
 from streamflow.llm.messages import Content, Message, Record, SystemMessage, TextPart, UserMessage, text_of
 from streamflow.llm.templates import TemplateError, compile_template, template_fields
@@ -25,6 +25,7 @@ from streamflow.llm.templates import TemplateError, compile_template, template_f
 # The code of a row's error when the fault may well be that of the whole input.
 UNUSABLE = "unusable_row"
 
+_NESTED = frozenset({dict, list})
 # By these a line of a job's errors file is known.
 _ERROR_KEYS = {"index", "line", "status", "code", "prompt"}
 
@@ -74,12 +75,17 @@ class PromptMaker:
         error = InputError(_printable(f"{self.source}:{line}: {reason}"), code=code)
         return Prompt(metadata=metadata or {}, source=self.source, line=line, error=error)
 
-    def from_json(self, row: Any, line: int) -> Prompt:
-        """The prompt of a row that holds only JSON's types. The row may be changed, and kept."""
+    def from_json(self, row: Any, line: int, size: int = 0) -> Prompt:
+        """The prompt of a row that holds only JSON's types. The row may be changed, and kept.
+
+        `size` is the length of the JSON, if it came from any. A short row cannot be deep, so it is not searched.
+        """
         if type(row) is str:
             row = {self._field: row}
         elif type(row) is not dict:
             return self.failed(line, UnusableError(f"a row must be an object or text, not {kind_of(row)}"))
+        if size > 2 * DEPTH_LIMIT and not _NESTED.isdisjoint(map(type, row.values())) and _is_too_deep(row):
+            return self.failed(line, TOO_DEEP)
         # Most rows are a plain question with other columns, or with metadata, and need nothing more.
         text = row.get(self._field)
         if type(text) is str and self._render is None and text and not text.isspace():
@@ -96,8 +102,6 @@ class PromptMaker:
             return self._build(row, line)
         except (ValueError, msgspec.ValidationError) as error:
             return self.failed(line, error, _metadata(row))
-        except RecursionError:
-            return self.failed(line, TOO_DEEP)
 
     def from_python(self, value: object, line: int) -> Prompt:
         """The prompt of any value, which is checked as the JSON that it would be written as, and left untouched."""
@@ -118,7 +122,7 @@ class PromptMaker:
             return self.failed(line, TOO_DEEP)
         except (TypeError, ValueError, OverflowError, msgspec.MsgspecError) as error:
             return self.failed(line, error)
-        return self.from_json(row, line)
+        return self.from_json(row, line, len(data))
 
     def _from_prompt(self, given: Prompt, line: int) -> Prompt:
         if given.error is not None:
@@ -215,6 +219,15 @@ def to_prompt(value: object, source: str = "<prompt>", line: int = 1) -> Prompt:
 def _fold(name: str) -> str:
     """A column's name, without what people vary."""
     return "_".join(name.casefold().split())
+
+
+def _is_too_deep(row: dict[str, Any]) -> bool:
+    level: list[Any] = [row]
+    for _ in range(DEPTH_LIMIT):
+        contents = (outer.values() if type(outer) is dict else outer for outer in level)
+        if not (level := [inner for values in contents for inner in values if type(inner) in _NESTED]):
+            return False
+    return True
 
 
 def _take_question(messages: list[Message]) -> tuple[Content, ...]:

@@ -6,7 +6,7 @@ from io import BytesIO
 from zipfile import BadZipFile, ZipFile
 
 from streamflow.errors import MissingExtraError
-from streamflow.jobs.inputs.header import Header, find_header
+from streamflow.jobs.inputs.header import Header, candidates, find_header
 from streamflow.jobs.inputs.rows import PromptMaker, listed
 from streamflow.jobs.inputs.source import Source
 from streamflow.jobs.prompt import InputError, Prompt
@@ -18,6 +18,8 @@ except ImportError:
 
 _ROWS_PER_PAUSE = 256
 
+_Row = tuple[int, list[str | None]]
+
 
 def read_spreadsheet(source: Source, blocks: Iterable[bytes], maker: PromptMaker) -> Iterator[Prompt]:
     """A prompt for each row that is not blank, with the row's number as its line. The sheet is held in memory."""
@@ -28,9 +30,8 @@ def read_spreadsheet(source: Source, blocks: Iterable[bytes], maker: PromptMaker
             sheet = _choose(workbook, maker)
     except (CalamineError, BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, OSError) as error:
         raise InputError(f"{source.name} cannot be read as a spreadsheet ({error}); save it as CSV UTF-8") from None
-    rows = enumerate(([_text(cell) for cell in row] for row in sheet.iter_rows(preserve_errors=True)), 1)
-    readings = (Header(line, maker.respell((cell or "").strip() for cell in cells)) for line, cells in rows)
-    if (header := find_header(readings, maker)) is None:
+    rows = _rows(sheet)
+    if (header := find_header(_readings(rows, maker), maker)) is None:
         return
     source.rows = sheet.total_height + 1 - header.line
     keys = header.keys
@@ -51,7 +52,7 @@ def _verify(content: bytes) -> None:
 
 
 def _choose(workbook: CalamineWorkbook, maker: PromptMaker) -> CalamineSheet:
-    """The sheet that the options name, or else the only visible one with anything in it."""
+    """The sheet that the options name, or else the only visible one that could be meant."""
     if (name := maker.options.sheet) is not None:
         if name not in workbook.sheet_names:
             raise InputError(f"{maker.source} has no sheet {name!r}, only {listed(workbook.sheet_names)}")
@@ -61,10 +62,23 @@ def _choose(workbook: CalamineWorkbook, maker: PromptMaker) -> CalamineSheet:
     filled = [sheet for sheet in sheets if sheet.height]
     if not filled:
         raise InputError(f"{maker.source} has no visible sheet with anything in it")
-    if len(filled) > 1:
-        names = listed(sheet.name for sheet in filled)
+    meant = [sheet for sheet in filled if _has_prompts(sheet, maker)] or filled
+    if len(meant) > 1:
+        names = listed(sheet.name for sheet in meant)
         raise InputError(f"{maker.source} has several sheets ({names}); choose one with --sheet")
-    return filled[0]
+    return meant[0]
+
+
+def _has_prompts(sheet: CalamineSheet, maker: PromptMaker) -> bool:
+    return any(reading.serves(maker) for reading in candidates(_readings(_rows(sheet), maker), maker))
+
+
+def _rows(sheet: CalamineSheet) -> Iterator[_Row]:
+    return enumerate(([_text(cell) for cell in row] for row in sheet.iter_rows(preserve_errors=True)), 1)
+
+
+def _readings(rows: Iterable[_Row], maker: PromptMaker) -> Iterator[Header]:
+    return (Header(line, maker.respell((cell or "").strip() for cell in cells)) for line, cells in rows)
 
 
 def _text(cell: object) -> str | None:
