@@ -2,10 +2,11 @@
 
 import signal
 import sys
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import Annotated, Any
 
+import msgspec
 from msgspec.structs import asdict
 
 from streamflow.chat.options import ChatOptions
@@ -16,14 +17,15 @@ from streamflow.cli.models import ModelChoice, chosen_model
 from streamflow.cli.process import on_interrupt
 from streamflow.cli.terminal import printable, say
 from streamflow.cli.tools import ToolOptions, open_tools
-from streamflow.errors import AbortedError, ConfigError, StreamflowError
+from streamflow.errors import AbortedError, ConfigError, ConflictError, StreamflowError
 from streamflow.flow import CancelToken
 from streamflow.llm import events
 from streamflow.llm.messages import ToolCall
 from streamflow.options import Options, about
 
 _BLOCK = '"""'
-_WIDTH = 200
+_FAREWELLS = ("exit", "quit", "/exit", "/quit")
+_LONGEST_NOTE = 200
 _CUT_SHORT = {
     "length": "the answer was cut off; --max-tokens allows more",
     "max_steps": "the model used up its steps; --max-steps allows more",
@@ -43,17 +45,30 @@ async def chat(*, model: ModelChoice, history: HistoryOptions, tools: ToolOption
     Example: streamflow chat --model openai:gpt-4o-mini --tools tools.py --save chat.json
     """
     path = None if history.save is None else Path(history.save)
-    if path is not None and not path.parent.is_dir():
-        raise ConfigError(f"there is no folder {path.parent} to save the chat in; create it")
-    async with open_tools(tools) as offered:
-        settings = {"tools": offered, **asdict(conversation)}
+    async with AsyncExitStack() as stack:
+        if path is not None:
+            _claim(path, stack)
+        settings = {"tools": await stack.enter_async_context(open_tools(tools)), **asdict(conversation)}
         if path is not None and path.exists():
             session = await ChatSession.load(path, chosen_model(model), **settings)
             say(f"Continuing {path}, with {len(session.history):,} messages.")
         else:
             session = ChatSession(chosen_model(model), **settings)
-        async with session:
-            return await _Terminal(session, path).converse()
+        await stack.enter_async_context(session)
+        return await _Terminal(session, path).converse()
+
+
+def _claim(path: Path, stack: AsyncExitStack) -> None:
+    """Keep other chats from `path`, as each save would undo the other's."""
+    from streamflow.jobs.files import locked
+
+    if not path.parent.is_dir():
+        raise ConfigError(f"there is no folder {path.parent} to save the chat in; create it")
+    target = path.resolve()
+    try:
+        stack.enter_context(locked(target.with_name(f".{target.name}.lock")))
+    except ConflictError:
+        raise ConflictError(f"another chat is using {path}; leave that one, or save to another file") from None
 
 
 class _Terminal:
@@ -65,12 +80,16 @@ class _Terminal:
         self._open_line: type | None = None
         """The kind of delta that has left a line unfinished."""
         self._spoke = False
+        self._asked: set[str] = set()
+        """The ids of this step's calls that were shown for approval, and need not be shown again."""
 
     async def converse(self) -> int:
         await self._save()  # a path that cannot be written shows before anything is paid for
         if self._interactive:
             with suppress(ImportError):
-                import readline  # noqa: F401 (gives `input` line editing and history)
+                import readline  # gives `input` line editing and history
+
+                readline.parse_and_bind("set enable-bracketed-paste on")  # so that pasted lines are one message
             say(f"{self._session.model.name}. Ctrl-D leaves; {_BLOCK} starts and ends a message of several lines.")
         while True:
             try:
@@ -108,16 +127,29 @@ class _Terminal:
             await self._session.save(self._path)
 
     def _message(self) -> str:
-        line = self._ask("> ")
-        if line.strip() == _BLOCK:
-            return "\n".join(iter(lambda: self._ask("  "), _BLOCK)).strip()
-        return line.strip()
+        line = self._ask("> ").strip()
+        if self._interactive and line in _FAREWELLS:
+            raise EOFError
+        if line != _BLOCK:
+            return line
+        lines = []
+        try:
+            while (line := self._ask("  ")).strip() != _BLOCK:
+                lines.append(line)
+        except EOFError:
+            raise ConfigError(f"the message was not sent, as it has no closing {_BLOCK}") from None
+        return "\n".join(lines).strip()
 
     def _approve(self, call: ToolCall) -> bool:
+        self._asked.add(call.id)
         self._note(f"wants to run {call.function.name} {call.function.arguments}", whole=True)
         if not self._interactive:
             self._note("denied, as only a terminal can approve")
             return False
+        with suppress(ImportError):
+            import termios
+
+            termios.tcflush(sys.stdin, termios.TCIFLUSH)  # a yes that was typed ahead is no answer to this call
         return self._ask("Allow? [y/N] ").strip().lower() in ("y", "yes")
 
     def _ask(self, prompt: str) -> str:
@@ -126,14 +158,18 @@ class _Terminal:
         try:
             if self._interactive and not sys.stdout.isatty():
                 print(prompt, end="", file=sys.stderr, flush=True)
-            return input(prompt if self._interactive and sys.stdout.isatty() else "")
+            line = input(prompt if self._interactive and sys.stdout.isatty() else "")
+            line.encode()  # in some locales, Python lets bad bytes through as surrogates
+        except UnicodeError:
+            raise ConfigError(f"the message is not {sys.stdin.encoding} text; convert it") from None
         finally:
             signal.signal(signal.SIGINT, previous)
+        return line
 
     def _show(self, event: events.Event) -> None:
         match event:
             case events.StepStarted():
-                self._spoke = False
+                self._spoke, self._asked = False, set()
             case events.TextDelta(text=text) | events.ReasoningDelta(text=text):
                 self._write(type(event), text)
             case events.StepCompleted(text=text, finish_reason=reason):
@@ -142,7 +178,8 @@ class _Terminal:
                 self._end_line()
             case events.ActionsRequested(calls=calls):
                 for call in calls:
-                    self._note(f"{call.name} {call.arguments}")
+                    if call.id not in self._asked:
+                        self._note(f"{call.name} {msgspec.json.encode(call.arguments).decode()}")
             case events.ActionResult():
                 self._note(f"{event.name} {event.status}: {event.content}")
             case events.CallInvalid():
@@ -179,4 +216,4 @@ class _Terminal:
         """One line, so that no argument or result can pass for a line of ours or push one out of sight."""
         self._end_line()
         text = text.replace("\n", "\\n")
-        say(f"[{text if whole or len(text) <= _WIDTH else text[:_WIDTH] + '...'}]")
+        say(f"[{text if whole or len(text) <= _LONGEST_NOTE else text[:_LONGEST_NOTE] + '...'}]")

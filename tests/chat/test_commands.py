@@ -56,6 +56,30 @@ def test_a_chat_killed_at_an_approval_asks_again(tmp_path):
     assert ("paused" in saved, len(saved["messages"])) == (False, 4)
 
 
+@pytest.mark.full
+def test_only_a_yes_typed_after_the_question_approves():
+    with terminal(*CHAT) as type_until:
+        type_until("", "> ")
+        type_until("Cancel it\nyes\n", "Allow? [y/N] ")
+        assert "cancel_order rejected" in type_until("n\n", "> ")
+
+
+@pytest.mark.full
+def test_pasted_lines_are_one_message_and_a_saved_chat_has_one_writer(tmp_path):
+    command = [*STREAMFLOW, "chat", "--model", "mock:echo", "--save", str(tmp_path / "chat.json")]
+    with terminal(*command) as type_until:
+        type_until("", "> ")
+        type_until("\x1b[200~one\rtwo\x1b[201~\r", "You said: one\r\ntwo")
+        second = subprocess.run(command, input="hi", capture_output=True, text=True)
+    assert (second.returncode, "another chat is using" in second.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(("typed", "reason"), [(b"caf\xe9\n", b"not utf-8"), (b'"""\nhello\n', b"no closing")])
+def test_a_message_that_cannot_be_read_whole_is_not_sent(typed, reason):
+    done = subprocess.run(CHAT, input=typed, capture_output=True)
+    assert (done.returncode, done.stdout, reason in done.stderr) == (2, b"", True)
+
+
 def test_a_file_that_is_no_chat_is_left_alone(tmp_path):
     (notes := tmp_path / "notes.txt").write_text("mine")
     done = subprocess.run([*CHAT, "--save", notes], input="hi", capture_output=True, text=True)
@@ -64,7 +88,7 @@ def test_a_file_that_is_no_chat_is_left_alone(tmp_path):
 
 @pytest.mark.full
 def test_serve_answers_with_its_token_until_it_is_stopped():
-    command = [*STREAMFLOW, "serve", "--model", "mock:echo", "--port", "0", "--token-env", "SERVE_TOKEN"]
+    command = [*STREAMFLOW, "serve", "--model", "mock:echo", "--port", "0", "--require-key-env", "SERVE_TOKEN"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | {"SERVE_TOKEN": "t"}) as process:
         try:
             with openai.OpenAI(base_url=process.stdout.readline().strip(), api_key="t") as client:
