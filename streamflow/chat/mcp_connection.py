@@ -12,7 +12,7 @@ from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, RequestTimeoutError, SessionNotFoundError
 
-from streamflow.errors import ConfigError, StreamflowError
+from streamflow.errors import ConfigError, StreamflowError, mask_secrets
 from streamflow.llm.resource import logger
 from streamflow.llm.tools import ToolError, ToolResult
 
@@ -77,7 +77,7 @@ class Connection:
             raise StreamflowError(f"MCP server {self.name!r} was lost: {error}", code="mcp_lost") from None
         except MCPError as error:
             raise ToolError(str(error)) from None
-        return ToolResult(_text(result), result.is_error)
+        return ToolResult(mask_secrets(_text(result)), result.is_error)
 
     async def _client(self) -> Client:
         if self._closed:

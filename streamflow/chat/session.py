@@ -15,7 +15,7 @@ from streamflow.atomic import StrPath
 from streamflow.chat import saved
 from streamflow.chat.dispatch import Dispatcher, ExecuteTool
 from streamflow.chat.options import ChatOptions
-from streamflow.errors import ConfigError, StreamflowError
+from streamflow.errors import ConfigError, StreamflowError, hide_credentials
 from streamflow.flow import CancelToken
 from streamflow.llm.config import Approver, Decision, LoopConfig, has_system
 from streamflow.llm.context import RunContext
@@ -237,7 +237,8 @@ class ChatSession(Resource):
         token, config = changes.pop("token", None) or CancelToken(), self._config
         token.raise_if_cancelled()
         self._dispatcher.use(changes.pop("execute_tool", None) or self._execute_tool, config)
-        parameters = changes.pop("parameters", None)
+        if parameters := changes.pop("parameters", None):
+            hide_credentials(dict(parameters))
         if changes:
             config = config.replace(options=ChatOptions.parse(asdict(config.options) | changes))
         # The loop fills in a paused run's messages once it has accepted the decisions.

@@ -1,9 +1,10 @@
 """All that a run needs besides its context and its turns."""
 
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
-from streamflow.errors import ConfigError
+from streamflow.errors import ConfigError, hide_credentials
 from streamflow.llm.answers import OutputSchema
 from streamflow.llm.context import RunContext
 from streamflow.llm.hooks import Hooks
@@ -59,16 +60,17 @@ class LoopConfig:
         self.tools = tuple(map(_as_tool, tools))
         self.client_tools = tuple(client_tools)
         self.specs = (*(t.spec if isinstance(t, Tool) else t for t in self.tools), *self.client_tools)
-        names = [spec.name for spec in self.specs if isinstance(spec, ToolSpec)]
-        self.tool_names = frozenset(names)
-        if len(self.tool_names) < len(names):
-            raise ConfigError(f"two tools are named {max(names, key=names.count)!r}; rename one")
+        uses = Counter(spec.name for spec in self.specs if isinstance(spec, ToolSpec))
+        if repeated := [name for name, count in uses.items() if count > 1]:
+            raise ConfigError(f"two tools are named {repeated[0]!r}; rename one")
+        self.tool_names = frozenset(uses)
         self.tools_by_name = {t.name: t for t in self.tools if isinstance(t, Tool)}
         self._has_approvals = any(t.approval != "never" for t in self.tools_by_name.values())
         self.output = output_schema if isinstance(output_schema, OutputSchema | None) else OutputSchema(output_schema)
         self.output_schema = self.output.json if self.output else None
         own = {"max_tokens": options.max_tokens, "reasoning_effort": options.reasoning_effort}
         self.parameters = options.parameters | {name: value for name, value in own.items() if value is not None}
+        hide_credentials(self.parameters)  # for its effect: a key among them is masked wherever it is echoed
         if self.parameters.get("n") not in (None, 1):
             raise ConfigError("the parameter n would pay for answers that are never read; use --samples for several")
         self.system = SystemMessage(options.system) if options.system else None

@@ -1,6 +1,7 @@
 """What a reply means for the run: an answer, calls to run, something to repair, or a failure."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from msgspec import UNSET
 from msgspec.structs import replace
@@ -21,8 +22,10 @@ from streamflow.llm.messages import AssistantMessage, UserMessage
 from streamflow.llm.model import Reply
 from streamflow.llm.run import Run, feedback
 from streamflow.llm.schema import MismatchError
+from streamflow.llm.threads import without_blocking
 
 _CUT_SHORT = frozenset(("length", "content_filter", "refusal"))
+_LONG = 20_000  # characters; checking more, with a problem in every value, would hold up other runs
 
 
 async def receive(run: Run, reply: Reply) -> str | None:
@@ -32,9 +35,9 @@ async def receive(run: Run, reply: Reply) -> str | None:
     run.spend(reply.usage)
     if reply.provider_calls:
         state.provider_calls += reply.provider_calls
-    text = message.content
-    if spoke := bool(text and not text.isspace()):
-        state.answer = text or ""
+    text = message.content or ""
+    if spoke := bool(text) and not text.isspace():
+        state.answer = text
     if reply.stop_reason in _CUT_SHORT:
         return await _cut_short(run, reply, spoke)
     if not (spoke or message.tool_calls or reply.stop_reason == "pause"):
@@ -57,6 +60,7 @@ async def receive(run: Run, reply: Reply) -> str | None:
 
 
 async def _admit_calls(run: Run, message: AssistantMessage) -> str | None:
+    """Put the calls in the state, to be run next, unless they would pass the limit."""
     state, limit = run.state, run.config.options.max_tool_calls
     state.calls = message.tool_calls
     if state.tool_calls + len(state.calls) <= limit:
@@ -69,6 +73,7 @@ async def _admit_calls(run: Run, message: AssistantMessage) -> str | None:
 
 
 async def _cut_short(run: Run, reply: Reply, spoke: bool) -> str:
+    """Keep what the reply said and return its stop reason, if the settings allow that. Otherwise raise."""
     config, message, reason = run.config, reply.message, reply.stop_reason
     if config.lenient or (reason == "length" and config.options.allow_truncated and spoke):
         if spoke:  # calls that will never have results would spoil the conversation
@@ -107,8 +112,10 @@ async def _acceptable(run: Run, text: str) -> bool:
 async def _problems(run: Run, text: str) -> Sequence[str]:
     """All that is wrong with the final answer. If nothing is, its value becomes the run's output."""
     output, check = run.config.output, run.config.check
+    value: Any = text
     try:
-        value = output.parse(text) if output else text
+        if output:
+            value = output.parse(text) if len(text) < _LONG else await without_blocking(output.parse, text)
     except MismatchError as mismatch:
         return mismatch.problems
     if check and (problems := await resolved(check(run.context, value))):

@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import threading
 
 import msgspec
 import pydantic
@@ -199,3 +200,18 @@ def test_a_long_enum_does_not_flood_the_model():
     (problem,) = problems({"enum": list(range(10_000))}, "x")
     assert problem.startswith("value must be one of [0, 1")
     assert len(problem) < 1100
+
+
+async def test_a_long_answer_is_checked_off_the_event_loop():
+    threads = []
+
+    @dataclasses.dataclass
+    class Essay:
+        text: str
+
+        def __post_init__(self):
+            threads.append(threading.current_thread())
+
+    result, _ = await run([f'{{"txt": "{"a" * 50_000}"}}', f'{{"text": "{"a" * 50_000}"}}'], output_schema=Essay)
+    assert (len(result.output["text"]), result.repairs) == (50_000, 1)
+    assert [thread.name for thread in threads] == ["streamflow-tool"]
