@@ -20,7 +20,8 @@ from streamflow import ChatPipeline, Tool, get_model, run_job
 url, api, stream, tools, prompts, out = sys.argv[1:]
 schema = {"type": "object", "properties": {name: {"type": "string", "description": "x" * 50} for name in "abcdef"}}
 offered = [Tool(f"tool_{n}", "x" * 200, schema, lambda *_: "done") for n in range(int(tools))]
-pipeline = ChatPipeline(get_model("m", base_url=url, api=api), stream=stream == "True", tools=offered)
+model = get_model("m", base_url=url, api=api)
+pipeline = ChatPipeline(model, stream=stream == "True", tools=offered, parameters={"max_tokens": 10**6})
 started = time.process_time()
 asyncio.run(run_job(prompts, out, pipeline, concurrency=256))
 print(time.process_time() - started)

@@ -2,9 +2,8 @@
 
 from streamflow.errors import ConfigError
 from streamflow.llm.messages import AssistantMessage, ImagePart
-from streamflow.llm.model import ProviderTool, Request
+from streamflow.llm.model import OUTPUT_CAPS, ProviderTool, Request
 from streamflow.llm.tokens import estimate_request
-from streamflow.wire.replies import OUTPUT_CAPS
 
 # Providers add instructions of their own to a request that has tools or a schema, and bill for them.
 _HIDDEN_TOKENS = 1000

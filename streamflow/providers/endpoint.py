@@ -99,7 +99,8 @@ class Endpoint(ManagedModel):
     async def complete(self, request: Request, listen: Listener | None = None) -> Reply:
         """Make one attempt, raising a `ProviderError` if it fails. Cancelling it closes its connection."""
         link = self._link or self._opened_link()
-        route, codec = link.route or self._route(link, await self.key()), self.codec
+        route = link.route or self._route(link, await self.key())
+        codec = self.codec
         body = codec.encode(request)
         now = perf_counter()
         watch = link.deadlines.start(now + self._timeout, now + self._idle_timeout if request.stream else inf)
@@ -122,15 +123,7 @@ class Endpoint(ManagedModel):
                 listen.chunk(perf_counter(), reply.text, reply.message.thinking or "")
             return reply
         except BaseException as error:
-            from streamflow.providers.transport import BROKEN, translate
-
-            if isinstance(error, ProviderError):
-                failure = error
-            elif isinstance(error, BROKEN):
-                failure = translate(error, self.access.url(codec.path), self.label)
-            elif isinstance(error, asyncio.CancelledError) and watch.timed_out():
-                failure = self._overdue(watch)
-            else:
+            if (failure := self._failure(error, watch)) is None:
                 raise
         finally:
             link.deadlines.stop(watch)
@@ -138,7 +131,7 @@ class Endpoint(ManagedModel):
                 response.release()
         if stream is not None:
             if stream.done and failure.code in ("connection_lost", "timeout", "idle_timeout"):
-                return stream.finish()
+                return stream.finish()  # only the end of the HTTP body is missing
             failure.usage = failure.usage or stream.usage
         if response is not None:
             failure.status = response.status
@@ -169,7 +162,16 @@ class Endpoint(ManagedModel):
             error.args = (f"{error}; none was sent to {self.label}, so name its variable with --api-key-env",)
         return error
 
-    def _overdue(self, watch: Watch) -> ProviderError:
+    def _failure(self, error: BaseException, watch: Watch) -> ProviderError | None:
+        """What `error` means, if it is a failure of the attempt. A caller's cancellation is not."""
+        from streamflow.providers.transport import BROKEN, translate
+
+        if isinstance(error, ProviderError):
+            return error
+        if isinstance(error, BROKEN):
+            return translate(error, self.access.url(self.codec.path), self.label)
+        if not (isinstance(error, asyncio.CancelledError) and watch.timed_out()):
+            return None
         if watch.until <= watch.quiet_until:
             code, why = "timeout", f"gave no whole reply in {self._timeout:g} s; --timeout allows more"
         else:

@@ -111,10 +111,10 @@ class Pool:
                     delay = min(gate.ready_at for gate in self.gates) - now
                     check(delay)
                     self._recovered.clear()
+                    # With no delay, a gate is open and its queue is full.
+                    nap = min(max(delay, _SHORTEST_NAP), _LONGEST_NAP) if delay > 0 else _BACKLOG_NAP
                     with suppress(TimeoutError):
-                        async with asyncio.timeout(
-                            min(max(delay, _SHORTEST_NAP), _LONGEST_NAP) if delay > 0 else _BACKLOG_NAP
-                        ):
+                        async with asyncio.timeout(nap):
                             await self._recovered.wait()
                 return gate
         finally:

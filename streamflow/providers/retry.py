@@ -169,7 +169,7 @@ class Call:
         if self._account is None:
             if delay > _LONGEST_WAIT:
                 why = f"the provider's rate limit allows no request for {delay:.0f} s"
-                raise ProviderError(why, disposition=Disposition.THROTTLE, code="rate_limit", retry_after=delay)
+                raise ProviderError(why, disposition=Disposition.THROTTLE, code="rate_limited", retry_after=delay)
             return
         waited = self._pool.clock() - max(self._troubled_at, *(gate.succeeded_at for gate in gates))
         if waited >= self._account.stall_timeout and (trouble or not any(gate.in_flight for gate in gates)):

@@ -42,9 +42,8 @@ def _example(schema: Any, root: dict[str, Any], depth: int, nth: int) -> Any:
             return {name: _example(properties.get(name, other), root, depth + 1, nth) for name in dict.fromkeys(names)}
         case "array":
             first = schema.get("prefixItems", ())
-            count = min(
-                max(schema.get("minItems", 0), len(first) or depth < _FULL_DEPTH), schema.get("maxItems", math.inf)
-            )
+            usual = len(first) or (1 if depth < _FULL_DEPTH else 0)
+            count = min(max(usual, schema.get("minItems", 0)), schema.get("maxItems", math.inf))
             items = [first[i] if i < len(first) else schema.get("items", {}) for i in range(count)]
             return [_example(item, root, depth + 1, i) for i, item in enumerate(items)]
         case "string":

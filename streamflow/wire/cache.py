@@ -18,21 +18,27 @@ class Reuse:
 
     def __init__(self) -> None:
         self._seen: set[int] = set()
+        self._tools: object = ()
+        self._tools_key, self._tools_have_marker = 0, False
 
     def of(self, request: Request) -> tuple[bool, bool, bool]:
         """Whether the tools, the system prompt and the whole conversation are each worth caching.
 
         None is, where the user has placed markers.
         """
-        specs = [tool.spec for tool in request.tools if isinstance(tool, ProviderTool)]
-        if _has_marker(request.parameters) or _has_marker(specs):
+        tools = request.tools
+        if tools is not self._tools:
+            self._tools_key = hash(msgspec.json.encode(tools)) if tools else 0
+            self._tools_have_marker = _has_marker([tool.spec for tool in tools if isinstance(tool, ProviderTool)])
+            self._tools = tools
+        if self._tools_have_marker or _has_marker(request.parameters):
             return False, False, False
         if request.will_continue:
             return True, True, True
-        tools = msgspec.json.encode(request.tools) if request.tools else None
+        key = self._tools_key
         first = request.messages[0] if request.messages else None
         system = first.content if isinstance(first, SystemMessage) else None
-        return bool(tools and self._again(tools)), bool(system and self._again((tools, system))), False
+        return bool(tools and self._again(key)), bool(system and self._again((key, system))), False
 
     def _again(self, prefix: object) -> bool:
         key = hash(prefix)

@@ -5,9 +5,9 @@ import zlib
 from typing import Any
 
 from streamflow.llm.messages import AssistantMessage, SystemMessage, ToolMessage
-from streamflow.llm.model import ProviderTool, Request
+from streamflow.llm.model import Request, ToolSpec
 from streamflow.wire import chat_reply, schemas
-from streamflow.wire.cache import mark_last, mark_message
+from streamflow.wire.cache import mark_message
 from streamflow.wire.chat_stream import ChatStream
 from streamflow.wire.codec import Codec, Dialect, replayable_arguments
 from streamflow.wire.replies import Json
@@ -34,10 +34,7 @@ class ChatCodec(Codec):
         ]
         body: Json = {"model": self.model, "messages": messages}
         if request.tools:
-            body["tools"] = [
-                tool.spec if isinstance(tool, ProviderTool) else {"type": "function", "function": tool}
-                for tool in request.tools
-            ]
+            body["tools"] = self.tools(request)
         if request.stream:
             body["stream"] = True
             if dialect.stream_options:
@@ -57,6 +54,9 @@ class ChatCodec(Codec):
             if dialect.nested_effort and "reasoning_effort" in body:
                 body.setdefault("reasoning", {"effort": body.pop("reasoning_effort")})
         return body
+
+    def tool(self, tool: ToolSpec) -> Json:
+        return {"type": "function", "function": tool}
 
     def _assistant(self, message: AssistantMessage) -> Json:
         kept = self.replayed(message) or {}
@@ -97,7 +97,7 @@ class ChatCodec(Codec):
         tools, system, end = self.reuse.of(request)
         messages = body["messages"]
         if tools and request.tools:
-            body["tools"] = mark_last(body["tools"])
+            body["tools"] = self.tools(request, cached=True)
         if system and messages and isinstance(messages[0], SystemMessage):
             messages[0] = mark_message(messages[0])
         if end and messages:

@@ -10,8 +10,8 @@ from msgspec import Struct
 from streamflow.errors import ConfigError
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.messages import AssistantMessage, ToolCall
-from streamflow.llm.model import Listener, Reply, Request
-from streamflow.wire.cache import Reuse
+from streamflow.llm.model import Listener, ProviderTool, Reply, Request, ToolSpec
+from streamflow.wire.cache import Reuse, mark_last
 from streamflow.wire.errors import UNREADABLE, unreadable
 from streamflow.wire.replies import Exchange, Headers, Json, arguments_object
 from streamflow.wire.routing import Routing
@@ -52,6 +52,8 @@ class Codec(ABC):
         self.model = model
         self.dialect = dialect or Dialect()
         self.reuse = Reuse()
+        self._tools: object = ()
+        self._encoded_tools: dict[bool, msgspec.Raw] = {}
 
     def encode(self, request: Request) -> bytes:
         """The JSON body of `request`."""
@@ -69,6 +71,19 @@ class Codec(ABC):
     @abstractmethod
     def body(self, request: Request) -> Json:
         """The body, before routing. Its values may be shared with `request`."""
+
+    @abstractmethod
+    def tool(self, tool: ToolSpec) -> Json:
+        """A tool's definition."""
+
+    def tools(self, request: Request, *, cached: bool = False) -> msgspec.Raw:
+        """The list of definitions, with a marker if it is to be `cached`. A job's are encoded only once."""
+        if request.tools is not self._tools:
+            self._tools, self._encoded_tools = request.tools, {}
+        if cached not in self._encoded_tools:
+            listed = [tool.spec if isinstance(tool, ProviderTool) else self.tool(tool) for tool in request.tools]
+            self._encoded_tools[cached] = msgspec.Raw(_encode(mark_last(listed) if cached else listed))
+        return self._encoded_tools[cached]
 
     def decode(self, body: bytes, request: Request, headers: Headers = None) -> Reply:
         """Read a plain reply, raising a `ProviderError` unless it holds a whole answer."""

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from streamflow.errors import ConfigError
 from streamflow.llm.messages import AssistantMessage, ImagePart, Message, SystemMessage, TextPart, ToolMessage
-from streamflow.llm.model import ProviderTool, Request
+from streamflow.llm.model import Request, ToolSpec
 from streamflow.wire import messages_reply, schemas
 from streamflow.wire.cache import mark_last, mark_message
 from streamflow.wire.codec import Codec
@@ -43,29 +43,23 @@ class MessagesCodec(Codec):
                 else:
                     turns.append({"role": role, "content": blocks})
         body: Json = {"model": self.model, "max_tokens": _DEFAULT_MAX_TOKENS, "messages": turns}
-        tools = [
-            tool.spec
-            if isinstance(tool, ProviderTool)
-            else {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
-            for tool in request.tools
-        ]
         config: Json = {}
         if request.output_schema is not None:
             if (schema := schemas.closed(request.output_schema)) is not None:
                 config["format"] = {"type": "json_schema", "schema": schema}
             if schema is None or self.dialect.schema_in_chat_only:
                 system += _text(schemas.instruction(request.output_schema))
+        cache_tools = cache_system = cache_end = False
+        may_repeat = system or request.tools or request.will_continue
         # Vercel's gateway places its own markers.
-        if self.dialect.cache and (system or tools or request.will_continue) and self.dialect.vendor != "vercel":
+        if self.dialect.cache and may_repeat and self.dialect.vendor != "vercel":
             cache_tools, cache_system, cache_end = self.reuse.of(request)
-            tools = mark_last(tools) if cache_tools else tools
-            system = mark_last(system) if cache_system else system
-            if cache_end and turns:
-                turns[-1] = mark_message(turns[-1])
+        if cache_end and turns:
+            turns[-1] = mark_message(turns[-1])
         if system:
-            body["system"] = system
-        if tools:
-            body["tools"] = tools
+            body["system"] = mark_last(system) if cache_system else system
+        if request.tools:
+            body["tools"] = self.tools(request, cached=cache_tools)
         if request.stream:
             body["stream"] = True
         if request.parameters:
@@ -75,6 +69,9 @@ class MessagesCodec(Codec):
         if config:
             body["output_config"] = config | (body.get("output_config") or {})
         return body
+
+    def tool(self, tool: ToolSpec) -> Json:
+        return {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
 
     def _blocks(self, message: Message) -> list[Json]:
         if isinstance(message, AssistantMessage):

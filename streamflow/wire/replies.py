@@ -10,14 +10,12 @@ from msgspec.structs import astuple
 
 from streamflow.errors import mask_secrets
 from streamflow.llm.messages import AssistantMessage, FunctionCall, ToolCall
-from streamflow.llm.model import Reply, Request, StopReason
+from streamflow.llm.model import OUTPUT_CAPS, Reply, Request, StopReason
 from streamflow.llm.usage import Usage
 from streamflow.wire.errors import UNREADABLE
 
 Json = dict[str, Any]
 Headers = Mapping[str, str] | None
-
-OUTPUT_CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
 _LARGEST_FIGURE = 10**9
 _decode_object = msgspec.json.Decoder(Json).decode

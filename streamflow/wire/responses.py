@@ -1,7 +1,9 @@
 """OpenAI's Responses format: the requests. Nothing is stored on the server, so each one replays the conversation."""
 
+from msgspec.structs import asdict
+
 from streamflow.llm.messages import AssistantMessage, ImagePart, Message, TextPart, ToolMessage
-from streamflow.llm.model import ProviderTool, Request
+from streamflow.llm.model import Request, ToolSpec
 from streamflow.wire import responses_reply, schemas
 from streamflow.wire.codec import Codec, replayable_arguments
 from streamflow.wire.replies import Json
@@ -22,19 +24,7 @@ class ResponsesCodec(Codec):
         if self.dialect.replay_reasoning and not self.model.startswith(_WITHOUT_REASONING):
             body["include"] = _INCLUDE
         if request.tools:
-            body["tools"] = [
-                tool.spec
-                if isinstance(tool, ProviderTool)
-                # Unless told otherwise the server makes every parameter required.
-                else {
-                    "type": "function",
-                    "name": tool.name,
-                    "description": tool.description,
-                    "parameters": tool.parameters,
-                    "strict": False,
-                }
-                for tool in request.tools
-            ]
+            body["tools"] = self.tools(request)
         if request.stream:
             body["stream"] = True
         if request.parameters:
@@ -51,6 +41,10 @@ class ResponsesCodec(Codec):
             if self.dialect.schema_in_chat_only:
                 body.setdefault("instructions", schemas.instruction(request.output_schema))
         return body
+
+    def tool(self, tool: ToolSpec) -> Json:
+        # Unless told otherwise the server makes every parameter required.
+        return {"type": "function", **asdict(tool), "strict": False}
 
     def _items(self, message: Message) -> list[Json]:
         if isinstance(message, AssistantMessage):

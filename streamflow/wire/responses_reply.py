@@ -167,13 +167,13 @@ class ResponsesStream(Stream[_Event]):
                     self.tell(at, delta if kind in _TEXT_DELTAS else "", delta if kind in _THINKING_DELTAS else "")
         return progress
 
-    def held(self) -> object:
-        return self._items
+    def held(self) -> list[Json]:
+        return (self._response and self._response.output) or self._items
 
     def reply(self) -> Reply:
         if (response := self._response) is None:
             raise truncated(self.usage)
-        response.output = response.output or self._items
+        response.output = self.held()
         return _assemble(response, self.exchange)
 
     def _take_other(self, event: _Event) -> None:

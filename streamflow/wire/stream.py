@@ -28,7 +28,8 @@ class Stream(ABC, Generic[Event]):
         self.done = False
         """Whether the provider has said that nothing more follows."""
         self._framer = Framer()
-        self._until_weighed = MAX_REPLY_BYTES
+        self._received = 0
+        self._weigh_at = MAX_REPLY_BYTES
         self._tags = LiveThinking()
         self._told_thinking = False
         self._told_at = 0.0
@@ -42,18 +43,16 @@ class Stream(ABC, Generic[Event]):
             progress = self._read(events, at)
         except UNREADABLE:
             progress = self._read_one_by_one(events, at)
-        # The limit is on the answer and not on its framing, which can be a hundred times as large.
-        self._until_weighed -= len(data)
-        if self._until_weighed < 0:
-            room = MAX_REPLY_BYTES - len(msgspec.json.encode(self.held()))
-            if room < 0:
-                raise too_large()
-            self._until_weighed = max(room, MAX_REPLY_BYTES // 8)
+        self._received += len(data)
+        if self._received > self._weigh_at:
+            self._weigh()
         return progress
 
     def finish(self) -> Reply:
         """The reply, once the bytes have ended. Raises a `ProviderError` if they ended early."""
         self.feed(b"\n\n", self._told_at)
+        if self._received > MAX_REPLY_BYTES:
+            self._weigh()
         try:
             reply = self.reply()
         except UNREADABLE as error:
@@ -96,6 +95,13 @@ class Stream(ABC, Generic[Event]):
     @abstractmethod
     def reply(self) -> Reply:
         """Put together what has been taken in."""
+
+    def _weigh(self) -> None:
+        """The limit is on the answer and not on its framing, which can be a hundred times as large."""
+        room = MAX_REPLY_BYTES - len(msgspec.json.encode(self.held()))
+        if room < 0:
+            raise too_large()
+        self._weigh_at = self._received + max(room, MAX_REPLY_BYTES // 8)
 
     def _read(self, events: bytes, at: float) -> bool:
         """Decodes them all in one call, since JSON marks its own end."""

@@ -59,3 +59,11 @@ def test_thinking_is_never_marked_and_saved_blocks_stay_clean():
     paused = Request([AssistantMessage("a", opaque=Opaque("messages", blocks))], will_continue=True)
     assert marked(sent(MessagesCodec("m"), paused)) == {"a"}
     assert marked(blocks) == set()
+
+
+@pytest.mark.parametrize("kind", [ChatCodec, MessagesCodec])
+def test_each_request_is_sent_with_its_own_tools(kind):
+    codec = kind("m")
+    first, second = (Request([UserMessage("hi")], (ToolSpec(name, "", {}),)) for name in ("first", "second"))
+    for request in (first, first, second, first):
+        assert codec.encode(request).count(request.tools[0].name.encode()) == 1

@@ -60,3 +60,13 @@ def test_only_output_is_progress():
     assert not any(stream.feed(data) for data in idle)
     call = {"index": 0, "function": {"arguments": "{"}}
     assert all(stream.feed(sse(d)) for d in (delta(content="a"), delta(reasoning="b"), delta(tool_calls=[call])))
+
+
+def test_a_stream_that_ends_just_past_the_limit_is_refused():
+    stream, piece = CODEC.stream(ASK), sse(delta("stop", content="x" * MIB))
+    for _ in range(63):
+        stream.feed(piece)
+    stream.feed(sse({"padding": "x" * MIB}))
+    stream.feed(piece * 2)
+    with pytest.raises(ProviderError, match="64 MiB"):
+        stream.finish()
