@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -15,6 +16,7 @@ from msgspec import Struct
 
 from streamflow.atomic import StrPath
 from streamflow.errors import ConfigError, MissingExtraError, register_secret
+from streamflow.llm.redaction import map_text
 from streamflow.llm.tools import Tool, ToolResult
 
 if TYPE_CHECKING:
@@ -91,10 +93,9 @@ async def _read(source: StrPath | Mapping[str, Any]) -> dict[str, Server]:
 
 
 def _server(entry: dict[str, Any], where: str) -> Server:
+    known = {key: entry[key] for key in entry.keys() & Server.__struct_fields__}
     try:
-        server = msgspec.convert(
-            {key: _expanded(entry[key]) for key in entry.keys() & Server.__struct_fields__}, Server
-        )
+        server = msgspec.convert(map_text(known, partial(_VARIABLE.sub, _variable)), Server)
     except (msgspec.ValidationError, ConfigError) as error:
         raise ConfigError(f"{where}: {error}") from None
     if bool(server.command) == bool(server.url):
@@ -105,14 +106,6 @@ def _server(entry: dict[str, Any], where: str) -> Server:
         if _SECRET_NAME.search(name):
             register_secret(value)
     return server
-
-
-def _expanded(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _expanded(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_expanded(item) for item in value]
-    return _VARIABLE.sub(_variable, value) if isinstance(value, str) else value
 
 
 def _variable(match: re.Match[str]) -> str:

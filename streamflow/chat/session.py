@@ -22,7 +22,16 @@ from streamflow.llm.context import RunContext
 from streamflow.llm.emitter import well_formed
 from streamflow.llm.events import Event, InputRequested, TurnEnded
 from streamflow.llm.loop import run_loop
-from streamflow.llm.messages import AssistantMessage, Content, Message, ToolCall, ToolMessage, UserMessage, text_of
+from streamflow.llm.messages import (
+    Content,
+    Message,
+    ToolCall,
+    ToolMessage,
+    UserMessage,
+    last_reply,
+    text_of,
+    unanswered_calls,
+)
 from streamflow.llm.model import Model
 from streamflow.llm.redaction import Redact, map_text
 from streamflow.llm.resource import Resource, logger
@@ -263,19 +272,13 @@ class ChatSession(Resource):
         elif self._paused:
             if messages:  # an approved call may have run, so it must not be offered again
                 self._messages, self._paused = _closed(messages), None
-        elif (reply := _last_reply(messages)) and reply is not _last_reply(self._messages):
+        elif (reply := last_reply(messages)) and reply is not last_reply(self._messages):
             self._messages = _closed(messages)  # the run failed after the model had replied
 
 
-def _last_reply(messages: Sequence[Message]) -> AssistantMessage | None:
-    return next((message for message in reversed(messages) if isinstance(message, AssistantMessage)), None)
-
-
 def _closed(messages: Sequence[Message]) -> tuple[Message, ...]:
-    """`messages` with a result for every call, without which no provider takes them."""
-    last = max(place for place, message in enumerate(messages) if isinstance(message, AssistantMessage))
-    answered = {message.tool_call_id for message in messages[last:] if isinstance(message, ToolMessage)}
-    calls = [call for call in getattr(messages[last], "tool_calls", ()) if call.id not in answered]
+    """`messages` with a result for every call."""
+    calls = unanswered_calls(messages)
     return (*messages, *(ToolMessage(call.id, call.function.name, _INTERRUPTED, is_error=True) for call in calls))
 
 

@@ -16,7 +16,15 @@ from streamflow.llm.context import RunContext
 from streamflow.llm.emitter import Emitter, describe
 from streamflow.llm.events import StepCompleted, StepFailed, StepStarted, TurnEnded, TurnStarted
 from streamflow.llm.failures import LoopError, StepLimitError
-from streamflow.llm.messages import AssistantMessage, Content, Message, SystemMessage, ToolMessage, UserMessage
+from streamflow.llm.messages import (
+    Content,
+    Message,
+    SystemMessage,
+    ToolMessage,
+    UserMessage,
+    last_text,
+    unanswered_calls,
+)
 from streamflow.llm.model import Listener, Model
 from streamflow.llm.redaction import Redactor
 from streamflow.llm.replies import receive
@@ -125,13 +133,14 @@ def _restore(
 
 
 async def _begin(run: Run, turns: Sequence[Content] | None) -> None:
+    """Settle what a new run starts from: its transcript, its turns and its system prompt."""
     context, config = run.context, run.config
     messages = context.messages
     is_new = not messages or all(type(message) is SystemMessage for message in messages)
     if config.hooks.before_run:
         memory, covered = run.state.memory, summarised(run)
         await config.hooks.before_run(context)
-        if covered and covered != summarised(run):
+        if covered and covered != summarised(run):  # the hook has changed what the summary stands for
             memory.summary, memory.summarised = None, 0
         messages = context.messages
     if turns is None:
@@ -148,14 +157,8 @@ async def _begin(run: Run, turns: Sequence[Content] | None) -> None:
 
 
 def _check_continuable(messages: Sequence[Message], has_turns: bool) -> None:
-    answered = set()
-    for message in reversed(messages):
-        if isinstance(message, ToolMessage):
-            answered.add(message.tool_call_id)
-            continue
-        if isinstance(message, AssistantMessage) and any(call.id not in answered for call in message.tool_calls):
-            raise LoopError("the conversation ends in a tool call with no result; add one", code="bad_conversation")
-        break
+    if unanswered_calls(messages):
+        raise LoopError("the conversation ends in a tool call with no result; add one", code="bad_conversation")
     if not (has_turns or (messages and isinstance(messages[-1], UserMessage | ToolMessage))):
         raise LoopError("there is nothing to answer: end the conversation with a user message", code="bad_conversation")
 
@@ -204,7 +207,7 @@ async def _drive(run: Run, decisions: Mapping[str, Decision]) -> str:
                 return pause
             decisions, state.phase = _NO_DECISIONS, "between_steps"
             if events:
-                await events.emit(StepCompleted, "tool_calls", _last_text(run), state.step_usage)
+                await events.emit(StepCompleted, "tool_calls", last_text(run.context.messages), state.step_usage)
         if ending:
             state.phase = "between_turns"
             if events:
@@ -222,10 +225,6 @@ def _out_of_steps(run: Run) -> bool:
     if run.config.lenient:
         return True
     raise StepLimitError(f"no final answer after {limit} steps; raise max_steps", details={"limit": limit})
-
-
-def _last_text(run: Run) -> str:
-    return next(m.content or "" for m in reversed(run.context.messages) if isinstance(m, AssistantMessage))
 
 
 async def _report(run: Run, error: Exception) -> None:

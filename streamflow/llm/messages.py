@@ -1,5 +1,6 @@
 """The messages of a conversation. Their JSON is the JSON of a dataset's rows."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from msgspec import Struct
@@ -83,6 +84,27 @@ def text_of(content: Content | None) -> str:
     return content or ""
 
 
+def last_reply(messages: Sequence[Message]) -> AssistantMessage | None:
+    return next((message for message in reversed(messages) if isinstance(message, AssistantMessage)), None)
+
+
+def unanswered_calls(messages: Sequence[Message]) -> list[ToolCall]:
+    """The calls at the end of a conversation that have no result. No provider takes it until they have."""
+    answered = set()
+    for message in reversed(messages):
+        if isinstance(message, AssistantMessage):
+            return [call for call in message.tool_calls if call.id not in answered]
+        if not isinstance(message, ToolMessage):
+            break
+        answered.add(message.tool_call_id)
+    return []
+
+
+def last_text(messages: Sequence[Message]) -> str:
+    reply = last_reply(messages)
+    return text_of(reply.content) if reply else ""
+
+
 def without_opaque(message: Message) -> Message:
     """`message` as a dataset holds it."""
     if type(message) is AssistantMessage and message.opaque is not None:
@@ -99,4 +121,4 @@ class Record(Struct, frozen=True):
     @property
     def answer(self) -> str:
         """The text of the last assistant message."""
-        return next((m.content or "" for m in reversed(self.messages) if isinstance(m, AssistantMessage)), "")
+        return last_text(self.messages)
