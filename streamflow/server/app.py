@@ -23,6 +23,7 @@ from streamflow.server.agent import Agent
 from streamflow.server.failures import HTTPError, cannot_listen
 from streamflow.server.guard import is_loopback, read_body
 from streamflow.server.relay import Relay
+from streamflow.server.writing import UNWATCHED, succeed
 
 _Route = Callable[[web.Request, Agent], Awaitable[web.StreamResponse]]
 
@@ -94,6 +95,7 @@ async def serving(app: web.Application, host: str = "127.0.0.1", port: int = 0) 
     """Serve `app` for the block, which gets its URL, ending in /v1. Leaving cancels the runs under way."""
     if not (is_loopback(host) or app.get(_REQUIRES_KEY)):
         raise ConfigError(f"other machines can reach {host!r}, so clients need a key; give --require-key-env")
+    app.setdefault(UNWATCHED, not (app.middlewares or app.on_response_prepare))
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.05)
     await runner.setup()
     try:
@@ -136,7 +138,7 @@ async def _complete(watch: _Watch, http: web.Request, agent: Agent) -> web.Strea
         if request.stream:
             relay = Relay(http, request, completions.Chunks(agent.model.name, serial), agent.may_reject(request))
             return await relay.send(agent.answer(request, context, relay))
-        return _json(completions.render(await agent.answer(request, context), serial))
+        return succeed(http, msgspec.json.encode(completions.render(await agent.answer(request, context), serial)))
     except (asyncio.CancelledError, ConnectionResetError):
         token.cancel(_HUNG_UP)  # for tools in threads, which no cancellation reaches
         raise

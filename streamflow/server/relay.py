@@ -12,6 +12,7 @@ from msgspec.json import encode
 from streamflow.llm.model import Listener, Reply, Request
 from streamflow.server.completions import Chunks, Json, text_field
 from streamflow.server.failures import HTTPError
+from streamflow.server.writing import EVENTS, succeed
 
 _HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _PIECE = 8192
@@ -88,7 +89,7 @@ class Relay(Listener):
             await self._write(self._next())
         last = self._next() + ending if self._unsent else ending
         if self._response is None:  # it all came at once, so it leaves in one write
-            return web.Response(body=_event(self._chunks.opening()) + last, headers=_HEADERS)
+            return succeed(self._http, _event(self._chunks.opening()) + last, EVENTS)
         await self._response.write_eof(last)
         return self._response
 

@@ -261,6 +261,9 @@ async def test_bad_requests_are_refused_with_the_reason():
         ({"messages": [{"role": "tool", "tool_call_id": "x", "content": "y"}]}, "no earlier message"),
         ({"messages": [*HELLO, {"role": "assistant", "content": "hi"}]}, "nothing to answer"),
         ({"n": 2}, "one choice"),
+        ({"tools": WEATHER * 1025}, "length <= 1024"),
+        ({"extra_body": {"messages": HELLO * 100_001}}, "length <= 100000"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"const": "x" * 2**17}}}}, "128 KiB"),
         ({"max_tokens": "many"}, "whole number"),
         ({"tools": [{"type": "web_search"}]}, "only tools"),
         ({"tools": [{"type": "function", "function": {"name": "add"}}]}, "two tools"),
@@ -301,6 +304,51 @@ async def test_a_mounted_application_keeps_its_own_size_limit():
         url, body = f"{client.base_url}chat/completions", io.BytesIO(bytes(64 * 2**20 + 1))
         async with aiohttp.ClientSession() as http, http.post(url, data=body) as response:
             assert (response.status, "64 MiB" in await response.text()) == (413, True)
+
+
+@both_ways
+@pytest.mark.parametrize("by", ["middleware", "signal", "parent"])
+async def test_an_applications_own_code_sees_each_request_and_reply(stream, by):
+    async def stamp(_, response):
+        response.headers["x-seen"] = "yes"
+
+    @web.middleware
+    async def middleware(http, handler):
+        assert (await http.json())["messages"] == HELLO
+        await stamp(http, response := await handler(http))
+        return response
+
+    served = app = create_app(Hook(complete=lambda *_: asyncio.sleep(0, Reply(AssistantMessage("hi")))))
+    if by == "parent":
+        served = web.Application()
+        served.add_subapp("/llm", app)
+    if by == "signal":
+        served.on_response_prepare.append(stamp)
+    else:
+        served.middlewares.append(middleware)
+    async with serving(served) as url, aiohttp.ClientSession() as http:
+        url = url.replace("/v1", "/llm/v1") if by == "parent" else url
+        async with http.post(f"{url}/chat/completions", json={"messages": HELLO, "stream": stream}) as response:
+            assert (response.headers["x-seen"], '"hi"' in await response.text()) == ("yes", True)
+
+
+async def test_each_token_reaches_the_client_before_the_next_is_made():
+    read = asyncio.Queue()
+
+    async def complete(request, listen=None):
+        for word in "abc":
+            listen.chunk(0.0, word, "")
+            assert await read.get() == word
+        return Reply(AssistantMessage("abc"))
+
+    async with (
+        client_of(Hook(complete=complete)) as client,
+        await client.chat.completions.create(model="m", messages=HELLO, stream=True) as chunks,
+    ):
+        async for chunk in chunks:
+            if word := chunk.choices[0].delta.content:
+                read.put_nowait(word)
+    assert chunk.choices[0].finish_reason == "stop"
 
 
 @both_ways

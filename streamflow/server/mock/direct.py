@@ -12,6 +12,7 @@ from streamflow.server.mock import messages, sending
 from streamflow.server.mock.answerer import Answerer, error_body
 from streamflow.server.mock.api import Api, Events
 from streamflow.server.mock.conditions import retry_headers
+from streamflow.server.writing import whole_reply
 
 
 class DirectService:
@@ -100,7 +101,7 @@ class DirectService:
 def _frames(api: Api, request: Request, reply: Reply, serial: int, headers: bytes, chunks: int | None) -> list[bytes]:
     headers += b"x-request-id: req_%d\r\n" % serial if api is not messages else b"request-id: req_%d\r\n" % serial
     if not request.stream:
-        return [sending.json_reply(200, encode(api.render(reply, serial)), headers)]
+        return [whole_reply(200, encode(api.render(reply, serial)), headers)]
     events = Events(chunks)
     events.frames[0] = sending.stream_head(headers)
     api.stream(reply, serial, request, events)
@@ -119,4 +120,4 @@ def error_reply(api: Api, error: ProviderError, headers: bytes = b"") -> bytes:
     status, body = error_body(api, error)
     if error.retry_after is not None:
         headers += retry_headers(error.retry_after)
-    return sending.json_reply(status, encode(body), headers)
+    return whole_reply(status, encode(body), headers)

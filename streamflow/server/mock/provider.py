@@ -21,6 +21,7 @@ from streamflow.server.mock.batches import BatchServices, MockBatch
 from streamflow.server.mock.conditions import Conditions
 from streamflow.server.mock.direct import DirectService, error_reply
 from streamflow.server.mock.options import MockOptions
+from streamflow.server.writing import CLOSE, KEEP_OPEN, whole_reply
 
 _HOST = "127.0.0.1"
 _BACKLOG = 8192
@@ -76,7 +77,7 @@ class MockProvider(Resource):
 
     async def _handle(self, http: web.BaseRequest) -> web.StreamResponse:
         if (transport := http.transport) is None:
-            return sending.CLOSE
+            return CLOSE
         headers = http.headers
         api = APIS.get(http.path) if http.method == "POST" else None
         try:
@@ -87,10 +88,10 @@ class MockProvider(Resource):
             elif self._batching.serves(http.path):
                 await self._serve_batches(http, transport)
             else:
-                transport.write(sending.json_reply(200, encode(await self._manage(http))))
+                transport.write(whole_reply(200, encode(await self._manage(http))))
         except ProviderError as error:
             transport.write(error_reply(api or (messages if http.path.startswith("/v1/messages") else chat), error))
-        return sending.KEEP_OPEN if http.keep_alive else sending.CLOSE
+        return KEEP_OPEN if http.keep_alive else CLOSE
 
     async def _manage(self, http: web.BaseRequest) -> object:
         match http.method, http.path:
@@ -112,7 +113,7 @@ class MockProvider(Resource):
         if (body := await self._batching.handle(http)) is None:
             sending.reset(transport)
         else:
-            transport.write(sending.json_reply(200, body))
+            transport.write(whole_reply(200, body))
 
 
 async def _close(listener: asyncio.Server, server: web.Server) -> None:
