@@ -41,7 +41,7 @@ def _misses(run: Run) -> Iterator[str]:
         if verdict.met:
             continue
         if verdict.value is None:
-            yield f"{verdict.objective}, as too few requests gave that figure"
+            yield f"{verdict.objective}, as too many requests failed or had no such figure"
         elif verdict.objective.startswith("error_rate"):
             yield f"{verdict.objective}, at {verdict.value:.1%}"
         else:

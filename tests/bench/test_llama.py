@@ -26,7 +26,7 @@ async def test_the_token_rate_agrees_with_the_servers_timings(llama_server):
         return response
 
     async with RawTestServer(relay) as server:
-        options = {"input_tokens": 64, "output_tokens": 64, "requests": 3, "parameters": {"ignore_eos": True}}
+        options = {"input_tokens": 64, "max_tokens": 64, "requests": 3, "parameters": {"ignore_eos": True}}
         (run,) = (await run_bench("m", base_url=str(server.make_url("/v1")), warmup=1, **options)).runs
     theirs = sum(each["predicted_per_token_ms"] for each in timings[1:]) / 3
     print(f"{1000 / run.tpot_ms.mean:.2f} tokens a second; the server says {1000 / theirs:.2f}")
