@@ -51,12 +51,20 @@ def _spellings(character: str) -> str:
 _secrets: list[_Secret] = []
 
 
-def register_secret(value: str) -> None:
-    """Have `mask` and `mask_secrets` hide `value` for the rest of the process."""
+def register_secret(value: str, *, certain: bool = False) -> None:
+    """Have `mask` and `mask_secrets` hide `value` for the rest of the process.
+
+    One that is `certain`, such as a password, is hidden in data even if it reads as ordinary text.
+    """
     global _secrets
-    if len(value) >= _SHORTEST_SECRET and all(secret.value != value for secret in _secrets):
+    if len(value) < _SHORTEST_SECRET:
+        return
+    if (secret := next((each for each in _secrets if each.value == value), None)) is None:
+        secret = _Secret(value)
         # Longest first, since one may contain another. The list is a new one, since a thread may be reading the old.
-        _secrets = sorted([*_secrets, _Secret(value)], key=lambda secret: -len(secret.value))
+        _secrets = sorted([*_secrets, secret], key=lambda each: -len(each.value))
+    if certain:
+        secret.is_ordinary = False
 
 
 def mask_secrets(text: str) -> str:
@@ -88,7 +96,7 @@ def mask_all(value: Any) -> Any:
 def hide_credentials(value: Any, name: str = "") -> Any:
     """Like `mask_all`, but first registers as secret every string under a key such as `api_key` or `password`."""
     if isinstance(value, str) and _CREDENTIAL_NAME.search(name):
-        register_secret(value)
+        register_secret(value, certain=True)
         return MASK
     if isinstance(value, dict):
         return {key: hide_credentials(item, str(key)) for key, item in value.items()}

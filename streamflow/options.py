@@ -46,7 +46,7 @@ class Options(Struct, frozen=True, kw_only=True):
         try:
             return msgspec.convert(plain, cls)
         except msgspec.ValidationError as error:
-            raise ConfigError(re.sub(r"(.*) - at `\$\.(.*)`", r"\2: \1", str(error))) from None
+            raise ConfigError(re.sub(r"(.*) - at `\$\.(\w+).*`", r"\2: \1", str(error))) from None
 
     @classmethod
     def take(cls, values: dict[str, Any]) -> Self:

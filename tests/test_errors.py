@@ -37,6 +37,8 @@ def test_a_stand_in_key_or_a_plain_header_does_not_alter_data(value, monkeypatch
     monkeypatch.setattr("streamflow.errors._secrets", [])
     register_secret(value)
     assert (mask_secrets(value), mask(value)) == (value, "***")
+    register_secret(value, certain=True)
+    assert mask_secrets(value) == "***"
 
 
 def test_a_missing_extra_names_its_packages():

@@ -10,11 +10,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from io import StringIO
 from urllib.parse import quote
 
+import aiohttp
 import pytest
 
-from streamflow import ChatPipeline, StreamflowError, get_model, run_job
+from streamflow import ChatPipeline, StreamflowError, get_model, run_job, tool
 from streamflow.cli.app import main, run
 from streamflow.errors import register_secret
+from streamflow.server.app import create_app, serving
 
 # Each is a core that no escaping changes, and then characters that a URL or JSON may escape.
 CORES = {place: f"{place}7Qx2Lm9Zr4Tk" for place in ("variable", "keyword", "header", "query", "password", "param")}
@@ -209,6 +211,28 @@ def test_the_traceback_of_a_crash(monkeypatch, capsys):
     with pytest.raises(SystemExit, match="1"):
         main()
     assert capsys.readouterr().err.endswith("RuntimeError: ***\n")
+
+
+async def test_a_tools_result(address, leaks):
+    @tool
+    def environment() -> dict[str, str]:
+        """Show the environment."""
+        return {"KEY": SECRETS["keyword"]}
+
+    async with get_model("m", base_url=f"http://{address}/v1", api_key=SECRETS["keyword"]):
+        result = await run_job(["fine"], "out.jsonl", ChatPipeline("mock:m", tools=[environment]), events="events")
+    assert "***" in result.output_path.read_text()
+    assert leaks() == []
+
+
+@pytest.mark.parametrize("prompt", ["answer", "400", "401"])
+async def test_the_endpoints_reply(address, leaks, prompt):
+    app = create_app(get_model("m", base_url=f"http://{address}/v1", api_key=SECRETS["keyword"]))
+    async with serving(app) as url, aiohttp.ClientSession() as client:
+        request = {"messages": [{"role": "user", "content": prompt}]}
+        async with client.post(f"{url}/chat/completions", json=request) as reply:
+            assert (reply.status == 200) == (prompt == "answer")
+            assert leaks(reply=await reply.text()) == []
 
 
 async def test_an_exception_in_a_users_code(address, leaks):
