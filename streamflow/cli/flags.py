@@ -42,7 +42,7 @@ class Flag:
         hint: Any = bool if self.is_switch else list[str] if self.repeats else str
         details = Parameter(
             name=self.spellings,
-            help=self._help(),
+            help=self.help(),
             group=group,
             metavar=self._metavar(),
             negative=None if self.is_switch else (),  # a config file may have turned it on
@@ -88,11 +88,14 @@ class Flag:
                 raise ConfigError(f"{self.spellings[0]} {key}: the value is not JSON ({error})") from None
             return key, float(value) if re.fullmatch(r"-?\.[0-9]+", value) else value  # JSON wants 0.5 for .5
 
-    def _help(self) -> str:
+    def help(self) -> str:
+        """The field's description, with its choices and default."""
         notes = ["required"] if self.required else []
         if self._choices and not self._takes_number:
             notes.append(_either(self._choices))
-        if self._default and not self.is_switch:
+        if self._default and self.is_switch:
+            notes.append("default: on")
+        elif self._default:
             defaults = self._default if isinstance(self._default, tuple) else [self._default]
             notes.append("default: " + ",".join(str(each).removesuffix(".0") for each in defaults))
         return f"{self._description} [{'; '.join(notes)}]" if notes else self._description

@@ -8,10 +8,26 @@ from pathlib import Path
 from rich.console import Console
 
 import streamflow
+import streamflow.testing
 from streamflow.cli.app import COMMANDS, make_app
+from streamflow.cli.flags import flags_of
 from streamflow.cli.help import HELP_ALL
+from streamflow.datasets.options import ExportOptions
+from streamflow.jobs.environments.options import EnvironmentOptions
+from streamflow.jobs.inputs.options import InputOptions
+from streamflow.jobs.options import JobOptions
+from streamflow.llm.options import LoopOptions
+from streamflow.providers.options import ModelOptions
 
 DOCS = Path(__file__).parents[2] / "docs"
+OPTIONS = {
+    ModelOptions: "`get_model`",
+    LoopOptions: "`ChatPipeline`, `as_pipeline` and `ChatSession`",
+    InputOptions: "`run_job` and `preview_job`",
+    JobOptions: "`run_job`, `preview_job` and `open_job`",
+    EnvironmentOptions: "those three and `Pipeline.run`",
+    ExportOptions: "`export_dataset`",
+}
 
 
 def cli():
@@ -25,14 +41,30 @@ def cli():
 
 
 def api():
-    parts = ["# API reference\n\nThese names import from `streamflow`. The topic pages show them in use.\n"]
-    for name in sorted(streamflow.__all__, key=str.lower):
-        value = getattr(streamflow, name)
-        parts.append(f"## {name}\n\n{_described(name, value)}")
-        if inspect.isclass(value):
-            methods = [(key, each) for key, each in vars(value).items() if inspect.isfunction(each) and each.__doc__]
-            parts += [_described(f"{name}.{key}", each) for key, each in methods if not key.startswith("_")]
-    return "\n".join(parts)
+    parts = [
+        "# API reference\n\nThese names import from `streamflow`, unless a heading says otherwise. [Options](#options)"
+    ]
+    parts[0] += " lists the\nkeywords behind `**options`, and the topic pages show it all in use.\n"
+    for module, prefix in (streamflow, ""), (streamflow.testing, "testing."):
+        for name in sorted(module.__all__, key=str.lower):
+            value = getattr(module, name)
+            parts.append(f"## {prefix}{name}\n\n{_described(name, value)}")
+            if inspect.isclass(value):
+                methods = [
+                    (key, each) for key, each in vars(value).items() if inspect.isfunction(each) and each.__doc__
+                ]
+                parts += [_described(f"{name}.{key}", each) for key, each in methods if not key.startswith("_")]
+    return "\n".join([*parts, "## Options\n", *map(_table, OPTIONS)])
+
+
+def _table(options):
+    rows = [f"| `{flag.name}` | {_cell(flag.help())} |\n" for flag in flags_of(options)]
+    head = f"### {options.__name__}\n\nKeywords of {OPTIONS[options]}.\n\n| keyword | meaning |\n|---|---|\n"
+    return head + "".join(rows)
+
+
+def _cell(text):
+    return text.replace("|", r"\|")
 
 
 def _described(name, value):
