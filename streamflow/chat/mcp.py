@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from streamflow.chat.mcp_connection import Connection
 
 _VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
-_SECRET_NAME = re.compile(r"key|token|secret|passw|credential", re.IGNORECASE)
+_SECRET_NAME = re.compile(r"key|token|secret|passw|credential|authorization|cookie", re.IGNORECASE)
 
 
 class Server(Struct, frozen=True):
@@ -100,11 +100,12 @@ def _server(entry: dict[str, Any], where: str) -> Server:
         raise ConfigError(f"{where}: {error}") from None
     if bool(server.command) == bool(server.url):
         raise ConfigError(f'{where} needs either a "command" or a "url"')
-    for value in server.headers.values():
-        register_secret(value.rpartition(" ")[2])  # without any scheme, such as Bearer
+    for name, value in server.headers.items():
+        _, _, credential = value.rpartition(" ")  # without any scheme, such as Bearer
+        register_secret(credential, certain=bool(_SECRET_NAME.search(name)))
     for name, value in server.env.items():
         if _SECRET_NAME.search(name):
-            register_secret(value)
+            register_secret(value, certain=True)
     return server
 
 
@@ -112,5 +113,5 @@ def _variable(match: re.Match[str]) -> str:
     if (value := os.environ.get(match[1], match[2])) is None:
         raise ConfigError(f"the variable {match[1]} is not set")
     if _SECRET_NAME.search(match[1]):
-        register_secret(value)
+        register_secret(value, certain=True)
     return value
