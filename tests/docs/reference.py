@@ -22,7 +22,7 @@ from streamflow.providers.options import ModelOptions
 DOCS = Path(__file__).parents[2] / "docs"
 OPTIONS = {
     ModelOptions: "`get_model`",
-    LoopOptions: "`ChatPipeline`, `as_pipeline` and `ChatSession`",
+    LoopOptions: "`ChatPipeline` and `as_pipeline`, and with other defaults of `ChatSession`",
     InputOptions: "`run_job` and `preview_job`",
     JobOptions: "`run_job`, `preview_job` and `open_job`",
     EnvironmentOptions: "those three and `Pipeline.run`",
@@ -42,18 +42,17 @@ def cli():
 
 def api():
     parts = [
-        "# API reference\n\nThese names import from `streamflow`, unless a heading says otherwise. [Options](#options)"
+        "# API reference\n",
+        "These names import from `streamflow`. The topic pages show them in use.",
+        "[Options](#options) lists the keywords behind `**options`.\n",
     ]
-    parts[0] += " lists the\nkeywords behind `**options`, and the topic pages show it all in use.\n"
     for module, prefix in (streamflow, ""), (streamflow.testing, "testing."):
         for name in sorted(module.__all__, key=str.lower):
             value = getattr(module, name)
             parts.append(f"## {prefix}{name}\n\n{_described(name, value)}")
             if inspect.isclass(value):
-                methods = [
-                    (key, each) for key, each in vars(value).items() if inspect.isfunction(each) and each.__doc__
-                ]
-                parts += [_described(f"{name}.{key}", each) for key, each in methods if not key.startswith("_")]
+                methods = {key: each for key, each in vars(value).items() if inspect.isfunction(each) and key[0] != "_"}
+                parts += [_described(f"{name}.{key}", each) for key, each in methods.items() if each.__doc__]
     return "\n".join([*parts, "## Options\n", *map(_table, OPTIONS)])
 
 
