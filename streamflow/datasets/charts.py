@@ -90,22 +90,22 @@ def spread(title: str, values: Histogram, x_label: str, y_label: str = "rows") -
     return _figure(title, marks)
 
 
-def lines(title: str, series: Series, x_label: str, y_label: str, *, log_x: bool = False) -> Html | None:
+def lines(title: str, series: Series, x_label: str, y_label: str) -> Html | None:
     """A line through each series' points, in the order given."""
-    return _plot(title, series, x_label, y_label, log_x=log_x, joined=True)
+    return _plot(title, series, x_label, y_label, joined=True)
 
 
-def scatter(title: str, series: Series, x_label: str, y_label: str, *, log_x: bool = False) -> Html | None:
+def scatter(title: str, series: Series, x_label: str, y_label: str) -> Html | None:
     """A dot for each point. A long series is thinned evenly to about 2,000."""
-    return _plot(title, series, x_label, y_label, log_x=log_x, joined=False)
+    return _plot(title, series, x_label, y_label, joined=False)
 
 
-def _plot(title: str, series: Series, x_label: str, y_label: str, *, log_x: bool, joined: bool) -> Html | None:
+def _plot(title: str, series: Series, x_label: str, y_label: str, *, joined: bool) -> Html | None:
     everything = [point for points in series.values() for point in points]
     if not everything:
         return None
     xs, ys = zip(*everything, strict=True)
-    x = _Axis(min(xs), max(xs), _LEFT, _RIGHT, log=log_x)
+    x = _Axis(min(xs), max(xs), _LEFT, _RIGHT)
     y = _Axis(min(0, *ys), max(ys), _BOTTOM, _TOP)
     marks, legend = _frame(x, y, x_label, y_label), []
     for place, (name, points) in enumerate(series.items()):

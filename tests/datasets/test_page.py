@@ -20,7 +20,7 @@ def test_charts_stay_within_their_frames_and_labels_stay_text(values):
     charts = [
         bars(MARKUP, {f"{MARKUP}{n}": value for n, value in enumerate(values)}),
         spread(MARKUP, Histogram(values), MARKUP),
-        lines(MARKUP, series, MARKUP, MARKUP, log_x=True),
+        lines(MARKUP, series, MARKUP, MARKUP),
         scatter(MARKUP, series, MARKUP, MARKUP),
     ]
     for figure in map(fromstring, charts):

@@ -139,3 +139,12 @@ async def test_an_iterable_with_no_prompt_column_is_refused():
 def test_what_iterates_as_something_else_is_refused(source):
     with pytest.raises(ConfigError, match="a path or an iterable"):
         read_prompts(source)
+
+
+async def test_images_are_read_only_a_few_rows_ahead(tmp_path):
+    (image := tmp_path / "a.png").write_bytes(b"\x89PNG")
+    (path := tmp_path / "a.jsonl").write_text('{"prompt": "a", "images": "a.png"}\n' * 20)
+    async with aclosing(aiter(read_prompts(path))) as prompts:
+        await anext(prompts)
+        image.unlink()
+        assert sum([prompt.error is None async for prompt in prompts]) < 5

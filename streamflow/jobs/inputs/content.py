@@ -33,11 +33,11 @@ _KINDS = {type(None): "null", bool: "true or false", str: "text", list: "a list"
 
 
 class ImageFolder:
-    """Where relative paths of images start. `loaded` is set whenever a file is read."""
+    """Where relative paths of images start. `before_reading` is called before each file is read."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self.loaded = False
+        self.before_reading: Callable[[], None] = lambda: None
 
     def url(self, place: str) -> str:
         """`place` if it is a URL, else the content of that file as a `data:` URL."""
@@ -47,7 +47,7 @@ class ImageFolder:
         try:
             if not path.is_file():
                 raise ValueError(f"there is no image file {str(path)[:200]!r}")
-            self.loaded = True
+            self.before_reading()
             with path.open("rb") as file:
                 return _data_url(file.read(LINE_LIMIT), repr(place))
         except OSError as error:

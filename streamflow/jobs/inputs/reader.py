@@ -71,7 +71,7 @@ class PromptReader:
         from streamflow.jobs.inputs.formats import read_source
         from streamflow.jobs.inputs.source import Source, open_input
 
-        name, images, opening, count = self._maker.source, self._maker.images, _Opening(), 0
+        name, opening, keep, count = self._maker.source, _Opening(), handover.items.append, 0
 
         def pause() -> None:
             if source.rows is not None:
@@ -82,18 +82,16 @@ class PromptReader:
             if opening.passed or source.size is None or not handover.items:
                 handover.flush()
 
+        self._maker.images.before_reading = pause  # a block of short lines may name gigabytes of images
         try:
             with open_input(self.path) as file:
                 source = Source(file, name, self.path, pause)
                 self._spent = source.size is None or self.path is None
                 for prompt in islice(read_source(source, self._maker), self._limit):
                     count += 1
-                    handover.items.append(prompt)
+                    keep(prompt)
                     if not opening.passed:
                         opening.see(prompt)
-                    if images.loaded:  # a block of short lines may name gigabytes of them
-                        images.loaded = False
-                        pause()
         except OSError as error:
             raise InputError(f"{name} cannot be read: {error.strerror or error}") from None
         opening.end()
