@@ -12,7 +12,7 @@ from msgspec import Struct
 from streamflow.flow import Backoff, RateLimiter
 
 _MARGIN = 0.97
-_LOWEST_RATE = 0.2
+_LOWEST_RATE = 0.05
 _FIRST_GUESS = 8.0
 # A measurement that has seen less confirms nothing, and goes on through the next episode.
 _FEWEST_ACCEPTED, _SHORTEST_SPAN = 10, 0.3
@@ -20,6 +20,7 @@ _PRIOR = 3  # the former estimate weighs as much as this many accepted requests
 _AGREEMENT = 1.4
 _CLEARLY_MORE = 1.08
 _QUICKEST_CLIMB, _SLOWEST_CLIMB = 1.5, 64.0  # seconds in which the pace rises to 2.5 times the estimate
+_FEWEST_IN_CLIMB = 12  # requests; at a low rate a climb takes longer, or the very next would overshoot
 _FREE_AT = 16  # times the estimate
 _TICK = 0.05
 _SOLID = 3  # refusals in one episode, from which Retry-After holds back every request and not just the refused one
@@ -179,7 +180,8 @@ class Throttle:
         return True
 
     def _growth(self, now: float) -> float:
-        progress = max(0.0, now - self._climbing_since) / self._climb
+        seconds = max(self._climb, _FEWEST_IN_CLIMB / self._estimate)
+        progress = max(0.0, now - self._climbing_since) / seconds
         return _MARGIN + progress / 2 + progress**3
 
     def _pace(self, now: float) -> None:

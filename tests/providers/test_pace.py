@@ -25,6 +25,14 @@ async def test_an_unannounced_limit_is_reached_with_few_refusals(rate, rows, ret
     assert rows / now() > 0.95 * rate and refused_share(server) < 0.1
 
 
+@pytest.mark.parametrize(("rate", "burst"), [(0.25, 15), (1, 1)])
+@virtual
+async def test_a_very_low_limit_is_not_hammered(rate, burst):
+    server = Server(0.2, limit=Bucket(rate, burst))
+    await job(stacked(server), 80)
+    assert now() < 1.5 * 80 / rate and server.errors < 100
+
+
 @pytest.mark.parametrize("seed", range(3))
 @virtual
 async def test_refusals_that_arrive_out_of_order_do_not_upset_the_estimate(seed):
