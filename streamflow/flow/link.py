@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain, islice
@@ -12,12 +11,9 @@ from typing import Any
 from streamflow.errors import StreamflowError
 from streamflow.flow.checks import check_iterable
 from streamflow.flow.failures import Blaming, blame, raise_first
+from streamflow.flow.tasks import Turn
 
 EMPTY: Any = object()
-
-# A loop that may never suspend looks at the clock every STRIDE items, and gives way once it has run for SLICE seconds.
-STRIDE = 32
-SLICE = 0.002
 
 
 class Link:
@@ -107,20 +103,12 @@ def adopt(source: Any, label: str) -> Link:
     return link
 
 
-async def give_way(deadline: float) -> float:
-    """Let the loop run if `deadline` has passed, and return the next one. Call it with no item in hand."""
-    if perf_counter() < deadline:
-        return deadline
-    await asyncio.sleep(0)
-    return perf_counter() + SLICE
-
-
 async def _split(iterator: Iterator[Any]) -> AsyncGenerator[Iterator[Any], None]:
-    deadline = perf_counter() + SLICE
+    turn, stride = Turn(), 1
     for first in iterator:
-        yield chain((first,), islice(iterator, STRIDE - 1))
-        if perf_counter() >= deadline:
-            deadline = await give_way(deadline)
+        yield chain((first,), islice(iterator, stride - 1))
+        if perf_counter() >= turn.due:
+            stride = await turn.give_way()
 
 
 async def _lift(runs: AsyncIterator[Iterator[Any]], blaming: Blaming) -> AsyncGenerator[Any, None]:
@@ -131,9 +119,9 @@ async def _lift(runs: AsyncIterator[Iterator[Any]], blaming: Blaming) -> AsyncGe
 
 
 async def _relay(items: AsyncIterator[Any], blaming: Blaming) -> AsyncGenerator[Any, None]:
-    countdown, deadline = STRIDE, 0.0
+    turn, countdown = Turn(), 1
     with blaming:
         async for item in items:
             yield item
             if not (countdown := countdown - 1):
-                countdown, deadline = STRIDE, await give_way(deadline)
+                countdown = await turn.give_way()

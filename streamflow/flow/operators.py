@@ -8,8 +8,9 @@ from typing import Any
 from streamflow.flow.cancel import CancelToken
 from streamflow.flow.failures import Blaming
 from streamflow.flow.limiters import RateLimiter
-from streamflow.flow.link import STRIDE, Link, adopt, give_way
+from streamflow.flow.link import Link, adopt
 from streamflow.flow.steps import is_awaitable
+from streamflow.flow.tasks import Turn
 
 Items = AsyncGenerator[Any, None]
 
@@ -64,7 +65,7 @@ async def throttle(upstream: Link, rate: float | RateLimiter) -> Items:
 async def flat_map(
     upstream: Link, function: Callable[[Any], Any], label: str, open_link: Callable[[Any, str], Awaitable[Link]]
 ) -> Items:
-    countdown, deadline = STRIDE, 0.0
+    turn, countdown = Turn(), 1
     with upstream.blaming, Blaming(label):
         async for item in upstream.items:
             parts = function(item)
@@ -79,7 +80,7 @@ async def flat_map(
                     async for part in parts:
                         yield part
                         if not (countdown := countdown - 1):
-                            countdown, deadline = STRIDE, await give_way(deadline)
+                            countdown = await turn.give_way()
                 except BaseException as error:
                     await Link(label, parts).aclose(error)
                     raise
@@ -88,7 +89,7 @@ async def flat_map(
                     for part in parts:
                         yield part
                         if not (countdown := countdown - 1):
-                            countdown, deadline = STRIDE, await give_way(deadline)
+                            countdown = await turn.give_way()
                 except BaseException as error:
                     await adopt(parts, label).aclose(error)
                     raise

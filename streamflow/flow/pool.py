@@ -8,12 +8,12 @@ from typing import Any
 
 from streamflow.flow.failures import blame
 from streamflow.flow.limiters import ConcurrencyLimiter
-from streamflow.flow.link import EMPTY, STRIDE, Link
+from streamflow.flow.link import EMPTY, Link
 from streamflow.flow.offload import Offloaded
 from streamflow.flow.pumps import Pump
 from streamflow.flow.report import StageReport
 from streamflow.flow.steps import DROPPED, Kind, Step, is_awaitable
-from streamflow.flow.tasks import Crew, interrupt, loop_clock
+from streamflow.flow.tasks import STRIDE, Crew, interrupt, loop_clock
 
 # Default windows, per worker. In order, workers stay busy behind an item that takes this many times the mean.
 ORDERED_WINDOW = 32

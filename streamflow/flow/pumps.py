@@ -11,8 +11,8 @@ from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
 from streamflow.flow.failures import Blaming, blame, overtaken, raise_first, stray
-from streamflow.flow.link import EMPTY, STRIDE, Link, give_way
-from streamflow.flow.tasks import Crew, interrupt
+from streamflow.flow.link import EMPTY, Link
+from streamflow.flow.tasks import Crew, Turn, interrupt
 
 
 class Pump(ABC):
@@ -58,13 +58,13 @@ class Pump(ABC):
     async def _emit(self) -> AsyncGenerator[Any, None]:
         for upstream in self._inputs:
             self._feeders.start(self._run_feeder(upstream))
-        take, countdown, deadline = self._take, STRIDE, 0.0
+        take, turn, countdown = self._take, Turn(), 1
         with self._blaming:
             while True:
                 while (item := take()) is not EMPTY:
                     yield item
                     if not (countdown := countdown - 1):
-                        countdown, deadline = STRIDE, await give_way(deadline)
+                        countdown = await turn.give_way()
                 if not self._feeders.tasks:
                     break
                 self._arrived.clear()

@@ -17,8 +17,9 @@ from streamflow.flow.backoff import Backoff
 from streamflow.flow.checks import check_count, check_function, check_number
 from streamflow.flow.failures import Blaming
 from streamflow.flow.limiters import ConcurrencyLimiter
-from streamflow.flow.link import STRIDE, Link, give_way
+from streamflow.flow.link import Link
 from streamflow.flow.offload import Offloaded
+from streamflow.flow.tasks import Turn
 
 Call = Callable[[Any], Any]
 ErrorTypes = type[Exception] | tuple[type[Exception], ...]
@@ -104,7 +105,7 @@ def run_inline(upstream: Link, steps: Sequence[Step]) -> Link:
 async def _apply(upstream: Link, plan: list[tuple[Call, bool, bool, str]]) -> AsyncGenerator[Any, None]:
     plain: set[type] = set()  # types of result that need no second look
     in_runs = upstream.runs is not None
-    countdown, deadline = STRIDE, 0.0
+    turn, countdown = Turn(), 1
     with upstream.blaming:
         async for read in upstream.runs or upstream.raw:
             for item in read if in_runs else (read,):
@@ -128,8 +129,8 @@ async def _apply(upstream: Link, plan: list[tuple[Call, bool, bool, str]]) -> As
                             raise
                 else:
                     yield item
-            if not (countdown := countdown - 1):
-                countdown, deadline = STRIDE, await give_way(deadline)
+            if not (in_runs or (countdown := countdown - 1)):  # runs give way by themselves
+                countdown = await turn.give_way()
 
 
 async def _call_within(seconds: float, call: Call, item: Any) -> Any:

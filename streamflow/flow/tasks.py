@@ -1,15 +1,21 @@
 """What Flow asks of the event loop. This is the one place that starts tasks."""
 
 import asyncio
-import time
 from collections.abc import Callable, Coroutine
+from time import monotonic, perf_counter
 from typing import Any
+
+STRIDE = 32
+"""The most items that a loop which may never suspend handles before it considers giving way."""
+
+SLICE = 0.002  # seconds after which it gives way
+TOO_LONG = 0.01  # seconds after which its items count as slow
 
 
 def loop_clock() -> Callable[[], float]:
     """The running loop's clock, without the Python wrapper if it is the standard one."""
     loop = asyncio.get_running_loop()
-    return time.monotonic if getattr(loop.time, "__func__", None) is asyncio.BaseEventLoop.time else loop.time
+    return monotonic if getattr(loop.time, "__func__", None) is asyncio.BaseEventLoop.time else loop.time
 
 
 async def outlast(event: asyncio.Event) -> None:
@@ -22,6 +28,32 @@ async def outlast(event: asyncio.Event) -> None:
             cancellation = error
     if cancellation is not None:
         raise cancellation
+
+
+class Turn:
+    """Keeps a loop that may never suspend from holding the event loop for more than a few milliseconds.
+
+    Reading the clock costs as much as a quick item does, so it is read only once in a stride of items. The stride grows
+    from 1 for as long as they prove quick.
+    """
+
+    __slots__ = ("_began", "_stride", "due")
+
+    def __init__(self) -> None:
+        self._began = perf_counter()
+        self._stride = 1
+        self.due = 0.0
+        """Until `perf_counter` reads this, `give_way` would change nothing."""
+
+    async def give_way(self) -> int:
+        """Let other tasks run if it is time, and return the next stride. Call it with no item in hand."""
+        elapsed = perf_counter() - self._began
+        if elapsed > SLICE:
+            await asyncio.sleep(0)
+            self._began = perf_counter()
+        self._stride = 1 if elapsed > TOO_LONG else min(2 * self._stride, STRIDE)
+        self.due = self._began + SLICE if self._stride == STRIDE else 0.0
+        return self._stride
 
 
 class Crew:

@@ -57,6 +57,14 @@ def test_a_parent_keeps_only_children_that_are_listened_to():
     assert calls == [1]
 
 
+async def test_a_token_that_was_listened_to_is_freed_without_the_collector():
+    token = CancelToken()
+    with token.scope():
+        forgotten = weakref.ref(token)
+    del token
+    assert forgotten() is None
+
+
 @virtual
 async def test_after_cancels_on_time():
     token = CancelToken.after(5)

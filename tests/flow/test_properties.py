@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from streamflow.errors import AbortedError
-from streamflow.flow import CancelToken, Flow, link
+from streamflow.flow import CancelToken, Flow
 from tests.flow import chains
 from tests.flow.chains import ALL, IN_ORDER, ITEMWISE, ONE_TO_ONE, REORDERING, Injected, World, build, model
 from tests.flow.clock import run
@@ -34,7 +34,8 @@ INTERRUPTIONS = {
 @pytest.fixture(autouse=True)
 def give_way_by_count_alone(monkeypatch):
     """Otherwise the order of tasks would depend on how fast the machine is."""
-    monkeypatch.setattr(link, "SLICE", 0)
+    monkeypatch.setattr("streamflow.flow.tasks.SLICE", -1)
+    monkeypatch.setattr("streamflow.flow.tasks.TOO_LONG", float("inf"))
 
 
 @seeded

@@ -1,4 +1,5 @@
 import asyncio
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -249,6 +250,20 @@ async def test_cancellation_takes_effect_within_100_ms(waiting, by_token):
     with pytest.raises(AbortedError if by_token else asyncio.CancelledError):
         await task
     assert now() < 1.1
+
+
+@pytest.mark.parametrize("source", [range, lambda count: Source(range(count))])
+async def test_a_slow_plain_function_is_cancelled_after_one_call(source):
+    calls = []
+
+    def slow(item):
+        calls.append(asyncio.get_running_loop().call_soon(task.cancel))
+        time.sleep(0.02)
+
+    task = asyncio.create_task(Flow(source(99)).map(slow).drain())
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    assert len(calls) == 1
 
 
 @virtual
