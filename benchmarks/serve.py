@@ -1,4 +1,4 @@
-"""`streamflow serve` on one core in front of the mock: its rate, and its memory with slow readers.
+"""`streamflow serve` on one core in front of the mock: its rate, the cost of large requests, and slow readers.
 
 Run it as `python -m benchmarks.serve`. The mock and the load share the other core.
 """
@@ -16,6 +16,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from benchmarks.harness import CLIENT_CORE, SERVER_CORE, Server, Table, isolate, mock_server
@@ -45,11 +46,30 @@ def endpoint(mock: Server) -> Iterator[Server]:
             process.kill()
 
 
-def request(stream: bool) -> bytes:
-    body = json.dumps({"model": "m", "messages": [{"role": "user", "content": "Hello"}], "stream": stream})
-    return (
-        f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
-    )
+def said(text: str, role: str = "user") -> dict[str, str]:
+    return {"role": role, "content": text}
+
+
+def request(stream: bool, **fields: Any) -> bytes:
+    given = {"model": "m", "messages": [said("Hello")], "stream": stream, **fields}
+    body = json.dumps(given, ensure_ascii=False).encode()
+    return b"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+
+
+def shapes() -> dict[str, tuple[dict[str, Any], dict[str, Any]]]:
+    """For each case, the request's fields and the mock's options."""
+    schema = {"type": "object", "properties": {f"field_{n}": {"type": "string"} for n in range(10)}}
+    tools = [{"type": "function", "function": {"name": f"tool_{n}", "parameters": schema}} for n in range(50)]
+    turn = [said("question " * 50), said("answer " * 150, "assistant")]
+    return {
+        "a 100 KB prompt": ({"messages": [said("word " * 20_000)]}, {}),
+        "the same in Japanese": ({"messages": [said("日本語の文章。" * 4762)]}, {}),
+        "60 turns": ({"messages": [*turn * 60, said("And then?")]}, {}),
+        "50 tools": ({"tools": tools, "tool_choice": "none"}, {}),
+        "a schema": ({"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}, {}),
+        "20 tokens, 10 ms apart": ({}, {"token_rate": 100}),
+        "a 1 MB answer": ({}, {"answer_tokens": 200_000}),
+    }
 
 
 async def read_reply(reader: asyncio.StreamReader) -> bytes:
@@ -61,12 +81,12 @@ async def read_reply(reader: asyncio.StreamReader) -> bytes:
     return body
 
 
-async def load(server: Server, stream: bool, seconds: float) -> int:
+async def load(server: Server, message: bytes, seconds: float, connections: int = CONNECTIONS) -> int:
     """How many answers come in `seconds`, with one request in flight on each connection."""
-    message, end = request(stream), time.perf_counter() + seconds
+    end = time.perf_counter() + seconds
 
     async def ask() -> int:
-        reader, writer = await asyncio.open_connection("127.0.0.1", urlsplit(server.url).port)
+        reader, writer = await asyncio.open_connection("127.0.0.1", urlsplit(server.url).port, limit=2**26)
         answered = 0
         while time.perf_counter() < end:
             writer.write(message)
@@ -75,18 +95,33 @@ async def load(server: Server, stream: bool, seconds: float) -> int:
         writer.close()
         return answered
 
-    return sum(await asyncio.gather(*(ask() for _ in range(CONNECTIONS))))
+    return sum(await asyncio.gather(*(ask() for _ in range(connections))))
 
 
 def measure_rate(table: Table, mock: Server, stream: bool, seconds: float) -> None:
     mock.configure(answer_tokens=20)
     with endpoint(mock) as server:
-        asyncio.run(load(server, stream, 0.5))
+        asyncio.run(load(server, request(stream), 0.5))
         start, cpu = time.perf_counter(), server.cpu()
-        answered = asyncio.run(load(server, stream, seconds))
+        answered = asyncio.run(load(server, request(stream), seconds))
         rate, cost = answered / (time.perf_counter() - start), (server.cpu() - cpu) / answered
     figure = f"{rate:,.0f} requests/s, {cost * 1e6:.0f} µs of CPU each"
     table.row(f"{'streamed' if stream else 'plain'}, 20 tokens", figure, f"{TARGET:,}/s", rate >= TARGET)
+
+
+def measure_shapes(table: Table, mock: Server) -> None:
+    with endpoint(mock) as server:
+        for case, (fields, options) in shapes().items():
+            mock.configure(**{"answer_tokens": 20, "token_rate": None, **options})
+            costs = []
+            for stream in (False, True):
+                message = request(stream, **fields)
+                connections = 32 if "token_rate" in options else 2
+                asyncio.run(load(server, message, 0.05, connections))
+                cpu = server.cpu()
+                answered = asyncio.run(load(server, message, 0.7, connections))
+                costs.append((server.cpu() - cpu) / answered * 1e3)
+            table.row(case, f"{costs[0]:.2f} ms of CPU plain, {costs[1]:.2f} ms streamed")
 
 
 def rss(server: Server) -> float:
@@ -148,6 +183,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=5.0)
     parser.add_argument("--waves", type=int, default=30, help="an even number; 0 leaves memory out")
+    parser.add_argument("--shapes", action=argparse.BooleanOptionalAction, default=True)
     arguments = parser.parse_args()
     isolate()
     os.sched_setaffinity(0, {SERVER_CORE})
@@ -155,6 +191,8 @@ def main() -> int:
     with mock_server() as mock:
         for stream in (False, True) if arguments.seconds else ():
             measure_rate(table, mock, stream, arguments.seconds)
+        if arguments.shapes:
+            measure_shapes(table, mock)
         if arguments.waves:
             measure_memory(table, mock, arguments.waves)
     return table.missed

@@ -174,6 +174,15 @@ async def test_a_structured_answer_is_repaired_before_the_client_sees_it(stream)
         assert (await ask(client, stream, response_format=wanted)).choices[0].message.content == '{"n":1}'
 
 
+async def test_a_clients_schema_is_compiled_once():
+    model = ScriptedModel(["1", "2"])
+    wanted = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "integer"}}}
+    async with client_of(model) as client:
+        for _ in range(2):
+            await ask(client, response_format=wanted)
+    assert model.requests[0].output_schema is model.requests[1].output_schema
+
+
 async def test_the_model_gets_redacted_text_images_and_only_sampling_parameters():
     model = ScriptedModel(["ok"])
     parts = [{"type": "text", "text": "I am Ada"}, {"type": "image_url", "image_url": {"url": "data:,x"}}]
