@@ -69,14 +69,16 @@ def telling_where(model):
 
 
 class Held:
-    """A provider's answers, which wait until `opened` is set."""
+    """A provider's answers, which after the first `free` ones wait until `opened` is set."""
 
-    def __init__(self):
-        self.opened, self.prompts = asyncio.Event(), []
+    def __init__(self, free=0):
+        self.opened, self.prompts, self.free = asyncio.Event(), [], free
 
     async def __call__(self, request):
-        self.prompts.append(last_prompt(request))
-        await self.opened.wait()
+        self.free -= 1
+        if self.free < 0:
+            self.prompts.append(last_prompt(request))
+            await self.opened.wait()
         return "Done."
 
 
@@ -133,6 +135,14 @@ async def test_a_rate_limit_is_the_jobs(run, limit):
     assert mock.log[-1].at - mock.log[0].at > 2.5  # twice the limit would take 2 s at most
 
 
+@pytest.mark.parametrize("announced", [True, False], ids=["in headers", "by refusals"])
+async def test_a_rate_limit_that_is_learnt_is_the_jobs(run, out, announced):
+    async with MockProvider(rate_limit=40, limit_headers=announced) as mock:
+        await run(numbered(200), chat(mock), workers=4)
+    assert asked(out) == numbered(200)
+    assert mock.stats.throttled < 100
+
+
 async def test_a_row_that_kills_its_workers_stops_the_job(run):
     @as_pipeline("fatal")
     async def fatal(context):
@@ -143,7 +153,7 @@ async def test_a_row_that_kills_its_workers_stops_the_job(run):
 
 
 async def test_the_budget_is_the_jobs_and_a_lost_workers_requests_count(run):
-    async with MockProvider(respond=(held := Held()), answer_tokens=100) as mock:
+    async with MockProvider(respond=(held := Held(free=20)), answer_tokens=100) as mock:
         # An answer costs a cent at most, and a ten-thousandth of a dollar in fact.
         pipeline = telling_where(get_model("m", base_url=mock.url, price="0,100"))
         job = asyncio.create_task(run(numbered(500), pipeline, budget=0.055, concurrency=8))

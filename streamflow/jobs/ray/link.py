@@ -9,12 +9,22 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from streamflow.flow import RateLimiter
 from streamflow.jobs.environments.process import finish
 from streamflow.jobs.ledger import Ledger
+from streamflow.jobs.ray.account import Limiter, Teller, cancel_all
 from streamflow.jobs.ray.parcel import Parcel
-from streamflow.jobs.ray.protocol import Orders, Report, Task, Terms, Thrown, decode_report, encode
-from streamflow.jobs.ray.sharing import Keys, Teller
+from streamflow.jobs.ray.protocol import (
+    GATHER_SECONDS,
+    Division,
+    Orders,
+    Report,
+    Task,
+    Terms,
+    Thrown,
+    decode_report,
+    encode,
+)
+from streamflow.jobs.ray.sharing import Keys
 from streamflow.jobs.ray.worker import Worker
 from streamflow.jobs.rows import Row
 
@@ -25,7 +35,7 @@ class Link:
     """`rows` are those in the worker's hands, by index, and `latest` is its last report once it has started."""
 
     def __init__(
-        self, ledger: Ledger, limiters: Sequence[RateLimiter], hear: Callable[["Link", Report], Awaitable[None]]
+        self, ledger: Ledger, limiters: Sequence[Limiter], hear: Callable[["Link", Report], Awaitable[None]]
     ) -> None:
         self.rows: dict[int, Row] = {}
         self.latest: Report | None = None
@@ -40,9 +50,14 @@ class Link:
         return max(0, self.latest.wanted - len(self.rows)) if self.latest else 0
 
     def send(self, rows: list[Row]) -> None:
+        tasks = self._orders.tasks
         for row in rows:
-            self.rows[row.index] = row
-        self._orders.tasks += map(Task.of, rows)
+            self.rows[row.index], prompt = row, row.prompt
+            tasks.append(Task(row.index, row.sample, prompt.turns, prompt.metadata, prompt.messages, prompt.system))
+        self._due.set()
+
+    def advise(self, division: Division) -> None:
+        self._orders.division = division
         self._due.set()
 
     def drain(self) -> None:
@@ -56,7 +71,7 @@ class Link:
         lost = False
         try:
             await self._receive(await actor.start.remote(parcel, terms, keys))
-            calls += map(asyncio.create_task, (self._keep_listening(actor), self._keep_ordering(actor, terms.gather)))
+            calls += map(asyncio.create_task, (self._keep_listening(actor), self._keep_ordering(actor)))
             done, _ = await asyncio.wait(calls, return_when=asyncio.FIRST_COMPLETED)
             done.pop().result()
         except RayError:
@@ -65,12 +80,12 @@ class Link:
         finally:
             await finish(self._close(actor, calls, lost))
 
-    async def _keep_ordering(self, actor: Any, gather: float) -> None:
+    async def _keep_ordering(self, actor: Any) -> None:
         while True:
             await self._due.wait()
             self._due.clear()
             orders, self._orders = self._orders, Orders()
-            await asyncio.gather(actor.obey.remote(encode(orders)), asyncio.sleep(gather))
+            await asyncio.gather(actor.obey.remote(encode(orders)), asyncio.sleep(GATHER_SECONDS))
 
     async def _keep_listening(self, actor: Any) -> None:
         while not self._ending:
@@ -95,9 +110,7 @@ class Link:
                         accounted = True
         finally:
             ray.kill(actor)  # one that is merely out of reach must not go on spending either
-            for call in calls:
-                call.cancel()
-            await asyncio.gather(*calls, return_exceptions=True)
+            await cancel_all(calls)
             await self._teller.close(accounted=accounted)
 
     def _grant(self, number: int, refusal: Thrown | None) -> None:

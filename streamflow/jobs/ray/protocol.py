@@ -1,11 +1,14 @@
-"""What the driver and a worker say to each other. Each message is one JSON text, however many rows it holds."""
+"""What the driver and a worker say to each other. One message holds all the rows that are ready.
+
+Orders are JSON, as prompts' metadata is. Reports are MessagePack, which carries records without reading through them.
+"""
 
 # mypy: allow-untyped-calls
 
 from contextlib import suppress
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Struct
 from ray import cloudpickle
 
 from streamflow.errors import StreamflowError
@@ -16,13 +19,17 @@ from streamflow.llm.model import Load
 from streamflow.llm.usage import Usage
 
 BUDGET = -1
-"""What a request draws on: the budget, or else a rate limiter, by its place in `sharing.limiters`."""
+"""What a request draws on: the budget, or else a rate limiter, by its place in `Shared.limiters`."""
 
-encode = msgspec.json.Encoder().encode
+GATHER_SECONDS = 0.04
+"""The least time between two orders to a worker, or two of its reports. A call through Ray costs dozens of rows."""
 
 
 class Terms(Struct, frozen=True):
-    """A worker's part in a job. `concurrency` is its share of a fixed one; `gather` is the seconds between reports."""
+    """A worker's part in a job. `concurrency` is its share of a fixed one.
+
+    `remaining` is its share of the budget, which only sizes its first requests: the driver decides on each.
+    """
 
     job_id: str
     workers: int
@@ -31,7 +38,6 @@ class Terms(Struct, frozen=True):
     remaining: float | None
     events: bool
     log_level: int
-    gather: float
 
 
 class Task(Struct, array_like=True, gc=False):
@@ -43,11 +49,6 @@ class Task(Struct, array_like=True, gc=False):
     metadata: dict[str, object]
     messages: tuple[Message, ...]
     system: str | None
-
-    @classmethod
-    def of(cls, row: Row) -> "Task":
-        prompt = row.prompt
-        return cls(row.index, row.sample, prompt.turns, prompt.metadata, prompt.messages, prompt.system)
 
     def row(self) -> Row:
         return Row(b"", self.index, Prompt(self.turns, self.metadata, self.messages, self.system), self.sample)
@@ -93,7 +94,37 @@ class Failure(Struct, frozen=True):
     index: int
     thrown: Thrown
     usage: Usage | None
-    transcript: Raw
+    transcript: bytes
+
+
+class Traffic(Struct, omit_defaults=True):
+    """What became of a worker's requests to one endpoint. Times are by its own clock, which now shows `clock`.
+
+    `replies` are (sent at, replied at, the job's requests in flight), `timeouts` are when each was sent, and
+    `refusals` are (requests that the job has sent since, Retry-After). It is `paced` if it knows of a rate limit.
+    """
+
+    clock: float = 0.0
+    sent: int = 0
+    paced: bool = False
+    replies: list[tuple[float, float, int]] = []
+    timeouts: list[float] = []
+    refusals: list[tuple[int, float | None]] = []
+
+
+class Advice(Struct, frozen=True):
+    """How many requests the whole job should have in flight at an endpoint, and the rate that it is held to, if any."""
+
+    window: int
+    rate: float | None
+
+
+class Division(Struct, frozen=True):
+    """The `advice` for each shared endpoint, to be divided among the running `workers`, of which this is at `place`."""
+
+    advice: list[Advice]
+    place: int
+    workers: int
 
 
 class Orders(Struct, omit_defaults=True):
@@ -101,18 +132,19 @@ class Orders(Struct, omit_defaults=True):
 
     tasks: list[Task] = []
     grants: dict[int, Thrown | None] = {}
+    division: Division | None = None
     draining: bool = False
 
 
 class Report(Struct):
     """From a worker: what has happened since its last report, and how it stands now.
 
-    `answers` are (index, the record as the journal stores it, served model, usage). Rows that are `returned` were never
-    started. `asks` are (number, what, amount), `refunds` (limiter, amount) and `settled` (reserved, spent). `wanted` is
-    how many rows the worker would have in hand.
+    `answers` are (index, the record as the journal stores it, served model, usage as JSON). Rows that are `returned`
+    were never started. `asks` are (number, what, amount), `refunds` (limiter, amount) and `settled` (reserved, spent).
+    `wanted` is how many rows the worker would have in hand.
     """
 
-    answers: list[tuple[int, Raw, str, Usage | None]] = []
+    answers: list[tuple[int, bytes, str, bytes]] = []
     failures: list[Failure] = []
     returned: list[int] = []
     asks: list[tuple[int, int, float]] = []
@@ -120,7 +152,8 @@ class Report(Struct):
     refunds: list[tuple[int, float]] = []
     settled: list[tuple[float, float]] = []
     usage: Usage | None = None
-    events: list[Raw] = []
+    traffic: list[Traffic] = []
+    events: list[bytes] = []
     logs: list[tuple[int, str]] = []
     crash: Thrown | None = None
     wanted: int = 0
@@ -128,6 +161,9 @@ class Report(Struct):
     load: Load = Load()
 
 
+encode = msgspec.json.Encoder().encode
+encode_report = msgspec.msgpack.Encoder().encode
 decode_orders = msgspec.json.Decoder(Orders).decode
-decode_report = msgspec.json.Decoder(Report).decode
+decode_report = msgspec.msgpack.Decoder(Report).decode
+decode_usage = msgspec.json.Decoder(Usage | None).decode
 decode_transcript = msgspec.json.Decoder(tuple[Message, ...]).decode

@@ -11,15 +11,26 @@ from pathlib import Path
 from time import monotonic, process_time
 from typing import Any
 
-from msgspec import Raw
-
 from streamflow.errors import mask
 from streamflow.flow import CancelToken, Flow
 from streamflow.jobs.journal.format import encode_answer
 from streamflow.jobs.journal.writer import UNENCODABLE, unwritable
+from streamflow.jobs.ray.account import Branch
+from streamflow.jobs.ray.pace import FarPace
 from streamflow.jobs.ray.parcel import Parcel
-from streamflow.jobs.ray.protocol import Failure, Report, Task, Terms, Thrown, decode_orders, decode_transcript, encode
-from streamflow.jobs.ray.sharing import Branch, Keys, borrow
+from streamflow.jobs.ray.protocol import (
+    GATHER_SECONDS,
+    Failure,
+    Report,
+    Task,
+    Terms,
+    Thrown,
+    decode_orders,
+    decode_transcript,
+    encode,
+    encode_report,
+)
+from streamflow.jobs.ray.sharing import Keys, borrow
 from streamflow.jobs.rows import Outcome, Row
 from streamflow.jobs.runner import Runner
 from streamflow.jobs.stages.generate import admission
@@ -28,7 +39,7 @@ from streamflow.llm.resource import logger
 from streamflow.providers.pool import MOST_IN_FLIGHT
 
 _HEARTBEAT_SECONDS = 0.25
-_SPARE_SECONDS = 0.08  # more than it takes from a report to the rows that it asks for
+_SPARE_SECONDS = 0.15  # more than it takes from a report to the rows that it asks for
 _STALE_SECONDS = 0.5
 _MEMORY_SECONDS = 0.5
 _BUSY_CPU, _BUSY_MARGIN = 0.7, 8
@@ -50,6 +61,7 @@ class Worker:
         self._rate = self._cpu_share = 0.0
         self._cpu = process_time()
         self._runner: Runner | None = None
+        self._paces: list[FarPace] = []
         logger.addHandler(_Forward(self._branch))
         logger.setLevel(terms.log_level)
         logger.propagate = False
@@ -63,14 +75,17 @@ class Worker:
             self._started_at = monotonic()
         self._queue.extend(orders.tasks)
         self._branch.hear(orders.grants)
+        if (division := orders.division) is not None:
+            for pace, advice in zip(self._paces, division.advice, strict=True):
+                pace.follow(advice, division.place, division.workers)
         if orders.draining:
             self._branch.draining.cancel()
             self._branch.news.set()
         self._arrived.set()
 
     async def report(self) -> bytes:
-        """Return soon after there is news, but no oftener than the terms allow."""
-        await asyncio.sleep(self._reported_at + self._terms.gather - monotonic())
+        """Return soon after there is news, but not within `GATHER_SECONDS` of the last report."""
+        await asyncio.sleep(self._reported_at + GATHER_SECONDS - monotonic())
         with suppress(TimeoutError):
             async with asyncio.timeout(_HEARTBEAT_SECONDS):
                 await self._branch.news.wait()
@@ -85,7 +100,7 @@ class Worker:
 
     async def on_event(self, context: Any, event: Any) -> None:
         """The hook of `--events`. Runs wait if the driver falls behind."""
-        self._branch.report.events.append(Raw(encode(event)))
+        self._branch.report.events.append(encode(event))
         self._branch.news.set()
         while len(self._branch.report.events) > _MOST_EVENTS and not self._token.cancelled:
             self._reported.clear()
@@ -97,7 +112,7 @@ class Worker:
             async with AsyncExitStack() as stack:
                 scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="streamflow-")))
                 pipeline, environment, models = parcel.unpack(scratch)
-                await borrow(models, keys, branch, stack)
+                self._paces = await borrow(models, keys, branch, stack)
                 await stack.enter_async_context(environment)
                 await stack.enter_async_context(pipeline)
                 config = pipeline.config.with_hooks(self) if terms.events else pipeline.config
@@ -130,8 +145,8 @@ class Worker:
             self._fail(outcome)
         else:
             try:
-                body, served = Raw(encode_answer(record)), str(record.metadata.get("served_model"))
-                self._branch.report.answers.append((row.index, body, served, outcome.usage))
+                body, served = encode_answer(record), str(record.metadata.get("served_model"))
+                self._branch.report.answers.append((row.index, body, served, encode(outcome.usage)))
             except UNENCODABLE as error:
                 self._fail(unwritable(outcome, error))
         self._branch.news.set()
@@ -143,7 +158,7 @@ class Worker:
             decode_transcript(transcript)  # a hook may have put anything into it
         except UNENCODABLE:
             transcript = b"[]"
-        failure = Failure(outcome.row.index, Thrown.of(outcome.error), outcome.usage, Raw(transcript))
+        failure = Failure(outcome.row.index, Thrown.of(outcome.error), outcome.usage, transcript)
         self._branch.report.failures.append(failure)
 
     def _take_report(self) -> bytes:
@@ -163,9 +178,10 @@ class Worker:
                 places = min(places, max(0, self._limiter.active - report.in_tools) + _BUSY_MARGIN)
             report.wanted = places + int(self._rate * _SPARE_SECONDS)
             report.load = self._model.load() if self._model else report.load
+        report.traffic = [pace.take_traffic() for pace in self._paces]
         branch.news.clear()
         self._reported.set()
-        return encode(report)
+        return encode_report(report)
 
 
 def _smoothed(rate: float, amount: float, elapsed: float) -> float:

@@ -1,0 +1,66 @@
+"""Eight workers and their driver on the virtual clock, passing the messages that Ray would carry."""
+
+import asyncio
+from contextlib import AsyncExitStack
+
+import pytest
+
+from tests.flow.clock import now, virtual
+from tests.providers.simulated import Bucket, Server, job, stacked
+
+pytestmark = pytest.mark.full
+
+WORKERS = 8
+
+
+async def on_workers(server, rows):
+    from streamflow.jobs.ray.account import Branch, Teller
+    from streamflow.jobs.ray.protocol import GATHER_SECONDS, Report, Terms
+    from streamflow.jobs.ray.sharing import borrow, lend
+
+    def model():
+        return stacked(server, tpm=10**9)  # with no key to lend, a limit is what has it shared
+
+    async def carry(place, branch, far, grants, teller):
+        await asyncio.sleep(GATHER_SECONDS * place / WORKERS)
+        while True:
+            report, branch.report = branch.report, Report()
+            teller.hear(report)
+            pace.hear(far.take_traffic())
+            await asyncio.sleep(GATHER_SECONDS)
+            far.follow(pace.advice(), place, WORKERS)
+            branch.hear(grants)
+            grants.clear()
+
+    prompts, models, carriers = map(str, range(rows)), [model() for _ in range(WORKERS)], []
+    async with AsyncExitStack() as stack:
+        shared = await lend([model()], None, None, stack)
+        (pace,) = shared.paces
+        for place, each in enumerate(models):
+            branch, grants = Branch(Terms("job", WORKERS, None, 600, None, False, 0)), {}
+            (far,) = await borrow([each], shared.keys, branch, stack)
+            each.gates[0].tpm = None
+            teller = Teller(None, shared.limiters, grants.__setitem__)
+            carriers.append(asyncio.create_task(carry(place, branch, far, grants, teller)))
+        assert not any(await asyncio.gather(*(job(each, prompts) for each in models)))
+        for carrier in carriers:
+            carrier.cancel()
+        await asyncio.wait(carriers)
+
+
+@virtual
+async def test_a_limit_announced_in_headers_is_the_jobs():
+    await on_workers(server := Server(0.05, limit=Bucket(50, announce=True)), 600)
+    assert server.errors < 30 and now() < 12.5
+
+
+@virtual
+async def test_a_limit_learnt_from_refusals_is_the_jobs():
+    await on_workers(server := Server(0.2, limit=Bucket(50)), 1000)
+    assert server.errors < 50 and now() < 21
+
+
+@virtual
+async def test_auto_concurrency_is_the_jobs():
+    await on_workers(server := Server(1, sigma=0.4, slots=8), 400)
+    assert server.peak < 60 and now() < 58
