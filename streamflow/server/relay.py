@@ -35,6 +35,8 @@ class Relay(Listener):
     `hold_back`, so is all output until the run has ended.
     """
 
+    joins_chunks = True
+
     def __init__(self, http: web.Request, request: Request, chunks: Chunks, hold_back: bool) -> None:
         self._http, self._request, self._chunks, self._hold_back = http, request, chunks, hold_back
         self._response: _Stream | None = None
