@@ -24,7 +24,7 @@ LINES = (
     b"",
 )
 # A body may itself look like the framing of chunks.
-CONTENTS = (b"a", b"data: {}\n\n", b"\r\n", b"1\r\na\r\n", b"0\r\n\r\n", b"x" * 26)
+CONTENTS = (b"a", b"data: {}\n\n", b"\r\n", b"1\r\na\r\n", b"0\r\n\r\n", b"x" * 26, b"x" * 620)
 CHUNKS = (b"%x\r\n%b\r\n", b"%X\r\n%b\r\n", b"0%x\r\n%b\r\n", b"%x;name=1\r\n%b\r\n")
 HEAD = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
 LOOP = asyncio.new_event_loop()

@@ -80,11 +80,15 @@ class Pool:
     def load(self) -> Load:
         waiting = self.waiting + Counter({RATE_LIMIT: sum(gate.queued for gate in self.gates)})
         waiting += Counter({OUTAGE if self.is_down else RATE_LIMIT: self._in_line})
+        in_flight = sum(gate.in_flight for gate in self.gates)
+        reason = max(waiting, key=waiting.__getitem__, default=None)
+        if reason == RETRY and waiting[RETRY] < in_flight:  # other rows have taken their places
+            reason = None
         return Load(
             capacity=max(1, min(sum(gate.capacity for gate in self.gates), self._ceiling)),
-            in_flight=sum(gate.in_flight for gate in self.gates),
+            in_flight=in_flight,
             waiting=waiting.total(),
-            waiting_for=max(waiting, key=waiting.__getitem__, default=None),
+            waiting_for=reason,
             backing_off=0 if self._in_line else waiting[RETRY],
             retries=self.retries,
             throttled=self.throttled,

@@ -14,6 +14,7 @@ Take = Callable[[bytes, float], None]
 _chunk_head = re.compile(rb"([1-9a-fA-F][0-9a-fA-F]{0,7})\r\n").match
 _says_chunked = re.compile(rb"\ntransfer-encoding: chunked\r", re.IGNORECASE).search
 _LAST_CHUNK = b"0\r\n\r\n"
+_SEVERAL_CHUNKS = 600  # bytes
 
 
 class _Inbox(threading.local):
@@ -125,6 +126,12 @@ def _with_chunks_joined(data: bytes) -> bytes:
 
 def _whole_chunks(data: bytes) -> bytes | None:
     """What the chunks hold, if `data` is whole chunks and nothing else."""
+    if len(data) > _SEVERAL_CHUNKS:
+        # Sizes and contents alternate, unless a chunk holds a line ending of its own. This checks them all in C.
+        lines = data.split(b"\r\n")
+        pieces = lines[1::2]
+        if all(pieces) and b"%x\r\n" * len(pieces) % tuple(map(len, pieces)) == b"\r\n".join(lines[::2]):
+            return b"".join(pieces)
     pieces, start = [], 0
     while head := _chunk_head(data, start):
         first = head.end()

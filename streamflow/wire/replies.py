@@ -71,7 +71,8 @@ class Exchange(Struct, gc=False):
             stop = "length" if reached_cap(self.request, usage) else "tool_calls"
         message = _without_secrets(message)
         headers, provider = self.headers, envelope.provider or self.vendor
-        ident = (headers and (headers.get("x-request-id") or headers.get("request-id"))) or envelope.id or None
+        ident = (headers and (headers.get("x-request-id") or headers.get("request-id"))) or envelope.id
+        ident = mask_secrets(ident) if ident else None
         return Reply(message, stop, usage, envelope.model or None, provider, ident, vendor_calls, self.body, headers)
 
 

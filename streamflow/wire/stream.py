@@ -18,7 +18,10 @@ Event = TypeVar("Event")
 
 
 class Stream(ABC, Generic[Event]):
-    """Reads one streamed reply from bytes split anywhere. It holds the answer so far and one unfinished event."""
+    """Reads one streamed reply from bytes split anywhere. It holds the answer so far and one unfinished event.
+
+    A listener hears each event by itself, unless its `joins_chunks` is true: then it hears each read's text at once.
+    """
 
     decoder: msgspec.json.Decoder[Event]
 
@@ -33,6 +36,8 @@ class Stream(ABC, Generic[Event]):
         self._tags = LiveThinking()
         self._told_thinking = False
         self._told_at = 0.0
+        self._joins: bool = getattr(listen, "joins_chunks", False)
+        self._untold: list[str] = []
 
     def feed(self, data: bytes, at: float = 0.0) -> bool:
         """Take bytes that arrived at `at`, and say whether they were progress, which keep-alives are not."""
@@ -43,6 +48,8 @@ class Stream(ABC, Generic[Event]):
             progress = self._read(events, at)
         except UNREADABLE:
             progress = self._read_one_by_one(events, at)
+        if self._untold:
+            self._tell_joined(at)
         self._received += len(data)
         if self._received > self._weigh_at:
             self._weigh()
@@ -63,17 +70,12 @@ class Stream(ABC, Generic[Event]):
 
     def tell(self, at: float, text: str, thinking: str) -> None:
         """Pass output on to the listener, with any reasoning in tags taken out of the text."""
-        assert self.listen is not None
-        self._told_at = at
-        if thinking:
-            self._told_thinking = True
-        if text:
-            text, tagged = self._tags.feed(text)
-            if tagged and not self._told_thinking:  # llama.cpp can send the reasoning both ways
-                thinking = tagged
-            if not (text or thinking):
-                return
-        self.listen.chunk(at, text and mask_secrets(text), thinking and mask_secrets(thinking))
+        if self._joins and text and not thinking:
+            self._untold.append(text)
+            return
+        if self._untold:
+            self._tell_joined(at)
+        self._tell(at, text, thinking)
 
     def failure(self, error: Any) -> ProviderError:
         """The error for one that the provider sent as an event."""
@@ -95,6 +97,23 @@ class Stream(ABC, Generic[Event]):
     @abstractmethod
     def reply(self) -> Reply:
         """Put together what has been taken in."""
+
+    def _tell_joined(self, at: float) -> None:
+        self._tell(at, "".join(self._untold), "")
+        self._untold.clear()
+
+    def _tell(self, at: float, text: str, thinking: str) -> None:
+        assert self.listen is not None
+        self._told_at = at
+        if thinking:
+            self._told_thinking = True
+        if text:
+            text, tagged = self._tags.feed(text)
+            if tagged and not self._told_thinking:  # llama.cpp can send the reasoning both ways
+                thinking = tagged
+            if not (text or thinking):
+                return
+        self.listen.chunk(at, text and mask_secrets(text), thinking and mask_secrets(thinking))
 
     def _weigh(self) -> None:
         """The limit is on the answer and not on its framing, which can be a hundred times as large."""

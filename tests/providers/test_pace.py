@@ -9,7 +9,17 @@ from streamflow.llm.model import Load
 from streamflow.providers.allowance import Allowance
 from streamflow.providers.factory import get_model
 from tests.flow.clock import now, virtual
-from tests.providers.simulated import Bucket, FixedWindow, Server, ask, job, no_connection, stacked, throttled
+from tests.providers.simulated import (
+    Bucket,
+    FixedWindow,
+    Server,
+    ask,
+    job,
+    no_connection,
+    server_error,
+    stacked,
+    throttled,
+)
 
 
 def refused_share(server):
@@ -235,3 +245,15 @@ async def test_a_far_hosted_api_s_limit_is_soon_reached_with_few_refusals(rate, 
 def test_only_a_vendor_s_own_service_is_taken_to_be_hosted():
     models = get_model("openai:m"), get_model("vllm:m"), get_model("openai:m", base_url="https://example.com/v1")
     assert [model.endpoints[0].hosted for model in models] == [True, False, False]
+
+
+@pytest.mark.parametrize(("others", "reason"), [(0, "retries"), (3, None)])
+@virtual
+async def test_a_stray_retry_is_not_what_holds_a_model_back(others, reason):
+    errors = [server_error()]
+    async with stacked(Server(1, fault=lambda _: errors.pop() if errors else None)) as model:
+        calls = asyncio.gather(*(model.complete(ask()) for _ in range(1 + others)))
+        await asyncio.sleep(0.1)
+        load = model.load()
+        await calls
+    assert (load.backing_off, load.waiting_for) == (1, reason)

@@ -196,8 +196,11 @@ async def test_a_refusal_during_an_upload_fails_that_request_and_holds_up_no_oth
 
 
 @pytest.mark.parametrize("late", [0, 3, 5, 9], ids=["none", "half the end", "the end", "part of a chunk"])
-async def test_chunks_that_come_with_the_head_are_all_read(late):
-    events = [sse(delta(content="a")), b": \r\n0\r\n\r\n", sse(delta("stop", content="b")), DONE, b""]
+@pytest.mark.parametrize(
+    "comment", [b": %b\n\n" % (b"x" * 700), b": %b\r\n0\r\n\r\n" % (b"x" * 700)], ids=["LF", "CRLF"]
+)
+async def test_chunks_that_come_with_the_head_are_all_read(comment, late):
+    events = [sse(delta(content="a")), comment, sse(delta("stop", content="b")), DONE, b""]
     reply = STREAM_HEAD + b"".join(map(chunked, events))
 
     async def answer(request):

@@ -3,7 +3,7 @@ import pytest
 from streamflow.errors import Disposition
 from streamflow.llm.errors import ProviderError
 from streamflow.wire.chat import ChatCodec
-from tests.wire.frames import ASK, DONE, delta, sse, streamed
+from tests.wire.frames import ASK, DONE, Heard, delta, sse, streamed
 
 CODEC = ChatCodec("m")
 MIB = 1 << 20
@@ -70,3 +70,11 @@ def test_a_stream_that_ends_just_past_the_limit_is_refused():
     stream.feed(piece * 2)
     with pytest.raises(ProviderError, match="64 MiB"):
         stream.finish()
+
+
+def test_a_listener_that_joins_chunks_hears_a_read_s_text_at_once_and_in_order():
+    heard = Heard()
+    heard.joins_chunks = True
+    deltas = delta(content="a"), delta(content="b"), delta(reasoning="c"), delta(content="d"), delta(content="e")
+    CODEC.stream(ASK, heard).feed(sse(*deltas), 1.0)
+    assert heard.chunks == [(1.0, "ab", ""), (1.0, "", "c"), (1.0, "de", "")]

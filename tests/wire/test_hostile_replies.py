@@ -61,6 +61,7 @@ def test_a_key_that_the_server_echoes_is_masked():
     register_secret(key := "sk-echoed-by-the-server")
     said = {"content": key, "reasoning_content": key, "tool_calls": [{"function": {"arguments": f'{{"a":"{key}"}}'}}]}
     plain = CHAT.decode(completion(**said), ASK).message
+    assert CHAT.decode(completion(), ASK, {"x-request-id": key}).request_id == "***"
     assert (plain.content, plain.thinking, plain.tool_calls[0].function.arguments) == ("***", "***", '{"a":"***"}')
     reply = streamed(CHAT, sse(delta(**said)) + DONE, listen=(heard := Heard()))
     assert key not in repr([plain, reply, heard.chunks])
