@@ -45,7 +45,7 @@ def settings(
 
 async def chat(prompts: str, out: str, concurrency: str) -> None:
     """Each row is a chat of its own, saved when it is over."""
-    from streamflow.chat import ChatSession
+    from streamflow import ChatSession
 
     async def worker() -> None:
         for line in lines:

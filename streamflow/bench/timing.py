@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from streamflow.errors import mask_secrets
 from streamflow.jobs.rows import Reason
-from streamflow.llm.failures import EmptyAnswerError
+from streamflow.llm.errors import EmptyAnswerError
 from streamflow.llm.model import Listener, Reply, Request
 from streamflow.llm.tokens import estimate_request, estimate_tokens
 from streamflow.llm.usage import Usage

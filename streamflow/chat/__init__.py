@@ -2,18 +2,16 @@
 
 from streamflow.chat.domains import render_template
 from streamflow.chat.evidence import Evidence, trim_evidence
-from streamflow.chat.explainer import Explainer, explain_payload
+from streamflow.chat.explainer import explain_payload
 from streamflow.chat.explanation import INSUFFICIENT_EVIDENCE, Explanation
 from streamflow.chat.mcp import open_mcp
-from streamflow.chat.session import ApprovalNeededError, ChatSession
+from streamflow.chat.session import ApprovalNeededError
 from streamflow.llm.tokens import estimate_tokens
 
 __all__ = [
     "INSUFFICIENT_EVIDENCE",
     "ApprovalNeededError",
-    "ChatSession",
     "Evidence",
-    "Explainer",
     "Explanation",
     "estimate_tokens",
     "explain_payload",

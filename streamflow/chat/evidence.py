@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from streamflow.errors import ConfigError
-from streamflow.llm.emitter import well_formed
+from streamflow.llm.messages import well_formed
 from streamflow.llm.tokens import estimate_tokens
 from streamflow.options import Natural
 

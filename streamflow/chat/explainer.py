@@ -25,8 +25,7 @@ from streamflow.errors import ConfigError
 from streamflow.flow import CancelToken
 from streamflow.llm.config import LoopConfig
 from streamflow.llm.context import RunContext
-from streamflow.llm.errors import ContextOverflowError
-from streamflow.llm.failures import LoopError, TruncatedError
+from streamflow.llm.errors import ContextOverflowError, LoopError, TruncatedError
 from streamflow.llm.loop import run_loop
 from streamflow.llm.model import ManagedModel, Model
 from streamflow.llm.options import LoopOptions

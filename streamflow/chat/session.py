@@ -14,12 +14,10 @@ from msgspec.structs import asdict, replace
 from streamflow.atomic import StrPath
 from streamflow.chat import saved
 from streamflow.chat.dispatch import Dispatcher, ExecuteTool
-from streamflow.chat.options import ChatOptions
 from streamflow.errors import ConfigError, StreamflowError, hide_credentials
 from streamflow.flow import CancelToken
 from streamflow.llm.config import Approver, Decision, LoopConfig, has_system
 from streamflow.llm.context import RunContext
-from streamflow.llm.emitter import well_formed
 from streamflow.llm.events import Event, InputRequested, TurnEnded
 from streamflow.llm.loop import run_loop
 from streamflow.llm.messages import (
@@ -31,8 +29,10 @@ from streamflow.llm.messages import (
     last_reply,
     text_of,
     unanswered_calls,
+    well_formed,
 )
 from streamflow.llm.model import Model
+from streamflow.llm.options import ChatOptions
 from streamflow.llm.redaction import Redact, map_text
 from streamflow.llm.resource import Resource, logger
 from streamflow.llm.state import LoopResult, LoopState, Memory

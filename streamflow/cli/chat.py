@@ -9,7 +9,6 @@ from typing import Annotated, Any
 import msgspec
 from msgspec.structs import asdict
 
-from streamflow.chat.options import ChatOptions
 from streamflow.chat.session import ChatSession
 from streamflow.cli import exits
 from streamflow.cli.command import command
@@ -21,6 +20,7 @@ from streamflow.errors import AbortedError, ConfigError, ConflictError, Streamfl
 from streamflow.flow import CancelToken
 from streamflow.llm import events
 from streamflow.llm.messages import ToolCall
+from streamflow.llm.options import ChatOptions
 from streamflow.options import Options, about
 
 _BLOCK = '"""'

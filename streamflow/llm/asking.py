@@ -4,8 +4,7 @@ from msgspec.structs import replace
 
 from streamflow.llm import compaction
 from streamflow.llm.amendments import amended
-from streamflow.llm.emitter import describe
-from streamflow.llm.errors import ContextOverflowError, UnsupportedToolError
+from streamflow.llm.errors import ContextOverflowError, UnsupportedToolError, describe
 from streamflow.llm.events import StepRetried
 from streamflow.llm.messages import SystemMessage, ToolCall, text_of
 from streamflow.llm.model import OUTPUT_CAPS, ProviderTool, Reply, Request, ToolSpec

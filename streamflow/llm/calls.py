@@ -12,10 +12,9 @@ from streamflow.errors import mask_secrets
 from streamflow.llm import approvals
 from streamflow.llm.actions import Action, Pause, examine
 from streamflow.llm.config import Decision
-from streamflow.llm.emitter import describe, well_formed
+from streamflow.llm.errors import EmptyAnswerError, InvalidToolCallError, describe
 from streamflow.llm.events import ActionResult, ActionsRequested, CallInvalid
-from streamflow.llm.failures import EmptyAnswerError, InvalidToolCallError
-from streamflow.llm.messages import ToolMessage
+from streamflow.llm.messages import ToolMessage, well_formed
 from streamflow.llm.run import Run, feedback
 from streamflow.llm.tools import ToolError, ToolResult
 

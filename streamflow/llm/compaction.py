@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 
-from streamflow.llm.errors import ContextOverflowError
+from streamflow.llm.errors import ContextOverflowError, EmptyAnswerError, TruncatedError
 from streamflow.llm.events import CompactionCompleted
-from streamflow.llm.failures import EmptyAnswerError, TruncatedError
 from streamflow.llm.messages import AssistantMessage, Message, SystemMessage, ToolMessage, UserMessage, text_of
 from streamflow.llm.model import OUTPUT_CAPS, Reply, Request
 from streamflow.llm.run import Run

@@ -10,7 +10,7 @@ from streamflow.llm.context import RunContext
 from streamflow.llm.hooks import Hooks
 from streamflow.llm.messages import Content, Message, SystemMessage, UserMessage
 from streamflow.llm.model import ProviderTool, Request, ToolSpec
-from streamflow.llm.options import LoopOptions
+from streamflow.llm.options import ChatOptions, LoopOptions
 from streamflow.llm.redaction import Redact, Redactor
 from streamflow.llm.tools import Call, Tool, ToolResult, tool
 
@@ -21,7 +21,7 @@ Approver = Callable[[RunContext, Call], Decision | Awaitable[Decision]]
 Problems = str | Sequence[str] | None
 Check = Callable[[RunContext, Any], Problems | Awaitable[Problems]]
 
-_PRESETS = {"job": LoopOptions(), "chat": LoopOptions(max_steps=10, compact=True)}
+_PRESETS = {"job": LoopOptions(), "chat": ChatOptions()}
 
 
 class LoopConfig:

@@ -6,27 +6,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from streamflow.errors import StreamflowError, mask
 from streamflow.llm.context import RunContext
+from streamflow.llm.errors import describe
 from streamflow.llm.events import Event, ReasoningDelta, StepRetried, TextDelta
 from streamflow.llm.hooks import Hook
 from streamflow.llm.model import Listener, Model, Reply, Request
 from streamflow.llm.state import LoopState
 
 _BACKLOG = 256
-
-
-def well_formed(text: str) -> str:
-    """`text` with U+FFFD for each lone surrogate, which neither UTF-8 nor a record can hold."""
-    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-
-
-def describe(error: BaseException) -> tuple[str, str]:
-    """An error's code and message, fit to be shown and stored."""
-    if isinstance(error, asyncio.CancelledError):
-        return "cancelled", "the run was stopped"
-    code = error.code if isinstance(error, StreamflowError) else type(error).__name__
-    return code, well_formed(mask(str(error)))
 
 
 class Emitter(Listener):

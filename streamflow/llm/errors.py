@@ -1,9 +1,11 @@
 """How a model call or a run can fail."""
 
-from collections.abc import Mapping
+import asyncio
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from streamflow.errors import Disposition, StreamflowError
+from streamflow.errors import Disposition, StreamflowError, mask
+from streamflow.llm.messages import well_formed
 from streamflow.llm.usage import Usage
 
 
@@ -60,3 +62,57 @@ class BudgetError(StreamflowError):
 
     code = "budget"
     disposition = Disposition.STOP_JOB
+
+
+class LoopError(StreamflowError):
+    """The model's replies did not make an answer. `usage` is what the run had used by then."""
+
+    code = "loop"
+    usage: Usage | None = None
+
+
+class StepLimitError(LoopError):
+    code = "step_limit"
+
+
+class ToolCallLimitError(LoopError):
+    code = "tool_call_limit"
+
+
+class TruncatedError(LoopError):
+    code = "truncated"
+
+
+class FilteredError(LoopError):
+    """The provider filtered the reply (code `content_filter`), or the model refused (code `refusal`)."""
+
+    code = "content_filter"
+
+
+class EmptyAnswerError(LoopError):
+    code = "empty_answer"
+
+
+class _InvalidError(LoopError):
+    def __init__(self, subject: str, problems: Sequence[str]) -> None:
+        super().__init__(f"{subject} is invalid: {'; '.join(problems)}", details={"problems": problems})
+
+
+class InvalidToolCallError(_InvalidError):
+    """A call has bad JSON, an unknown tool or wrong arguments. `details["problems"]` lists all that is wrong."""
+
+    code = "invalid_tool_call"
+
+
+class InvalidAnswerError(_InvalidError):
+    """The answer does not meet its schema or check. `details["problems"]` lists all that is wrong."""
+
+    code = "invalid_answer"
+
+
+def describe(error: BaseException) -> tuple[str, str]:
+    """An error's code and message, fit to be shown and stored."""
+    if isinstance(error, asyncio.CancelledError):
+        return "cancelled", "the run was stopped"
+    code = error.code if isinstance(error, StreamflowError) else type(error).__name__
+    return code, well_formed(mask(str(error)))

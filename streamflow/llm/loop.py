@@ -13,9 +13,9 @@ from streamflow.llm.calls import run_calls
 from streamflow.llm.compaction import summarised
 from streamflow.llm.config import Decision, LoopConfig, has_system
 from streamflow.llm.context import RunContext
-from streamflow.llm.emitter import Emitter, describe
+from streamflow.llm.emitter import Emitter
+from streamflow.llm.errors import LoopError, StepLimitError, describe
 from streamflow.llm.events import StepCompleted, StepFailed, StepStarted, TurnEnded, TurnStarted
-from streamflow.llm.failures import LoopError, StepLimitError
 from streamflow.llm.messages import (
     Content,
     Message,

@@ -84,6 +84,11 @@ def text_of(content: Content | None) -> str:
     return content or ""
 
 
+def well_formed(text: str) -> str:
+    """`text` with U+FFFD for each lone surrogate, which neither UTF-8 nor a record can hold."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
 def last_reply(messages: Sequence[Message]) -> AssistantMessage | None:
     return next((message for message in reversed(messages) if isinstance(message, AssistantMessage)), None)
 

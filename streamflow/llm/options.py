@@ -22,3 +22,14 @@ class LoopOptions(Options, frozen=True, kw_only=True):
     ] = "repair"
     allow_truncated: Annotated[bool, about("Keep an answer that was cut off at the token limit.")] = False
     compact: Annotated[bool, about("Summarise older messages when the context window fills.")] = False
+
+
+class EndpointOptions(LoopOptions, frozen=True, kw_only=True):
+    """The defaults for when somebody is waiting for the answer."""
+
+    max_steps: Annotated[Count, about("The most model calls for one answer.")] = 10
+    max_tool_calls: Annotated[Natural, about("The most tool calls for one answer.")] = 64
+
+
+class ChatOptions(EndpointOptions, frozen=True, kw_only=True):
+    compact: Annotated[bool, about("Summarise older messages when the context window fills.")] = True

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from streamflow.llm.answers import call_in_text
 from streamflow.llm.calls import decline_calls
-from streamflow.llm.failures import (
+from streamflow.llm.errors import (
     EmptyAnswerError,
     FilteredError,
     InvalidAnswerError,

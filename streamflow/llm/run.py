@@ -7,7 +7,7 @@ from msgspec import UNSET, Struct
 from streamflow.llm.config import LoopConfig
 from streamflow.llm.context import RunContext
 from streamflow.llm.emitter import Emitter
-from streamflow.llm.failures import LoopError
+from streamflow.llm.errors import LoopError
 from streamflow.llm.messages import Message
 from streamflow.llm.model import Listener, Model, Reply
 from streamflow.llm.redaction import Redactor

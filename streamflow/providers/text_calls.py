@@ -5,8 +5,7 @@ import re
 from collections.abc import Container
 from typing import Any
 
-from streamflow.llm.emitter import well_formed
-from streamflow.llm.messages import FunctionCall, ToolCall
+from streamflow.llm.messages import FunctionCall, ToolCall, well_formed
 from streamflow.llm.model import Listener
 from streamflow.wire.replies import call_id
 

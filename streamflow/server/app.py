@@ -11,12 +11,12 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from streamflow.chat.options import EndpointOptions
 from streamflow.errors import ConfigError
 from streamflow.flow import CancelToken
 from streamflow.llm.config import Approver, LoopConfig
 from streamflow.llm.messages import AssistantMessage, Message
 from streamflow.llm.model import Model, Request
+from streamflow.llm.options import EndpointOptions
 from streamflow.llm.redaction import Redact
 from streamflow.server import access, completions
 from streamflow.server.agent import Agent

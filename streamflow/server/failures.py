@@ -4,9 +4,7 @@ import math
 import os
 
 from streamflow.errors import AbortedError, ConfigError, Disposition, StreamflowError
-from streamflow.llm.emitter import describe
-from streamflow.llm.errors import ProviderError
-from streamflow.llm.failures import LoopError
+from streamflow.llm.errors import LoopError, ProviderError, describe
 from streamflow.llm.resource import logger
 from streamflow.server import completions
 

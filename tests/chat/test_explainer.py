@@ -5,10 +5,9 @@ import re
 
 import pytest
 
-from streamflow import ConfigError, ProviderError, Reply, Usage, get_model
+from streamflow import ConfigError, Explainer, ProviderError, Reply, Usage, get_model
 from streamflow.chat import (
     INSUFFICIENT_EVIDENCE,
-    Explainer,
     estimate_tokens,
     explain_payload,
     render_template,

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from streamflow import ChatPipeline, ConfigError, StreamflowError, ToolResult, run_job
-from streamflow.chat import ApprovalNeededError, ChatSession, open_mcp
+from streamflow import ChatPipeline, ChatSession, ConfigError, StreamflowError, ToolResult, run_job
+from streamflow.chat import ApprovalNeededError, open_mcp
 from streamflow.errors import Disposition
 from streamflow.testing import ScriptedModel, call
 

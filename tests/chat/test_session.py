@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from streamflow import AbortedError, CancelToken, ConfigError, ProviderError, Tool, get_model, tool
-from streamflow.chat import ApprovalNeededError, ChatSession
+from streamflow import AbortedError, CancelToken, ChatSession, ConfigError, ProviderError, Tool, get_model, tool
+from streamflow.chat import ApprovalNeededError
 from streamflow.llm.messages import text_of
 from streamflow.testing import MockProvider, ScriptedModel, call
 from tests.llm.support import Events
@@ -146,7 +146,7 @@ async def test_a_paused_chat_is_resumed_by_another_process(tmp_path):
     program = """
 import asyncio
 from streamflow import tool
-from streamflow.chat import ChatSession
+from streamflow import ChatSession
 
 @tool(approval="always")
 def pay(amount: int) -> str:

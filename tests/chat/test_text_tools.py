@@ -8,8 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import Struct
 
-from streamflow import ChatPipeline, Request, get_model, tool
-from streamflow.chat import ChatSession
+from streamflow import ChatPipeline, ChatSession, Request, get_model, tool
 from streamflow.llm.messages import UserMessage
 from streamflow.llm.model import Listener
 from streamflow.llm.schema import MismatchError, Schema

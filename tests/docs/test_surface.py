@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -9,9 +10,8 @@ from tests.docs.reference import DOCS, PAGES
 
 
 def test_every_exported_name_imports_and_nothing_else_does():
-    assert sorted(name for names in streamflow._NAMES_BY_MODULE.values() for name in names.split()) == sorted(
-        streamflow.__all__
-    )
+    stub = Path(streamflow.__file__).with_suffix(".pyi").read_text()
+    assert sorted(re.findall(r"(\w+) as \1\b", stub)) == streamflow.__all__
     assert [getattr(streamflow, name).__name__ for name in streamflow.__all__] == streamflow.__all__
     assert not hasattr(streamflow, "run_jobs")
 

@@ -1,8 +1,10 @@
 import logging
 
+from streamflow import RunContext, run_loop, tool
 from streamflow.flow import CancelToken
-from streamflow.llm import LoopConfig, LoopOptions, RunContext, run_loop, tool
+from streamflow.llm.config import LoopConfig
 from streamflow.llm.messages import FunctionCall, ToolCall
+from streamflow.llm.options import LoopOptions
 from streamflow.providers.scripted import ScriptedModel
 
 

@@ -1,10 +1,10 @@
 import pytest
 
-from streamflow.llm import Memory, run_loop
-from streamflow.llm.errors import ContextOverflowError
-from streamflow.llm.failures import EmptyAnswerError, TruncatedError
+from streamflow import run_loop
+from streamflow.llm.errors import ContextOverflowError, EmptyAnswerError, TruncatedError
 from streamflow.llm.messages import AssistantMessage, SystemMessage, UserMessage
 from streamflow.llm.model import Reply
+from streamflow.llm.state import Memory
 from streamflow.llm.tokens import estimate_request
 from streamflow.llm.usage import Usage
 from streamflow.providers.scripted import ScriptedModel, call

@@ -4,12 +4,13 @@ from types import SimpleNamespace as Hook
 import msgspec
 import pytest
 
+from streamflow import ToolResult, run_loop, tool
 from streamflow.errors import AbortedError
-from streamflow.llm import EventStream, ToolResult, run_loop, tool
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.events import Event
 from streamflow.llm.messages import AssistantMessage
 from streamflow.llm.model import Listener, Reply
+from streamflow.llm.stream import EventStream
 from streamflow.providers.scripted import call
 from tests.llm.support import Events, add, configure, context_for, run
 

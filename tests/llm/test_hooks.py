@@ -3,8 +3,8 @@ from types import SimpleNamespace as Hook
 import pytest
 from msgspec.structs import replace
 
+from streamflow import ToolResult
 from streamflow.errors import ConfigError, StreamflowError
-from streamflow.llm import ToolResult
 from streamflow.llm.messages import AssistantMessage, UserMessage
 from streamflow.llm.model import ToolSpec
 from streamflow.providers.scripted import call

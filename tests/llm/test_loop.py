@@ -5,18 +5,18 @@ import sys
 import pytest
 from msgspec import UNSET
 
-from streamflow import llm
+from streamflow import ProviderTool, llm, run_loop
 from streamflow.errors import AbortedError, ConfigError
-from streamflow.llm import ProviderTool, run_loop
-from streamflow.llm.errors import ProviderError, UnsupportedToolError
-from streamflow.llm.failures import (
+from streamflow.llm.errors import (
     EmptyAnswerError,
     FilteredError,
     InvalidToolCallError,
     LoopError,
+    ProviderError,
     StepLimitError,
     ToolCallLimitError,
     TruncatedError,
+    UnsupportedToolError,
 )
 from streamflow.llm.messages import AssistantMessage, SystemMessage, UserMessage
 from streamflow.llm.model import Reply

@@ -4,11 +4,12 @@ from types import SimpleNamespace as Hook
 import pytest
 from msgspec.structs import replace
 
+from streamflow import ProviderTool, ToolResult, run_loop, tool
 from streamflow.errors import ConfigError
-from streamflow.llm import Deferred, LoopState, ProviderTool, ToolResult, run_loop, tool
 from streamflow.llm.errors import ContextOverflowError, UnsupportedToolError
 from streamflow.llm.messages import AssistantMessage, Opaque, UserMessage
 from streamflow.llm.model import ToolSpec
+from streamflow.llm.state import Deferred, LoopState
 from streamflow.providers.scripted import ScriptedModel, call
 from tests.llm.support import Events, add, configure, context_for, raw_call, run
 

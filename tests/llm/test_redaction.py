@@ -5,8 +5,8 @@ from types import SimpleNamespace as Hook
 import pytest
 from msgspec.structs import replace
 
+from streamflow import Tool
 from streamflow.errors import ConfigError
-from streamflow.llm import Tool
 from streamflow.llm.messages import AssistantMessage, ImagePart, ImageURL, Opaque, TextPart, UserMessage
 from tests.llm.support import raw_call, run
 

@@ -8,7 +8,7 @@ import pytest
 
 from streamflow.errors import ConfigError
 from streamflow.llm.answers import OutputSchema
-from streamflow.llm.failures import InvalidAnswerError, TruncatedError
+from streamflow.llm.errors import InvalidAnswerError, TruncatedError
 from streamflow.llm.messages import AssistantMessage
 from streamflow.llm.model import Reply
 from streamflow.llm.schema import MismatchError, Schema

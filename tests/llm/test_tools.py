@@ -13,9 +13,9 @@ import msgspec
 import pydantic
 import pytest
 
+from streamflow import Tool, ToolContext, ToolError, ToolResult, run_loop, tool
 from streamflow.errors import ConfigError, register_secret
-from streamflow.llm import Tool, ToolContext, ToolError, ToolResult, run_loop, tool
-from streamflow.llm.failures import InvalidToolCallError
+from streamflow.llm.errors import InvalidToolCallError
 from streamflow.providers.scripted import call
 from tests.llm.support import add, configure, context_for, raw_call, roles, run
 

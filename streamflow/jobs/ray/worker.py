@@ -34,7 +34,7 @@ from streamflow.jobs.ray.sharing import Keys, borrow
 from streamflow.jobs.rows import Outcome, Row
 from streamflow.jobs.runner import Runner
 from streamflow.jobs.stages.generate import admission
-from streamflow.llm.emitter import well_formed
+from streamflow.llm.messages import well_formed
 from streamflow.llm.resource import logger
 from streamflow.providers.pool import MOST_IN_FLIGHT
 
