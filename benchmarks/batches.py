@@ -1,24 +1,20 @@
 """Memory and rate of a --batch-api job against the mock's services: python -m benchmarks.batches [--rows N]."""
 
 import argparse
-import json
 import sys
 import tempfile
 from pathlib import Path
 
 from benchmarks.harness import STREAMFLOW, Table, isolate, mock_server, run_client
+from benchmarks.scale import checked_records, write_prompts
 
 MOST_MB = 150
 
 
-def check_order(output: Path, rows: int) -> None:
-    count = 0
-    with output.open("rb") as lines:
-        for count, line in enumerate(lines, 1):
-            if json.loads(line)["messages"][-1]["content"] != f"You said: Question {count - 1}":
-                raise SystemExit(f"line {count} is not the answer to its prompt")
-    if count != rows:
-        raise SystemExit(f"{count:,} of {rows:,} rows were written")
+def check_answers(output: Path, rows: int) -> None:
+    for asked, answer in checked_records(output, rows):
+        if answer["content"] != f"You said: {asked['content']}":
+            raise SystemExit(f"{asked['content']!r} has another row's answer")
 
 
 def main() -> int:
@@ -31,11 +27,10 @@ def main() -> int:
     for api in arguments.api or ["chat", "messages"]:
         with tempfile.TemporaryDirectory() as folder, mock_server() as server:
             prompts, output = Path(folder, "prompts.jsonl"), Path(folder, "out.jsonl")
-            with prompts.open("w") as file:
-                file.writelines(f'{{"prompt": "Question {number}"}}\n' for number in range(rows))
+            write_prompts(prompts, rows)
             model = ["--model", "m", "--base-url", server.url, "--api", api, "--price", "1,1"]
             run = run_client([STREAMFLOW, "generate", prompts, "-o", output, *model, "--batch-api"], server)
-            check_order(output, rows)
+            check_answers(output, rows)
             case, bought = f"{rows:,} rows in {'OpenAI' if api == 'chat' else 'Anthropic'} batches", server.stats()
             table.row(f"{case}: peak RSS", f"{run.rss:.0f} MB", f"under {MOST_MB} MB", run.rss < MOST_MB)
             table.row(f"{case}: requests", f"{bought['requests']:,}", "one a row", bought["requests"] == rows)

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from functools import partial
 
 from streamflow.flow import Channel, Flow
+from streamflow.jobs.batches.outstanding import Outstanding
 from streamflow.jobs.batches.patience import TICK_SECONDS
 from streamflow.jobs.batches.saved import CHUNK, Entry, Pause, Table
 from streamflow.jobs.batches.steps import Stepper
@@ -15,6 +16,7 @@ from streamflow.jobs.rows import Outcome, Row
 
 MOST_ROWS = 200_000
 """Rows that are under way at once."""
+_MOST_FINISHED = 16
 # Rows wait this long for company, if more may follow.
 _LINGER_SECONDS = 2.0
 
@@ -24,7 +26,7 @@ class Backlog:
 
     def __init__(self, job: Job, stepper: Stepper) -> None:
         self._job, self.stepper = job, stepper
-        self.outcomes: Channel[Outcome] = Channel(CHUNK)
+        self.outcomes: Channel[Outcome] = Channel(_MOST_FINISHED)
         self.waiting: deque[int] = deque()
         self._ready: deque[int] = deque()
         self._news = asyncio.Event()
@@ -49,7 +51,7 @@ class Backlog:
         self.waiting.extendleft(reversed(waiting))
         self._news.set()
 
-    async def finish(self, outcome: Outcome) -> None:
+    async def _finish(self, outcome: Outcome) -> None:
         job = self._job
         await self.outcomes.send(job.journal.keep(outcome) if job.keeps_answers else outcome)
         self._held -= 1
@@ -60,22 +62,23 @@ class Backlog:
         self._more = False
         self._close_if_done()
 
-    async def keep_advancing(self, table: Table) -> None:
+    async def keep_advancing(self, out: Outstanding) -> None:
         """Have the ready rows read their results and run their tools, several at once and in any order."""
-        moved = Flow(self._ready_entries(table)).map(self.stepper.step, concurrency=self.stepper.width, ordered=False)
+        moved = Flow(self._ready_entries(out)).map(self.advance, concurrency=self.stepper.width, ordered=False)
         async with moved.batch(CHUNK, timeout=TICK_SECONDS / 2).open() as chunks:
             async for chunk in chunks:
-                if pauses := await self.sort_out(chunk):
-                    await self._job.journal.work(table.pause, pauses)
+                if pauses := list(filter(None, chunk)):
+                    await self._job.journal.work(out.table.pause, pauses)
                     self.waiting += (pause.id for pause in pauses)
                 self._advancing -= len(chunk)
 
-    async def sort_out(self, moved: list[Outcome | Pause]) -> list[Pause]:
-        """Pass on the rows that have ended, and return the others."""
-        for each in moved:
-            if isinstance(each, Outcome):
-                await self.finish(each)
-        return [each for each in moved if isinstance(each, Pause)]
+    async def advance(self, entry: Entry) -> Pause | None:
+        """Run a row until it needs a reply, or else to its end, and then pass on its outcome."""
+        moved = await self.stepper.step(entry)
+        if isinstance(moved, Pause):
+            return moved
+        await self._finish(moved)
+        return None
 
     async def _take_in(self, table: Table, chunk: list[Row]) -> None:
         job = self._job
@@ -92,12 +95,12 @@ class Backlog:
         self._grew_at = time.monotonic()
         for row in chunk:
             if not needs_model(row):
-                await self.finish(await self.stepper.runner.run(row))
+                await self._finish(await self.stepper.runner.run(row))
 
-    async def _ready_entries(self, table: Table) -> AsyncIterator[Entry]:
+    async def _ready_entries(self, out: Outstanding) -> AsyncIterator[Entry]:
         while True:
             while self._ready:
-                for entry in await self._job.journal.work(table.load, take(self._ready, CHUNK)):
+                for entry in await out.load(self._ready):
                     yield entry
             self._news.clear()
             await self._news.wait()
@@ -109,7 +112,3 @@ class Backlog:
 
 def needs_model(row: Row) -> bool:
     return row.prompt.error is None and row.state is None
-
-
-def take(ids: deque[int], most: int) -> list[int]:
-    return [ids.popleft() for _ in range(min(most, len(ids)))]

@@ -1,12 +1,13 @@
 """Lets a job go on without batches, keeping the replies that earlier batches bought."""
 
+from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator
 
 from streamflow.flow import Channel, Flow
 from streamflow.jobs.batches.backlog import needs_model
 from streamflow.jobs.batches.checks import batch_service
 from streamflow.jobs.batches.outstanding import Outstanding
-from streamflow.jobs.batches.saved import CHUNK, Entry
+from streamflow.jobs.batches.saved import Entry
 from streamflow.jobs.batches.stage import in_chunks, usual_price
 from streamflow.jobs.batches.steps import Stepper
 from streamflow.jobs.job import Job
@@ -25,7 +26,7 @@ def after_batches(job: Job, generate: Stage) -> Stage:
     async def stage(rows: AsyncIterable[Row]) -> AsyncIterator[Outcome]:
         stepper = Stepper(job, service, await usual_price(pipeline), direct=True)
         out = Outstanding(journal, job.ledger, service, job.files.journal.parent)
-        begun: Channel[Entry] = Channel(CHUNK)
+        begun: Channel[Entry] = Channel(stepper.width)
 
         async def others(chunks: AsyncIterable[list[Row]]) -> AsyncIterator[Row]:
             attached = False
@@ -35,10 +36,11 @@ def after_batches(job: Job, generate: Stage) -> Stage:
                     attached = True
                 asking = [row for row in chunk if needs_model(row)]
                 claims = await journal.work(out.table.claim, asking, pipeline.reads_metadata)
-                entries = await journal.work(out.table.load, [claim[0] for claim in claims if claim])
-                for entry in entries:
-                    await begun.send(entry)
-                taken = {entry.row.index for entry in entries}
+                ids, taken = deque(claim[0] for claim in claims if claim), set()
+                while ids:
+                    for entry in await out.load(ids):
+                        taken.add(entry.row.index)
+                        await begun.send(entry)
                 for row in chunk:
                     if row.index not in taken:
                         yield row

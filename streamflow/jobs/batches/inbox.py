@@ -4,11 +4,11 @@ Saving them as they come, shuffled, would rewrite a page of the journal for each
 """
 
 from collections.abc import Iterable, Iterator
-from itertools import islice
 from typing import IO
 
 import msgspec
 
+from streamflow.jobs.batches.saved import CHUNK, CHUNK_BYTES
 from streamflow.wire.batches import Result
 
 _LENGTH_BYTES = 4
@@ -30,11 +30,15 @@ class Inbox:
             block += len(data).to_bytes(_LENGTH_BYTES) + data
         self._size += self._file.write(block)
 
-    def in_order(self, size: int) -> Iterator[list[tuple[int, Result]]]:
-        """The results by their rows' ids, `size` at a time."""
-        rows = iter(sorted(self._offsets))
-        while chunk := [(row, self._read(row)) for row in islice(rows, size)]:
-            yield chunk
+    def in_order(self) -> Iterator[list[tuple[int, Result]]]:
+        """The results by their rows' ids, a chunk at a time."""
+        chunk, size = [], 0
+        for row in sorted(self._offsets):
+            chunk.append((row, result := self._read(row)))
+            if (size := size + len(result.body)) >= CHUNK_BYTES or len(chunk) == CHUNK:
+                yield chunk
+                chunk, size = [], 0
+        yield chunk
 
     def _read(self, row: int) -> Result:
         self._file.seek(self._offsets[row])

@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import aclosing, suppress
 from pathlib import Path
@@ -12,7 +13,7 @@ from msgspec.structs import replace
 
 from streamflow.errors import Disposition, StreamflowError
 from streamflow.jobs.batches.inbox import Inbox
-from streamflow.jobs.batches.saved import CHUNK, NOTE, Batch, BatchNote, Table, read_note
+from streamflow.jobs.batches.saved import CHUNK, NOTE, Batch, BatchNote, Entry, Table, read_note
 from streamflow.jobs.budget import Budget
 from streamflow.jobs.errors import JobStoppedError
 from streamflow.jobs.journal.writer import Journal
@@ -143,12 +144,19 @@ class Outstanding:
                 if error.status != 404:
                     raise
                 raise _lost(batch, f"the results of {batch.id} are gone", "look for them at the provider") from None
-            chunks = inbox.in_order(CHUNK)
+            chunks = inbox.in_order()
             while chunk := await work(next, chunks, None):
                 await work(self.table.store, batch.tag, chunk)
         if status.faults:
             await self._assign_faults(batch, status, ending)
         return ending
+
+    async def load(self, ids: deque[int], most: int = CHUNK) -> list[Entry]:
+        """Take up to `most` of `ids` from the front, or fewer if their rows are large, and give their entries."""
+        taken = [ids.popleft() for _ in range(min(most, len(ids)))]
+        entries = await self._journal.work(self.table.load, taken)
+        ids.extendleft(reversed(sorted(taken)[len(entries) :]))
+        return entries
 
     async def scratch_file(self) -> IO[bytes]:
         """A file with no name, beside the journal, since the system's own folder may be in memory."""

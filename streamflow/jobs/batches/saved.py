@@ -7,11 +7,13 @@ serve two rows. Requests are not stored, since their parameters may hold credent
 
 import sqlite3
 from collections.abc import Iterable, Sequence
+from contextlib import closing
 from typing import Literal
 
 import msgspec
 from msgspec import Struct
 
+from streamflow.jobs.journal.bulk import insert
 from streamflow.jobs.journal.reader import JournalReader
 from streamflow.jobs.rows import Row
 from streamflow.providers.prices import Price
@@ -19,7 +21,8 @@ from streamflow.wire.batches import Result
 
 NOTE = "batches"
 CHUNK = 256
-"""Rows that go to the journal or come from it together."""
+"""Rows that go to the journal or come from it together. Those that come from it stop short at `CHUNK_BYTES`."""
+CHUNK_BYTES = 2**21
 
 # `position` is the row's index in this run, and NULL until the run has come to a row that asks the same.
 _TABLE = """
@@ -130,27 +133,34 @@ class Table:
         """Make an entry for each row, and return their ids."""
         ids = range(self._last + 1, self._last + 1 + len(rows))
         values = [(each, row.index, row.key, _input(row), _encode(row)) for each, row in zip(ids, rows, strict=True)]
-        self._many("INSERT INTO batch_rows (id, position, key, input, row) VALUES (?, ?, ?, ?, ?)", values)
+        with self._db:
+            insert(self._db, "batch_rows (id, position, key, input, row)", values)
         self._last += len(rows)
         return ids
 
     def load(self, ids: Sequence[int]) -> list[Entry]:
+        """The entries with the lowest of `ids`, until they fill `CHUNK_BYTES`."""
         query = f"SELECT id, row, paused, status, result, request_id FROM batch_rows WHERE id {_AMONG} ORDER BY id"
-        return [
-            Entry(each, _decode_row(row), paused, None if status is None else Result(status, body, request_id))
-            for each, row, paused, status, body, request_id in self._db.execute(query, (_text(ids),)).fetchall()
-        ]
+        entries, size = [], 0
+        with closing(self._db.execute(query, (_text(ids),))) as found:
+            for each, row, paused, status, body, request_id in found:
+                result = None if status is None else Result(status, body, request_id)
+                entries.append(Entry(each, _decode_row(row), paused, result))
+                if (size := size + len(row) + len(paused or b"") + len(body or b"")) >= CHUNK_BYTES:
+                    break
+        return entries
 
     def pause(self, pauses: Sequence[Pause], batch: str | None = None, first_line: int = 0) -> None:
         """Save how far each row has come, in place of the result that it read, and put it in `batch`."""
         query = """UPDATE batch_rows SET batch = ?, line = ?, paused = ?, paid = paid OR ?, status = NULL, result = NULL
                    WHERE id = ?"""
-        self._many(query, [(batch, n, each.paused, each.paid, each.id) for n, each in enumerate(pauses, first_line)])
+        lines = enumerate(pauses, first_line)
+        self._many(query, ((batch, line, bytearray(each.paused), int(each.paid), each.id) for line, each in lines))
 
     def store(self, batch: str, results: Iterable[tuple[int, Result]]) -> None:
         """Save results by their rows' ids. Saving one again does no harm."""
         query = "UPDATE batch_rows SET status = ?, result = ?, request_id = ? WHERE id = ? AND batch = ?"
-        self._many(query, [(result.status, result.body, result.request_id, each, batch) for each, result in results])
+        self._many(query, ((got.status, bytearray(got.body), got.request_id, each, batch) for each, got in results))
 
     def at_lines(self, batch: str, lines: Sequence[int]) -> dict[int, int]:
         """The ids of the rows at those lines of a batch's file, by line."""
@@ -164,7 +174,8 @@ class Table:
         with self._db:
             for each, waits in self._db.execute(query, (batch,)):
                 ids[waits].append(each)
-            self._db.execute("UPDATE batch_rows SET batch = NULL WHERE batch = ?", (batch,))
+            if self._unclaimed:  # only `claim` asks whether a row is out
+                self._db.execute("UPDATE batch_rows SET batch = NULL WHERE batch = ? AND +position IS NULL", (batch,))
         return ids
 
     def _claim(self, row: Row, by_metadata: bool) -> tuple[int, Standing] | None:
@@ -178,7 +189,8 @@ class Table:
         self._unclaimed -= 1
         return each, "out" if batch is not None else "waiting" if status is None else "ready"
 
-    def _many(self, query: str, values: Sequence[tuple[object, ...]]) -> None:
+    def _many(self, query: str, values: Iterable[tuple[object, ...]]) -> None:
+        """Give blobs as bytearrays and truths as ints, which sqlite3 binds without looking for an adapter."""
         with self._db:
             self._db.executemany(query, values)
 

@@ -48,7 +48,7 @@ def generate_in_batches(job: Job) -> Stage:
             traffic = Traffic(job, backlog, out)
             parts: list[Callable[[], Awaitable[None]]] = [
                 partial(backlog.take_in, Flow([first]).concat(chunks), out.table),
-                partial(backlog.keep_advancing, out.table),
+                partial(backlog.keep_advancing, out),
                 partial(_winding_down, job, traffic.keep_sending),
                 partial(_winding_down, job, traffic.keep_following),
                 traffic.keep_showing,

@@ -9,7 +9,7 @@ from typing import IO
 
 from streamflow.errors import Disposition
 from streamflow.flow import Backoff, Flow
-from streamflow.jobs.batches.backlog import Backlog, take
+from streamflow.jobs.batches.backlog import Backlog
 from streamflow.jobs.batches.outstanding import UNCONFIRMED, Outstanding
 from streamflow.jobs.batches.patience import TICK_SECONDS, patiently, poll_seconds
 from streamflow.jobs.batches.saved import CHUNK, Batch
@@ -114,9 +114,10 @@ class Traffic:
         """Fill `batch` and its file with as many waiting rows as fit, and return the file's size."""
         backlog, table, work, service = self._backlog, self._out.table, self._job.journal.work, self._service
         size, self._next_cost = 0, 0.0
-        while ids := take(backlog.waiting, min(CHUNK, self._most_rows - batch.rows)):
-            stepped = Flow(await work(table.load, ids)).map(backlog.stepper.step, concurrency=backlog.stepper.width)
-            pauses, entries, room = await backlog.sort_out(await stepped.collect()), [], self._room()
+        while backlog.waiting and batch.rows < self._most_rows:
+            loaded = await self._out.load(backlog.waiting, min(CHUNK, self._most_rows - batch.rows))
+            stepped = await Flow(loaded).map(backlog.advance, concurrency=backlog.stepper.width).collect()
+            pauses, entries, room = list(filter(None, stepped)), [], self._room()
             for pause in pauses:
                 entry = service.entry(f"{batch.tag}-{pause.id}", pause.body, first=not size)
                 if batch.reserved + pause.worst > room:
