@@ -1,11 +1,12 @@
 """Writing .xlsx files."""
 
 import io
+from zipfile import ZipFile
 
 import openpyxl
 
 
-def xlsx(sheets, hidden=()):
+def xlsx(sheets, hidden=(), merged=()):
     """The bytes of a workbook with these rows in each sheet."""
     workbook = openpyxl.Workbook()
     workbook.remove(workbook.active)
@@ -14,5 +15,18 @@ def xlsx(sheets, hidden=()):
         sheet.sheet_state = "hidden" if name in hidden else "visible"
         for row in rows:
             sheet.append(row)
+        for cells in merged:
+            sheet.merge_cells(cells)
     workbook.save(file := io.BytesIO())
+    return file.getvalue()
+
+
+def edited(content, changes):
+    """The workbook with each of `changes` made in its XML."""
+    with ZipFile(io.BytesIO(content)) as old, ZipFile(file := io.BytesIO(), "w") as new:
+        for name in old.namelist():
+            text = old.read(name).decode().replace("<v></v>", "<v/>").replace("<v />", "<v/>")
+            for before, after in changes.items():
+                text = text.replace(before, after)
+            new.writestr(name, text)
     return file.getvalue()

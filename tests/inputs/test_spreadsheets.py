@@ -1,4 +1,4 @@
-from datetime import date, datetime
+from datetime import date, datetime, time
 
 import pytest
 
@@ -32,10 +32,46 @@ async def test_cells_become_text_and_rows_keep_their_numbers(tmp_path, xlsx):
     assert "a.xlsx:7: the prompt is empty" in str(broken.error)
 
 
+async def test_numbers_and_times_read_as_a_sheet_shows_them(tmp_path, xlsx):
+    values = {3.0: "3", 1.100000000000001: "1.1", 1234567890123456: "1234567890123456", time(3, 4): "03:04:00"}
+    prompts = await read_file(tmp_path, "a.xlsx", xlsx({"Sheet": [["prompt"], *([value] for value in values)]}))
+    assert asked(prompts) == list(values.values())
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({}, None),
+        ({"<v/>": ""}, None),
+        ({"<v/>": "<v>0</v>"}, None),
+        ({"<v/>": "<v>0</v>", 'fullCalcOnLoad="1"': ""}, "a0"),
+        ({"<v/>": "<v>2</v>"}, "a2"),
+        ({'r="B2"': 'r="B2" t="str"'}, "a"),
+    ],
+)
+async def test_a_formula_needs_a_saved_value(tmp_path, xlsx, changes, expected):
+    from tests.inputs.spreadsheets import edited
+
+    content = edited(xlsx({"Sheet": [["x", "y"], ["a", "=1+1"]]}), changes)
+    reading = read_file(tmp_path, "a.xlsx", content, template="{{ x }}{{ y }}")
+    if expected is None:
+        with pytest.raises(InputError, match="formulas whose values were never worked out; open it"):
+            await reading
+    else:
+        assert asked(await reading) == [expected]
+
+
+async def test_a_cell_merged_over_rows_counts_for_each_but_makes_no_row(tmp_path, xlsx):
+    rows = [[None, "x", "y"], [], [None, "a", 1], [None, None, 2], [], [None, None, 3], [None, "b", 4], []]
+    content = xlsx({"Sheet": rows}, merged=["B1:B2", "B3:B5", "B7:B8", "C7:C8", "A3:A4", "F3:F4"])
+    assert asked(await read_file(tmp_path, "a.xlsx", content, template="{{ x }}{{ y }}")) == ["a1", "a2", "3", "b4"]
+
+
 async def test_the_sheet_must_be_named_if_several_could_be_meant(tmp_path, xlsx):
     sheets = {"Old": [["prompt"], ["a"]], "Blank": [], "Notes": [["Read me"]], "New": [["prompt"], ["b"]]}
     assert asked(await read_file(tmp_path, "a.xlsx", xlsx(sheets, hidden=["Old"]))) == ["b"]
     assert asked(await read_file(tmp_path, "a.xlsx", xlsx(sheets), sheet="Old")) == ["a"]
+    assert await read_file(tmp_path, "a.xlsx", xlsx(sheets), sheet="Blank") == []
     with pytest.raises(InputError, match=r"several sheets \('Old', 'New'\); choose one with --sheet"):
         await read_file(tmp_path, "a.xlsx", xlsx(sheets))
     with pytest.raises(InputError, match="no sheet 'Other', only 'Old', 'Blank', 'Notes', 'New'"):
