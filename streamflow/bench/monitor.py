@@ -4,31 +4,11 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 from time import perf_counter, thread_time
-from typing import Generic, TypeVar
 
-from streamflow.datasets.histogram import Histogram
+from streamflow.datasets.histogram import Histogram, Thinned
 from streamflow.jobs.budget import Budget
 
-T = TypeVar("T")
-
 _INTERVAL = 0.01
-_MOST_POINTS = 800
-
-
-class Thinned(Generic[T]):
-    """Keeps every item, then every second, every fourth and so on, so that it holds a few hundred at most."""
-
-    def __init__(self) -> None:
-        self.items: list[T] = []
-        self._seen, self._stride = 0, 1
-
-    def add(self, item: T) -> None:
-        if self._seen % self._stride == 0:
-            self.items.append(item)
-            if len(self.items) > _MOST_POINTS:
-                del self.items[1::2]
-                self._stride *= 2
-        self._seen += 1
 
 
 class Monitor:

@@ -1,6 +1,7 @@
 """The report as one page: findings, latency against throughput, distributions and a timeline."""
 
 from collections.abc import Callable, Sequence
+from itertools import starmap
 
 from streamflow.bench import tables
 from streamflow.bench.findings import findings
@@ -27,17 +28,17 @@ def render(report: Report, tallies: Sequence[Tally]) -> str:
         " vs ".join(report.endpoints),
         f"{_work(report)} · {report.created_at.replace('T', ' ').removesuffix('+00:00')} UTC",
         _headline(report, featured),
-        section("Findings", _table((["Finding", "Detail"], [[*each] for each in findings(report)]))),
-        section("Runs", _table(tables.throughput(report)), _table(tables.usual_times(report))),
+        section("Findings", table(["Finding", "Detail"], list(findings(report)))),
+        section("Runs", table(*tables.throughput(report)), table(*tables.usual_times(report))),
         section("Latency against throughput", _curves(report)),
-        section("Confidence", _table(tables.intervals(report))),
+        section("Confidence", table(*tables.intervals(report))),
         section("Distributions", *spreads),
         section("Timeline", _timeline(tallies)),
-        section("Percentiles", *map(_table, tables.times(report))),
-        section("Errors", _table(tables.errors(report))),
-        section("The client's check on itself", _table(tables.client(report))),
+        section("Percentiles", *starmap(table, tables.times(report))),
+        section("Errors", table(*tables.errors(report))),
+        section("The client's check on itself", table(*tables.client(report))),
         section("Endpoints", table(["Name", "Model", "URL", "Parameters"], endpoints)),
-        section("Formulas", table(["Figure", "Formula"], report.formulas.items())),
+        section("Formulas", table(["Figure", "Formula"], list(report.formulas.items()))),
     )
 
 
@@ -74,10 +75,6 @@ def _work(report: Report) -> str:
         "through the pipeline {}": work["pipeline"],
     }
     return ", ".join([asked, *(text.format(value) for text, value in details.items() if value)])
-
-
-def _table(content: tables.Table) -> Html | None:
-    return table(*content) if content[1] else None
 
 
 def _curves(report: Report) -> Html | None:

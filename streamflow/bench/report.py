@@ -4,8 +4,9 @@ import math
 from typing import Any, Self
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from streamflow.datasets.histogram import Histogram
+from streamflow.datasets.histogram import Distribution, Histogram
 
 _Z95 = 1.96
 
@@ -37,27 +38,15 @@ FORMULAS = {
 }
 
 
-class Figures(Struct, frozen=True):
-    """A distribution of `count` values. `ci95` bounds p50, p90 and p99, where there are enough values to."""
+class Figures(Distribution, frozen=True):
+    """A distribution in which `ci95` bounds p50, p90 and p99, where there are enough values to."""
 
-    count: int
-    mean: float | None = None
-    min: float | None = None
-    p50: float | None = None
-    p90: float | None = None
-    p95: float | None = None
-    p99: float | None = None
-    p999: float | None = None
-    max: float | None = None
-    ci95: dict[str, Interval | None] = {}
+    ci95: dict[str, Interval | None] = {}  # noqa: RUF012 (msgspec copies it)
 
     @classmethod
     def of(cls, values: Histogram) -> Self:
         intervals = {f"p{percent}": _interval(values, percent / 100) for percent in (50, 90, 99)}
-        if (found := values.distribution()) is None:
-            return cls(0, ci95=intervals)
-        rounded: dict[str, Any] = {name: round(getattr(found, name), 6) for name in found.__struct_fields__}
-        return cls(**rounded, ci95=intervals)
+        return replace(super().of(values), ci95=intervals)
 
 
 class Verdict(Struct, frozen=True):

@@ -3,10 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from streamflow.bench.report import Figures, Interval, Report, Run
-from streamflow.datasets.page import number
-
-Cell = str | float | None
-Table = tuple[list[str], list[list[Cell]]]
+from streamflow.datasets.page import Cell, Table, number
 
 TIMES = {
     "ttft_ms": "TTFT",

@@ -4,12 +4,12 @@ from itertools import pairwise
 from typing import Any
 
 from streamflow.bench.checks import check_client, warnings_for
-from streamflow.bench.monitor import Monitor, Thinned
+from streamflow.bench.monitor import Monitor
 from streamflow.bench.report import Failure, Figures, Run
 from streamflow.bench.rounds import Round, throughput_interval
 from streamflow.bench.slo import Objective
 from streamflow.bench.timing import Sample
-from streamflow.datasets.histogram import Histogram
+from streamflow.datasets.histogram import Histogram, Thinned
 
 _OF_SAMPLES = ("ttft_ms", "first_answer_ms", "tpot_ms", "latency_ms", "input_tokens", "output_tokens")
 _DERIVED = ("gap_ms", "scheduled_ttft_ms", "scheduled_latency_ms", "conversation_ms")

@@ -18,7 +18,7 @@ from streamflow.cli.command import command
 from streamflow.cli.display import money
 from streamflow.cli.process import on_interrupt, prepare_for_load
 from streamflow.cli.terminal import one_line, say, show, table
-from streamflow.datasets.page import number
+from streamflow.datasets.page import Table, number
 from streamflow.errors import AbortedError
 from streamflow.flow import CancelToken
 from streamflow.jobs.inputs.options import InputOptions
@@ -83,7 +83,7 @@ def _lines(report: Report, width: int) -> Iterator[str]:
         yield from wrap(one_line(sentence), width, subsequent_indent="  ", break_on_hyphens=False)
 
 
-def _fitted(content: tables.Table, width: int) -> list[str]:
+def _fitted(content: Table, width: int) -> list[str]:
     """A table's lines. One that is too wide is cut in two, and each half keeps the first column."""
     columns, rows = content
     lines = list(table(columns, rows))

@@ -53,9 +53,8 @@ def _summary(summary: Summary) -> Iterator[str]:
     yield ""
     for label, counts in report.tallies(summary).items():
         yield f"{label:20}" + ", ".join(f"{one_line(name)} ({count:,})" for name, count in counts.items())
-    yield from table(report.DISTRIBUTION_COLUMNS, report.distribution_rows(summary))
-    # The reason goes last, where its length upsets no other column.
-    columns, *reasons = [(*row[:3], row[4], row[3]) for row in (report.FAILURE_COLUMNS, *report.failure_rows(summary))]
+    yield from table(*report.distributions(summary))
+    columns, reasons = report.failures(summary)
     yield from table(columns, reasons[:_MOST_REASONS])
     if len(reasons) > _MOST_REASONS:
         yield f"and {len(reasons) - _MOST_REASONS} rarer reasons, which --json lists"

@@ -7,6 +7,10 @@ from hashlib import sha256
 from html import escape
 from importlib.resources import files
 
+Cell = str | float | None
+Table = tuple[list[str], list[list[Cell]]]
+"""The titles of its columns, and its rows."""
+
 
 class Html(str):
     """Markup that `tag` made."""
@@ -59,12 +63,13 @@ def grid(*figures: Html | None) -> Html | None:
     return tag("div", *figures, class_="grid") if any(figures) else None
 
 
-def table(columns: Sequence[str], rows: Iterable[Sequence[str | float | None]]) -> Html:
-    """A table, in which numbers are written by `number` and set to the right."""
-    rows = list(rows)
+def table(columns: Sequence[str], rows: Sequence[Sequence[Cell]]) -> Html | None:
+    """A table, in which numbers are written by `number` and set to the right; None if it has no rows."""
+    if not rows:
+        return None
     kinds = ["text" if any(isinstance(row[i], str) for row in rows) else "number" for i in range(len(columns))]
 
-    def line(name: str, cells: Sequence[str | float | None]) -> Html:
+    def line(name: str, cells: Sequence[Cell]) -> Html:
         texts = (cell if isinstance(cell, str) else number(cell) for cell in cells)
         return tag("tr", *(tag(name, text, class_=kind) for text, kind in zip(texts, kinds, strict=True)))
 

@@ -4,11 +4,8 @@ from itertools import islice
 from pathlib import Path
 
 from streamflow.datasets.charts import bars, scatter, spread
-from streamflow.datasets.page import Html, grid, number, page, searchable, section, table, tag, tiles
+from streamflow.datasets.page import Html, Table, grid, number, page, searchable, section, table, tag, tiles
 from streamflow.datasets.summary import MEASURES, Sample, Summary, Survey
-
-DISTRIBUTION_COLUMNS = ("Per accepted row", "Mean", "Min", "p50", "p90", "p99", "p99.9", "Max")
-FAILURE_COLUMNS = ("Rows", "Status", "Code", "Reason", "First rows")
 
 _MOST_BARS = 10
 
@@ -34,15 +31,18 @@ def headline(summary: Summary) -> dict[str, str]:
     return figures
 
 
-def distribution_rows(summary: Summary) -> list[tuple[str | float, ...]]:
-    return [
-        ("{}, {}".format(*MEASURES[name]), d.mean, d.min, d.p50, d.p90, d.p99, d.p999, d.max)
+def distributions(summary: Summary) -> Table:
+    return ["Per accepted row", "Mean", "Min", "p50", "p90", "p99", "p99.9", "Max"], [
+        ["{}, {}".format(*MEASURES[name]), d.mean, d.min, d.p50, d.p90, d.p99, d.p999, d.max]
         for name, d in summary.distributions.items()
     ]
 
 
-def failure_rows(summary: Summary) -> list[tuple[str | float, ...]]:
-    return [(f.count, f.status, f.code, f.message, ", ".join(map(str, f.rows))) for f in summary.failures]
+def failures(summary: Summary) -> Table:
+    """The reason goes last, where its length upsets no other column."""
+    return ["Rows", "Status", "Code", "First rows", "Reason"], [
+        [f.count, f.status, f.code, ", ".join(map(str, f.rows)), f.message] for f in summary.failures
+    ]
 
 
 def tallies(summary: Summary) -> dict[str, dict[str, int]]:
@@ -57,22 +57,17 @@ def _dollars(amount: float) -> str:
 
 def to_html(survey: Survey) -> str:
     """The page of `inspect --html`."""
-    summary, samples = survey.summary, survey.samples
+    summary, samples = survey.summary, survey.samples.items
     spreads = [spread(title, survey.histograms[name], unit) for name, (title, unit) in MEASURES.items()]
     timed = [(s.completion_tokens, s.duration_ms) for s in samples if s.completion_tokens and s.duration_ms is not None]
     pace = scatter("Latency by completion length, in the sample", {"rows": timed}, "tokens", "ms")
-    failures, distributions = failure_rows(summary), distribution_rows(summary)
     sampled = f"{len(samples)} conversations, spread evenly" if len(samples) < summary.accepted else "Conversations"
     return page(
         Path(summary.path).name,
         " · ".join(filter(None, [summary.state.capitalize(), summary.job_id and f"job {summary.job_id}"])),
         tiles(headline(summary)),
-        section("Failed and rejected rows", table(FAILURE_COLUMNS, failures) if failures else None),
-        section(
-            "Latency and length",
-            table(DISTRIBUTION_COLUMNS, distributions) if distributions else None,
-            grid(*spreads, pace),
-        ),
+        section("Failed and rejected rows", table(*failures(summary))),
+        section("Latency and length", table(*distributions(summary)), grid(*spreads, pace)),
         section("Models and tools", grid(*(bars(label, counts) for label, counts in tallies(summary).items()))),
         section(sampled, searchable(map(_conversation, samples), "Search these conversations") if samples else None),
     )

@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from streamflow.datasets.dataset import Dataset, DatasetError, State
-from streamflow.datasets.histogram import Distribution, Histogram
+from streamflow.datasets.histogram import Distribution, Histogram, Thinned
 from streamflow.datasets.transcript import passages
 from streamflow.jobs.options import JobOptions
 from streamflow.llm.messages import AssistantMessage, Message
@@ -30,7 +30,8 @@ _BATCH = 512
 _BATCH_BYTES = 2**20
 _MOST_NAMES = 200
 _MOST_SAMPLES = 200
-_SAMPLE_CHARS = 4000
+_PASSAGE_CHARS = 4000
+_SAMPLE_CHARS = 16_000
 _SAMPLE_PASSAGES = 40
 _EXAMPLES = 5
 _LARGEST_FIGURE = 10**13
@@ -107,9 +108,8 @@ class Survey:
 
     def __init__(self, dataset: Dataset) -> None:
         self.histograms = {name: Histogram() for name in MEASURES}
-        self.samples: list[Sample] = []
+        self.samples = Thinned[Sample](_MOST_SAMPLES)
         self._dataset = dataset
-        self._stride = 1
         self._count = 0
         self._job_id = dataset.job.job_id if dataset.job else None
         self._usage = Usage()
@@ -145,22 +145,8 @@ class Survey:
         _tally(self._models, [fact.model for fact in facts])
         _tally(self._stops, [fact.stop_reason for fact in facts])
         self._job_id = self._job_id or (facts[0].job_id if facts else None)
-        self._sample(rows)
+        self.samples.add_some(len(rows), lambda place: _sample(rows[place], self._count + place))
         self._count += len(rows)
-
-    def _sample(self, rows: list[_Row]) -> None:
-        """Keep every `_stride`th row. When the sample is full, drop every other one and double the stride."""
-        while (place := len(self.samples) * self._stride) < self._count + len(rows):
-            if len(self.samples) == _MOST_SAMPLES:
-                del self.samples[1::2]
-                self._stride *= 2
-            row = rows[place - self._count]
-            facts = row.metadata
-            shown = [(label, _clipped(text, _SAMPLE_CHARS)) for label, text in passages(row.messages)]
-            if len(shown) > _SAMPLE_PASSAGES:
-                shown[_SAMPLE_PASSAGES - 2 : -1] = [("system", "[the middle of the conversation is not shown]")]
-            tokens = facts.usage.completion_tokens if facts.usage else None
-            self.samples.append(Sample(place if facts.index is None else facts.index, shown, tokens, facts.duration_ms))
 
     def _known(self, figures: Iterable[Any]) -> list[Any]:
         """Those that are not None. One that no job gives is refused, as it would overflow a sum or a chart."""
@@ -196,8 +182,20 @@ class Survey:
             models=dict(self._models.most_common()),
             stop_reasons=dict(self._stops.most_common()),
             tool_calls=dict(self._calls.most_common()),
-            distributions={name: d for name, values in self.histograms.items() if (d := values.distribution())},
+            distributions={name: Distribution.of(values) for name, values in self.histograms.items() if values.count},
         )
+
+
+def _sample(row: _Row, place: int) -> Sample:
+    facts, shown = row.metadata, list(passages(row.messages))
+    if len(shown) > _SAMPLE_PASSAGES:
+        shown[_SAMPLE_PASSAGES - 2 : -1] = [("system", "[the middle of the conversation is not shown]")]
+    most = _PASSAGE_CHARS
+    while sum(min(len(text), most) for _, text in shown) > _SAMPLE_CHARS:
+        most //= 2
+    shown = [(label, _clipped(text, most)) for label, text in shown]
+    tokens = facts.usage.completion_tokens if facts.usage else None
+    return Sample(place if facts.index is None else facts.index, shown, tokens, facts.duration_ms)
 
 
 def _group_failures(dataset: Dataset) -> tuple[list[Failure], Usage]:

@@ -8,7 +8,6 @@ import pytest
 
 from streamflow import CancelToken, ConfigError, ProviderError
 from streamflow.bench import run_bench
-from streamflow.bench.monitor import Thinned
 from streamflow.errors import register_secret
 from streamflow.llm.errors import BudgetError
 from streamflow.llm.messages import AssistantMessage
@@ -193,10 +192,3 @@ async def test_a_bad_setting_is_refused_before_any_request(options, advice):
     with pytest.raises(ConfigError, match=advice):
         await run_bench(model, **options)
     assert not model.requests
-
-
-def test_a_timeline_stays_small_and_even():
-    thinned = Thinned()
-    for item in range(100_000):
-        thinned.add(item)
-    assert thinned.items == list(range(0, 100_000, 128))

@@ -1,22 +1,29 @@
 import math
-import pickle
 import random
 
 import pytest
 
-from streamflow.datasets.histogram import Histogram
+from streamflow.datasets.histogram import Distribution, Histogram, Thinned
 
 
-def test_percentiles_are_close_in_bounded_memory_and_merging_loses_nothing():
+def test_percentiles_are_close_in_bounded_memory():
     generator = random.Random(0)
     values = [generator.lognormvariate(0, 2) for _ in range(50_000)]
-    merged = Histogram(values[:777])
-    merged.merge(pickle.loads(pickle.dumps(Histogram(values[777:]))))
-    assert merged.buckets() == Histogram(values).buckets()
-    assert len(merged.buckets()) < 5000
+    histogram = Histogram(values)
+    assert len(histogram.buckets()) < 5000
     values.sort()
     for percent, rank in (0, 1), (50, 25_000), (99, 49_500), (99.9, 49_950), (100, 50_000):
-        assert merged.percentile(percent) == pytest.approx(values[rank - 1], rel=0.002)
+        assert histogram.percentile(percent) == pytest.approx(values[rank - 1], rel=0.002)
+
+
+def test_a_sample_stays_small_and_even_however_its_items_come():
+    single, batched = Thinned(), Thinned()
+    for start in range(0, 100_000, 125):
+        batch = range(start, start + 125)
+        batched.add_some(len(batch), batch.__getitem__)
+        for item in batch:
+            single.add(item)
+    assert single.items == batched.items == list(range(0, 100_000, 128))
 
 
 def test_small_integers_are_exact():
@@ -24,7 +31,7 @@ def test_small_integers_are_exact():
 
 
 def test_nothing_is_made_up():
-    assert Histogram().distribution() is None
+    assert Distribution.of(Histogram()) == Distribution(0)
     with pytest.raises(ValueError, match="no percentile"):
         Histogram().percentile(50)
     with pytest.raises(ValueError, match="cannot hold"):

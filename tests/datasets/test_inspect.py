@@ -52,6 +52,13 @@ async def test_figures_cover_every_row_and_the_sample_is_bounded(tmp_path):
     assert "188 conversations" in (tmp_path / "d.html").read_text()
 
 
+async def test_long_conversations_keep_the_page_small(tmp_path):
+    path = write(tmp_path / "d.jsonl", [{"messages": [user("a" * 3000), assistant("b" * 3000)] * 60}] * 10)
+    await inspect_dataset(path, html=(page := tmp_path / "d.html"))
+    assert page.stat().st_size < 250_000
+    assert page.read_text().count("b" * 200) == 10 * 20
+
+
 def test_the_command_keeps_text_as_text(tmp_path, capsys):
     coloured = {"messages": [user("a"), assistant("\x1b[31mred\x9b")], "metadata": {"index": 9, "model": "\x1b[2J"}}
     path = str(write(tmp_path / "d.jsonl", [WITH_TOOLS, coloured]))
