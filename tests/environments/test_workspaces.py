@@ -139,10 +139,13 @@ async def test_a_resumed_job_clears_only_what_it_was_using_when_it_was_killed(tm
     prompts.write_text("failure\nkilled\n")
     flags = ["-o", out, "--environment", "filesystem", "--concurrency", "1"]
     await (await start(["run", tmp_path / "dies.py", prompts, *flags])).communicate()
+    killed = next(workspaces.glob("*/workspace/killed")).parent.parent
+    (saved := Path(f"{killed}.bak")).mkdir()
     options = {"environment": "filesystem", "retain": "never", "on_failure": "skip"}
     for output, left in ((tmp_path / "other.jsonl", {"failure", "killed"}), (out, {"failure"})):
         await run_job(prompts, output, marks, overwrite=True, **options)
         assert {file.name for file in workspaces.glob("*/workspace/*")} == left
+    saved.rmdir()
     assert len(list(workspaces.iterdir())) == 1
 
 

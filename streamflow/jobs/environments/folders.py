@@ -15,7 +15,7 @@ _KEPT = "kept"
 
 @contextmanager
 def claim(parent: Path, owner: str) -> Iterator[str]:
-    """A prefix for the names of folders in `parent`, which `clear_abandoned` leaves alone while this process lives.
+    """A prefix for `tempfile`'s folders in `parent`, which `clear_abandoned` leaves alone while this process lives.
 
     The claim is a locked file with the same prefix. The system drops the lock if the process dies.
     """
@@ -36,8 +36,9 @@ def clear_abandoned(parent: Path, owner: str) -> None:
         with suppress(OSError), path.open("r+b") as lock:  # it fails for a live process, and for another user's
             if path.stat().st_size:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                for folder in parent.glob(f"{glob.escape(path.stem)}.*"):
-                    if folder != path and not (folder / _KEPT).exists():
+                # Only names as `tempfile` makes them, and so not a copy that someone has saved beside one.
+                for folder in parent.glob(f"{glob.escape(path.stem)}.????????"):
+                    if not (folder / _KEPT).exists():
                         remove(folder)
                 path.unlink()
 
