@@ -18,27 +18,37 @@ _CREDENTIAL_NAME = re.compile(
     r"|(access|auth|api|bearer|session|refresh)[-_]?token)$|^(key|token)$",
     re.IGNORECASE,
 )
+_PASSWORD_NAME = re.compile(r"passw|(secret|token)$", re.IGNORECASE)
+_KEY_NAME = re.compile(r"(key|auth|authorization|cookie|credentials?)$", re.IGNORECASE)
+_GENERATED = re.compile(r"[a-z0-9]{20}|(?=[a-z]*[0-9])(?=[0-9]*[a-z])[a-z0-9]{12}", re.IGNORECASE)
+_WORD = re.compile(r"[A-Z]?[a-z]{1,15}|[A-Z]{1,15}|[0-9]{1,15}")
 
 
 class _Secret:
     """A value to hide, also where a URL, JSON or HTML has escaped its punctuation."""
 
+    is_ordinary = True
+
     def __init__(self, value: str) -> None:
         self.value = value
-        self.is_ordinary = _is_ordinary(value)
         self._longest_plain_part = max(_ESCAPABLE.split(value), key=len)
+        # A stand-in key like "sk-local" is also the end of "task-local".
+        self._start = "(?<![a-z]{2})" if re.fullmatch(r"sk(-[a-z]+)+", value) else ""
 
     def hide(self, text: str) -> str:
         if self._longest_plain_part not in text:  # far quicker than the pattern
             return text
-        return re.sub("".join(map(_spellings, self.value)), MASK, text)
+        return re.sub(self._start + "".join(map(_spellings, self.value)), MASK, text)
 
 
-def _is_ordinary(value: str) -> bool:
-    """Whether a dataset may well contain it, as it may a stand-in key like "anything" or a header's "us-east-1"."""
-    long_parts = re.findall(r"[^\W_]{8,}", value)
-    is_words = all(re.fullmatch(r"[A-Z]?[a-z]+|[0-9]+", part) for part in long_parts)
-    return is_words and len(value) < 20 and not value.startswith("sk-")
+def _is_ordinary(value: str, name: str) -> bool:
+    """Whether a dataset may well contain it. The less its name says that it is secret, the more it must look so."""
+    if _PASSWORD_NAME.search(name):  # "postgres"
+        return bool(_WORD.fullmatch(value))
+    if _KEY_NAME.search(name):  # "not-needed"
+        is_words = all(map(_WORD.fullmatch, re.findall(r"[^\W_]{8,}", value)))
+        return is_words and len(value) < 20 and not value.startswith("sk-")
+    return not _GENERATED.search(value)  # "customer-support-dataset"
 
 
 def _spellings(character: str) -> str:
@@ -51,10 +61,10 @@ def _spellings(character: str) -> str:
 _secrets: list[_Secret] = []
 
 
-def register_secret(value: str, *, certain: bool = False) -> None:
-    """Have `mask` and `mask_secrets` hide `value` for the rest of the process.
+def register_secret(value: str, name: str = "key") -> None:
+    """Have `mask` hide `value` for the rest of the process, and `mask_secrets` too unless it reads as ordinary text.
 
-    One that is `certain`, such as a password, is hidden in data even if it reads as ordinary text.
+    `name` is that of the header, variable or parameter that holds it.
     """
     global _secrets
     if len(value) < _SHORTEST_SECRET:
@@ -63,8 +73,7 @@ def register_secret(value: str, *, certain: bool = False) -> None:
         secret = _Secret(value)
         # Longest first, since one may contain another. The list is a new one, since a thread may be reading the old.
         _secrets = sorted([*_secrets, secret], key=lambda each: -len(each.value))
-    if certain:
-        secret.is_ordinary = False
+    secret.is_ordinary &= _is_ordinary(value, name)
 
 
 def mask_secrets(text: str) -> str:
@@ -96,7 +105,7 @@ def mask_all(value: Any) -> Any:
 def hide_credentials(value: Any, name: str = "") -> Any:
     """Like `mask_all`, but first registers as secret every string under a key such as `api_key` or `password`."""
     if isinstance(value, str) and _CREDENTIAL_NAME.search(name):
-        register_secret(value, certain=True)
+        register_secret(value, name)
         return MASK
     if isinstance(value, dict):
         return {key: hide_credentials(item, str(key)) for key, item in value.items()}

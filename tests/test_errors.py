@@ -2,8 +2,13 @@ import pickle
 
 import pytest
 
-from streamflow import ProviderError
+from streamflow import ProviderError, get_model
 from streamflow.errors import MissingExtraError, hide_credentials, mask, mask_secrets, register_secret
+
+
+@pytest.fixture(autouse=True)
+def no_secrets_yet(monkeypatch):
+    monkeypatch.setattr("streamflow.errors._secrets", [])
 
 
 def test_data_loses_only_known_secrets_and_a_message_the_credentials_of_any_url_too():
@@ -32,13 +37,33 @@ def test_a_secret_is_found_however_it_is_escaped(escaped):
     assert mask_secrets(f"<{escaped}>") == "<***>"
 
 
-@pytest.mark.parametrize("value", ["anything", "not-needed", "Production", "2024-01-01", "gpt-4o-mini"])
-def test_a_stand_in_key_or_a_plain_header_does_not_alter_data(value, monkeypatch):
-    monkeypatch.setattr("streamflow.errors._secrets", [])
-    register_secret(value)
-    assert (mask_secrets(value), mask(value)) == (value, "***")
-    register_secret(value, certain=True)
-    assert mask_secrets(value) == "***"
+@pytest.mark.parametrize(
+    ("name", "value", "in_data"),
+    [
+        *(("key", value, False) for value in ["anything", "not-needed", "CHANGEME", "2024-01-01", "gpt-4o-mini"]),
+        ("SORT_KEY", "created_at", False),
+        ("POSTGRES_PASSWORD", "postgres", False),
+        ("KEYCLOAK_REALM", "production", False),
+        ("X-Model", "meta-llama/Llama-3.1-8B-Instruct", False),
+        ("X-App", "OpenRouter", False),
+        ("POSTGRES_PASSWORD", "correct-horse", True),
+        ("API_TOKEN", "qwhzkvbnrtplmxcd", True),
+        ("X-Api-Key", "a-long-phrase-for-our-server", True),
+        ("X-Team", "550e8400-e29b-41d4-a716-44665544000a", True),
+    ],
+)
+def test_a_message_loses_every_secret_and_data_only_what_is_not_ordinary(name, value, in_data):
+    register_secret(value, name)
+    register_secret(value, "X-Also")
+    assert (mask_secrets(value), mask(value)) == ("***" if in_data else value, "***")
+
+
+def test_the_settings_of_a_model_do_not_alter_data():
+    headers = {"X-Project": "customer-support-dataset"}
+    get_model("m", base_url="http://127.0.0.1:1/v1?team=OpenRouter", api_key="sk-local", headers=headers)
+    hide_credentials({"metadata": {"key": "category"}})
+    text = "a task-local category of OpenRouter's customer-support-dataset"
+    assert mask_secrets(f"{text} sk-local") == f"{text} ***"
 
 
 def test_a_missing_extra_names_its_packages():

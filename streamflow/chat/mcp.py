@@ -102,10 +102,10 @@ def _server(entry: dict[str, Any], where: str) -> Server:
         raise ConfigError(f'{where} needs either a "command" or a "url"')
     for name, value in server.headers.items():
         _, _, credential = value.rpartition(" ")  # without any scheme, such as Bearer
-        register_secret(credential, certain=bool(_SECRET_NAME.search(name)))
+        register_secret(credential, name)
     for name, value in server.env.items():
         if _SECRET_NAME.search(name):
-            register_secret(value, certain=True)
+            register_secret(value, name)
     return server
 
 
@@ -113,5 +113,5 @@ def _variable(match: re.Match[str]) -> str:
     if (value := os.environ.get(match[1], match[2])) is None:
         raise ConfigError(f"the variable {match[1]} is not set")
     if _SECRET_NAME.search(match[1]):
-        register_secret(value, certain=True)
+        register_secret(value, match[1])
     return value

@@ -11,7 +11,7 @@ from msgspec import Struct
 from streamflow.errors import MASK, ConfigError, register_secret
 
 _PUBLIC_QUERY = ("api-version",)
-# Their values are ordinary words, which masking would blank out of tools' results.
+# Their values are ordinary words, which masking would blank out of errors.
 _PUBLIC_HEADERS = ("accept", "content-type", "user-agent", "http-referer", "x-title", "anthropic-version")
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
@@ -31,10 +31,10 @@ class Access(Struct, frozen=True, kw_only=True):
 
     def check(self) -> None:
         """Register the secrets, and refuse a URL or a header that cannot be sent."""
-        private = (value for name, value in self.headers.items() if name.lower() not in _PUBLIC_HEADERS)
-        for value in (self.key or "", *private):
-            register_secret(value)
-            register_secret(value.strip().removeprefix("Bearer ").removeprefix("Basic "))
+        for name, value in (("key", self.key or ""), *self.headers.items()):
+            if name.lower() not in _PUBLIC_HEADERS:
+                register_secret(value, name)
+                register_secret(value.strip().removeprefix("Bearer ").removeprefix("Basic "), name)
         try:
             parts = urlsplit(self.base_url)
             valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -43,9 +43,10 @@ class Access(Struct, frozen=True, kw_only=True):
         if not valid or re.search(r"\s", self.base_url):
             shown = re.sub(r"(?s)^(\w+://)?.*@|\?.*", r"\1", self.base_url)
             raise ConfigError(f"the base URL {shown!r} should look like http://localhost:8000/v1")
-        query = (value for name, value in parse_qsl(parts.query) if name not in _PUBLIC_QUERY)
-        for value in (*query, unquote(parts.password or parts.username or "")):
-            register_secret(value)
+        for name, value in parse_qsl(parts.query):
+            if name not in _PUBLIC_QUERY:
+                register_secret(value, name)
+        register_secret(unquote(parts.password or parts.username or ""), "password")
         for name, value in self.headers.items():
             if not _HEADER_NAME.fullmatch(name):
                 raise ConfigError("a header's name may hold only letters, digits and dashes; give it as NAME=VALUE")
