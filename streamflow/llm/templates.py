@@ -1,6 +1,6 @@
 """Jinja2 templates: sandboxed, strict about missing values, and never reading a value as template code."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -80,19 +80,19 @@ def _guard(tree: "Template") -> None:
     """Send each value that an expression turns into text through `_as_text`, as `{{ value }}` is."""
     from jinja2 import nodes
 
-    def through(name: str, value: nodes.Expr, *arguments: nodes.Expr) -> nodes.Filter:
-        return nodes.Filter(value, name, list(arguments), [], None, None, lineno=value.lineno)
+    def as_text(value: nodes.Expr) -> nodes.Filter:
+        return nodes.Filter(value, "text", [], [], None, None, lineno=value.lineno)
 
     for node in list(tree.find_all(nodes.Expr)):
         match node:
             case nodes.Name(name="self"):
                 raise ConfigError("Jinja2 keeps the name self for itself; write a column of that name as row['self']")
             case nodes.Concat():
-                node.nodes = [through("text", operand) for operand in node.nodes]
+                node.nodes = list(map(as_text, node.nodes))
             case nodes.Filter(node=nodes.Expr() as value) if node.name in _TEXT_FILTERS:
-                node.node = through("text", value)
-            case nodes.Filter(node=nodes.Expr() as values, name="join", args=[] | [_], kwargs=[]):
-                node.node = through("map", values, nodes.Const("text"))
+                node.node = as_text(value)
+                if node.name == "replace":
+                    node.args[:2] = map(as_text, node.args[:2])
 
 
 def _as_text(value: Any) -> Any:
@@ -107,19 +107,52 @@ def _as_text(value: Any) -> Any:
     return value
 
 
+class _Fields(dict[str, Any]):
+    """An object after `%`, which takes it whole or field by field."""
+
+    def __getitem__(self, name: str) -> Any:
+        return _as_text(super().__getitem__(name))
+
+    def __str__(self) -> str:
+        return str(_as_text(self))
+
+
+def _percent(left: Any, right: Any) -> Any:
+    if isinstance(right, tuple):
+        return _as_text(left) % tuple(map(_as_text, right))
+    return _as_text(left) % (_Fields(right) if isinstance(right, dict) else _as_text(right))
+
+
 @cache
 def _environment() -> "Environment":
     from jinja2 import StrictUndefined
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
+    from jinja2.filters import make_attrgetter
+    from jinja2.sandbox import ImmutableSandboxedEnvironment, SandboxedFormatter
+
+    class Formatter(SandboxedFormatter):
+        def convert_field(self, value: Any, conversion: str | None) -> Any:
+            return super().convert_field(_as_text(value), conversion)
 
     class Sandbox(ImmutableSandboxedEnvironment):
+        intercepted_binops = frozenset("%")
+
         def getattr(self, obj: Any, attribute: str) -> Any:
             # So that `order.items` is the field, not the method of dicts.
             if type(obj) is dict and attribute in obj:
                 return obj[attribute]
+            if type(obj) is str and attribute == "format":
+                return lambda *values, **fields: Formatter(self).vformat(obj, values, fields)
+            if type(obj) is str and attribute == "format_map":
+                return lambda fields: Formatter(self).vformat(obj, (), fields)
             return super().getattr(obj, attribute)
 
+    def join(values: Iterable[Any], d: Any = "", attribute: str | int | None = None) -> str:
+        pick = make_attrgetter(environment, attribute)
+        return str(_as_text(d)).join(str(_as_text(pick(value))) for value in values)
+
     environment = Sandbox(undefined=StrictUndefined, finalize=_as_text)
+    environment.binop_table["%"] = _percent
     environment.globals.clear()
-    environment.filters["text"] = _as_text
+    environment.filters.update(text=_as_text, join=join)
+    environment.filters["format"] = lambda text, /, *values, **fields: _percent(str(_as_text(text)), fields or values)
     return environment

@@ -20,10 +20,34 @@ def test_a_function_that_is_called_is_no_field_and_no_field_hides_it():
         compile_template("{{ range(10 ** 9) | list }}")({})
 
 
-@pytest.mark.parametrize("text", ["{{ 'a' ~ nothing }}", "{{ nothing | trim }}", "{{ ['a', nothing] | join(', ') }}"])
-def test_a_null_is_never_written_as_a_word(text):
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "'a' ~ nothing",
+        "nothing | trim",
+        "'a' | replace('a', nothing)",
+        "['a', nothing] | join(', ')",
+        "[row] | join(attribute='nothing')",
+        "'%s' % nothing",
+        "'%s %s' % (1, nothing)",
+        "'%(nothing)s' % row",
+        "'%s' | format(nothing)",
+        "'%(a)s' | format(a=nothing)",
+        "'{}'.format(nothing)",
+        "'{0[nothing]}'.format(row)",
+        "'{nothing}'.format_map(row)",
+    ],
+)
+def test_a_null_is_never_written_as_a_word(expression):
     with pytest.raises(TemplateError, match="null"):
-        compile_template(text)({"nothing": None})
+        compile_template("{{" + expression + "}}")({"nothing": None, "row": {"nothing": None}})
+
+
+def test_formatting_writes_values_as_plain_output_does_and_stays_in_the_sandbox():
+    text = "{{ '%(n)03d' % row }} {{ '%s' % row }} {{ '%.1f' | format(2) }} {{ '{n:>2}'.format(**row) }} {{ 7 % 4 }}"
+    assert compile_template(text)({"row": {"n": 5, "unused": None}}) == '005 {"n": 5, "unused": null} 2.0  5 3'
+    with pytest.raises(TemplateError, match="unsafe"):
+        compile_template("{{ '{0.__class__}'.format(1) }}")({})
 
 
 def test_expressions_write_values_as_plain_output_does():
