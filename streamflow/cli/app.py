@@ -1,6 +1,7 @@
 """The table of commands, and the one place where an error becomes a sentence and an exit code."""
 
 import inspect
+import os
 import sys
 import traceback
 from io import TextIOWrapper
@@ -48,6 +49,8 @@ def make_app(arguments: list[str]) -> App:
 
 
 def main() -> NoReturn:
+    if sys.stderr is None:  # it was closed; this also keeps a job's own files from taking its descriptor
+        sys.stderr = open(os.devnull, "w", encoding="utf-8", errors="replace")  # noqa: PTH123, SIM115
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
+from typing import TextIO
 
 from streamflow.errors import mask
 
@@ -18,16 +19,19 @@ def printable(text: str) -> str:
 
 def say(text: str) -> None:
     """Write a line to stderr."""
-    print(printable(text), file=sys.stderr, flush=True)
+    _write(text, sys.stderr)
 
 
 def show(text: str) -> None:
-    """Write a result to stdout. Its reader may have gone, as `head` does."""
+    """Write a result to stdout."""
+    _write(text, sys.stdout)
+
+
+def _write(text: str, stream: TextIO) -> None:
     try:
-        print(printable(text), flush=True)
-    except BrokenPipeError:
-        # Python flushes stdout once more as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        print(printable(text), file=stream, flush=True)
+    except BrokenPipeError:  # the reader has gone, as `head` does, and Python flushes once more as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def one_line(text: str) -> str:

@@ -1,5 +1,6 @@
 import json
 import os
+import subprocess
 import sys
 
 import pytest
@@ -166,6 +167,17 @@ async def test_a_closed_stdout_stops_the_job_without_a_traceback(desk):
     os.close(writing)
     _, err = await process.communicate()
     assert (process.returncode, b"stdout cannot be written" in err, b"Traceback" in err) == (1, True, False)
+
+
+@pytest.mark.parametrize("redirection", ["2>&-", "2>&0"], ids=["closed", "with no reader"])
+def test_a_job_needs_no_stderr(desk, redirection):
+    desk.write(numbered(3))
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-m", "streamflow", "generate", desk.prompts, "-o", "-", "--model", "mock:m"]
+    printed = subprocess.check_output(["sh", "-c", f'"$@" {redirection}', "sh", *command], stdin=writing)
+    os.close(writing)
+    assert [json.loads(line)["metadata"]["index"] for line in printed.splitlines()] == [0, 1, 2]
 
 
 def test_a_schema_may_be_a_type_in_a_python_file(desk, generate):
