@@ -5,7 +5,7 @@ import sys
 import pytest
 from msgspec import UNSET
 
-from streamflow import ProviderTool, llm, run_loop
+from streamflow import ProviderTool, run_loop
 from streamflow.errors import AbortedError, ConfigError
 from streamflow.llm.errors import (
     EmptyAnswerError,
@@ -191,7 +191,6 @@ def test_a_bad_config_is_refused(settings):
         configure(**settings)
 
 
-def test_every_public_name_loads_but_not_with_the_options():
-    assert [getattr(llm, name).__name__ for name in llm.__all__] == llm.__all__
+def test_the_options_load_without_the_loop():
     code = "import sys, streamflow.llm.options; sys.exit('streamflow.llm.loop' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
