@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, field
 
 from streamflow.errors import ConfigError
+from streamflow.llm.options import Parameters
 from streamflow.options import Count, Natural, Options, Positive, about
-from streamflow.providers.options import ModelOptions
+from streamflow.providers.options import ABOUT_MODEL, ModelOptions
 
 _FEWEST_REQUESTS, _REQUESTS_A_STREAM, _SECONDS_OF_RATE = 20, 10, 20
 
@@ -19,10 +20,8 @@ _Rate = Annotated[float, Meta(gt=0, le=1_000_000)]
 class TargetOptions(ModelOptions, frozen=True, kw_only=True):
     """One endpoint. With `endpoints`, what they all have unless they say otherwise."""
 
-    model: Annotated[str | None, about("PROVIDER:NAME, or a bare name with --base-url.")] = None
-    parameters: Annotated[
-        dict[str, Any], about("A request parameter, as KEY=JSON, such as ignore_eos=true.", flag="--param")
-    ] = field(default_factory=dict)
+    model: Annotated[str | None, ABOUT_MODEL] = None
+    parameters: Parameters = field(default_factory=dict)
     endpoints: Annotated[
         dict[str, dict[str, Any]],
         about("An endpoint to compare, as NAME=JSON with its model, base_url and so on.", flag="--endpoint"),

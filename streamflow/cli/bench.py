@@ -15,7 +15,6 @@ from streamflow.bench.report import Report, Run
 from streamflow.bench.run import run_bench
 from streamflow.cli import exits
 from streamflow.cli.command import command
-from streamflow.cli.display import money
 from streamflow.cli.process import on_interrupt, prepare_for_load
 from streamflow.cli.terminal import one_line, say, show, table
 from streamflow.datasets.page import Table, number
@@ -23,6 +22,7 @@ from streamflow.errors import AbortedError
 from streamflow.flow import CancelToken
 from streamflow.jobs.inputs.options import InputOptions
 from streamflow.jobs.usercode import load_pipeline
+from streamflow.llm.usage import money
 from streamflow.options import about
 
 _SILENT_SECONDS = 2  # a run may take minutes, and prints nothing until it ends

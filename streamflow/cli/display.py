@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Self
 
 from streamflow.cli.terminal import printable, say
 from streamflow.jobs.progress import Progress
-from streamflow.llm.usage import Usage
+from streamflow.llm.usage import Usage, money
 
 if TYPE_CHECKING:
     from rich.live import Live
@@ -81,10 +81,6 @@ def _duration(seconds: float) -> str:
         return f"{seconds:.1f} s" if seconds < 10 else f"{int(seconds)} s"
     hours, minutes = divmod(int(seconds) // 60, 60)
     return f"{hours} h {minutes:02} min" if hours else f"{minutes} min {int(seconds) % 60:02} s"
-
-
-def money(usd: float) -> str:
-    return f"${usd:,.2f}" if usd >= 1 else f"${usd:.4f}"
 
 
 def _lines(progress: Progress, rate: float) -> list[str]:

@@ -5,13 +5,12 @@ from typing import Annotated
 from msgspec.structs import asdict
 
 from streamflow.llm.model import ManagedModel
-from streamflow.options import about
 from streamflow.providers.factory import get_model
-from streamflow.providers.options import ModelOptions
+from streamflow.providers.options import ABOUT_MODEL, ModelOptions
 
 
 class ModelChoice(ModelOptions, frozen=True, kw_only=True):
-    model: Annotated[str, about("PROVIDER:NAME, or a bare name with --base-url.")]
+    model: Annotated[str, ABOUT_MODEL]
 
 
 def chosen_model(choice: ModelChoice) -> ManagedModel:

@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import asdict
 
 from streamflow.cli import exits
-from streamflow.cli.display import Display, money
+from streamflow.cli.display import Display
 from streamflow.cli.ending import report_done, report_stop
 from streamflow.cli.process import on_interrupt, prepare_for_load
 from streamflow.cli.terminal import say, show
@@ -22,6 +22,7 @@ from streamflow.jobs.pipeline import Pipeline
 from streamflow.jobs.preview import Preview, preview_job
 from streamflow.jobs.run import run_job
 from streamflow.jobs.usercode import load_validators
+from streamflow.llm.usage import money
 from streamflow.options import Options, about
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from streamflow.datasets.charts import bars, scatter, spread
 from streamflow.datasets.page import Html, Table, grid, number, page, searchable, section, table, tag, tiles
 from streamflow.datasets.summary import MEASURES, Sample, Summary, Survey
+from streamflow.llm.usage import money
 
 _MOST_BARS = 10
 
@@ -25,9 +26,9 @@ def headline(summary: Summary) -> dict[str, str]:
     }
     figures = {label: number(count) for label, count in counts.items() if count is not None}
     if spent.cost_usd is not None:
-        figures["Cost"] = _dollars(spent.cost_usd)
+        figures["Cost"] = money(spent.cost_usd)
         if summary.accepted:
-            figures["Per 1,000 accepted"] = _dollars(1000 * spent.cost_usd / summary.accepted)
+            figures["Per 1,000 accepted"] = money(1000 * spent.cost_usd / summary.accepted)
     return figures
 
 
@@ -49,10 +50,6 @@ def tallies(summary: Summary) -> dict[str, dict[str, int]]:
     """The commonest of each kind of name, by label."""
     every = {"Models": summary.models, "Stop reasons": summary.stop_reasons, "Tool calls": summary.tool_calls}
     return {label: dict(islice(counts.items(), _MOST_BARS)) for label, counts in every.items() if counts}
-
-
-def _dollars(amount: float) -> str:
-    return f"${amount:,.2f}" if amount >= 0.1 or not amount else f"${number(amount)}"
 
 
 def to_html(survey: Survey) -> str:

@@ -1,9 +1,11 @@
 """What Flow asks of the event loop. This is the one place that starts tasks."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from time import monotonic, perf_counter
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 STRIDE = 32
 """The most items that a loop which may never suspend handles before it considers giving way."""
@@ -28,6 +30,14 @@ async def outlast(event: asyncio.Event) -> None:
             cancellation = error
     if cancellation is not None:
         raise cancellation
+
+
+async def finish(work: Awaitable[T]) -> T:
+    """Await `work` to its end. A cancellation meanwhile is passed on only then."""
+    task, done = asyncio.ensure_future(work), asyncio.Event()
+    task.add_done_callback(lambda _: done.set())
+    await outlast(done)
+    return task.result()
 
 
 class Turn:

@@ -4,12 +4,14 @@ from typing import Annotated, Any, Literal
 
 from streamflow.options import Count, Natural, Options, about
 
+Parameters = Annotated[
+    dict[str, Any], about("A request parameter, as KEY=JSON, such as temperature=0.2.", flag="--param")
+]
+
 
 class LoopOptions(Options, frozen=True, kw_only=True):
     system: Annotated[str | None, about("The system prompt, for conversations that have none of their own.")] = None
-    parameters: Annotated[
-        dict[str, Any], about("A request parameter, as KEY=JSON, such as temperature=0.2.", flag="--param")
-    ] = {}  # noqa: RUF012 (msgspec copies it)
+    parameters: Parameters = {}  # noqa: RUF012 (msgspec copies it)
     max_tokens: Annotated[Count | None, about("The most tokens in one reply.")] = None
     reasoning_effort: Annotated[str | None, about("How hard a reasoning model thinks, such as low or high.")] = None
     stream: Annotated[bool, about("Ask for streamed replies.")] = False

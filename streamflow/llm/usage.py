@@ -70,4 +70,9 @@ class Meter:
             self.account.record(usage)
 
 
+def money(usd: float) -> str:
+    """A cost for people, with enough decimals that a small one does not read as nothing."""
+    return f"${usd:,.{2 if usd >= 1 else 6 if 0 < usd < 0.001 else 4}f}"
+
+
 current_meter: ContextVar[Meter | None] = ContextVar("current_meter", default=None)

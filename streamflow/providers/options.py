@@ -6,6 +6,8 @@ from msgspec import field
 
 from streamflow.options import Count, Natural, Options, Positive, about
 
+ABOUT_MODEL = about("PROVIDER:NAME, or a bare name with --base-url.")
+
 
 class ModelOptions(Options, frozen=True, kw_only=True):
     base_url: Annotated[

@@ -11,10 +11,10 @@ from threading import Event
 from typing import Any
 
 from streamflow.errors import ConfigError
+from streamflow.flow.tasks import finish
 from streamflow.jobs.environments import folders
 from streamflow.jobs.environments.base import Ending, Environment, Lease
 from streamflow.jobs.environments.options import EnvironmentOptions
-from streamflow.jobs.environments.process import finish
 from streamflow.jobs.environments.seed import copy_seed
 from streamflow.jobs.errors import JobStoppedError
 from streamflow.llm.context import RunContext

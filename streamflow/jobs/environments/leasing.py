@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from streamflow.errors import Disposition, StreamflowError
+from streamflow.flow.tasks import finish
 from streamflow.jobs.environments.base import Ending, Environment, Lease
-from streamflow.jobs.environments.process import finish
 from streamflow.jobs.rows import Outcome
 from streamflow.llm.context import RunContext
 

@@ -4,17 +4,14 @@ import asyncio
 import os
 import sys
 from asyncio.subprocess import PIPE, Process
-from collections.abc import AsyncIterator, Awaitable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
 
 from msgspec import Struct
 
 from streamflow.errors import StreamflowError
-from streamflow.flow.tasks import outlast
-
-T = TypeVar("T")
+from streamflow.flow.tasks import finish
 
 LARGEST_OUTPUT = 64 * 2**20
 _BLOCK = 2**16
@@ -33,14 +30,6 @@ class CommandResult(Struct, frozen=True):
     exit_code: int
     stdout: str
     stderr: str
-
-
-async def finish(work: Awaitable[T]) -> T:
-    """Await `work` to its end. A cancellation meanwhile is passed on only then."""
-    task, done = asyncio.ensure_future(work), asyncio.Event()
-    task.add_done_callback(lambda _: done.set())
-    await outlast(done)
-    return task.result()
 
 
 @asynccontextmanager

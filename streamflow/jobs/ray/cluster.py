@@ -13,7 +13,7 @@ from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from streamflow.errors import ConfigError
-from streamflow.jobs.environments.process import finish
+from streamflow.flow.tasks import finish
 from streamflow.llm.resource import Resource
 
 _CONNECT_SECONDS = 10

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, AsyncIterable, Sequence
 from msgspec import Raw
 
 from streamflow.flow import Flow
-from streamflow.jobs.environments.process import finish
+from streamflow.flow.tasks import finish
 from streamflow.jobs.events import EventLog
 from streamflow.jobs.job import Job
 from streamflow.jobs.journal.format import decode_record
