@@ -5,7 +5,6 @@ from typing import Any
 
 from streamflow.errors import ConfigError
 from streamflow.llm.config import LoopConfig
-from streamflow.llm.model import ToolSpec
 from streamflow.llm.threads import without_blocking
 from streamflow.llm.tools import Tool, ToolContext
 
@@ -36,9 +35,7 @@ class Dispatcher:
         if isinstance(given, Mapping):
             fields = given.get("function", given)
             schema = fields.get("parameters") or fields.get("input_schema") or {}
-            given = ToolSpec(fields.get("name"), fields.get("description", ""), schema)
-        if isinstance(given, ToolSpec):
-            given = Tool(given.name, given.description, given.parameters, self._run)
+            given = Tool(fields.get("name"), fields.get("description", ""), schema, self._run)
         elif isinstance(given, Tool) and given.execute is None:
             name, description, schema = given.name, given.spec.description, given.spec.parameters
             given = Tool(name, description, schema, self._run, approval=given.approval, hidden=given.hidden)

@@ -36,7 +36,7 @@ class LoopConfig:
         self,
         options: LoopOptions | None = None,
         *,
-        tools: Iterable[Tool | ToolSpec | ProviderTool | Callable[..., Any]] = (),
+        tools: Iterable[Tool | ProviderTool | Callable[..., Any]] = (),
         hooks: object = (),
         output_schema: Any = None,
         approver: Approver | None = None,
@@ -129,8 +129,6 @@ def has_system(messages: Sequence[Message]) -> bool:
 def _as_tool(given: Any) -> Tool | ProviderTool:
     if isinstance(given, Tool | ProviderTool):
         return given
-    if isinstance(given, ToolSpec):
-        return Tool(given.name, given.description, given.parameters)
     if callable(given):
         return tool(given)
     raise ConfigError(f"a {type(given).__name__} is no tool: use @tool, Tool(...) or ProviderTool(...)")

@@ -3,10 +3,9 @@ from types import SimpleNamespace as Hook
 import pytest
 from msgspec.structs import replace
 
-from streamflow import ToolResult
+from streamflow import Tool, ToolResult
 from streamflow.errors import ConfigError, StreamflowError
 from streamflow.llm.messages import AssistantMessage, UserMessage
-from streamflow.llm.model import ToolSpec
 from streamflow.providers.scripted import call
 from tests.llm.support import add, configure, roles, run
 
@@ -60,13 +59,13 @@ async def test_a_tool_that_prepare_step_withheld_cannot_be_called():
 async def test_on_tool_call_stands_in_for_any_tool():
     hook = Hook(on_tool_call=lambda _, made: ToolResult(made.arguments) if made.name != "add" else None)
     calls = [call("unregistered", x=1), call("declared"), call("add", a=1)]
-    result, _ = await run([calls, "done"], tools=[add, ToolSpec("declared", "", {})], hooks=hook)
+    result, _ = await run([calls, "done"], tools=[add, Tool("declared", "", {})], hooks=hook)
     assert ([m.content for m in result.messages[2:5]], result.invalid_calls) == (['{"x":1}', "{}", "2"], 0)
 
 
 async def test_a_tool_with_no_function_needs_a_hook():
     with pytest.raises(StreamflowError, match="no on_tool_call hook answered"):
-        await run([call("declared")], tools=[ToolSpec("declared", "", {})])
+        await run([call("declared")], tools=[Tool("declared", "", {})])
 
 
 @pytest.mark.parametrize("name", [*NAMES, "on_event"])
