@@ -6,7 +6,7 @@ import pytest
 
 from streamflow import as_pipeline, preview_job, tool
 from streamflow.errors import ConfigError
-from streamflow.jobs.batches import backlog
+from streamflow.jobs.batches import backlog, saved
 from streamflow.jobs.errors import RowsFailedError
 from streamflow.llm.errors import BudgetError
 from streamflow.llm.messages import UserMessage
@@ -172,3 +172,16 @@ async def test_no_credential_reaches_the_journal(desk):
     desk.mock.configure(require_key="sk-the-key-itself")
     await desk.leave_running(["a"], pipeline)
     assert not any(b"sk-" in path.read_bytes() for path in desk.folder.iterdir())
+
+
+async def test_large_rows_leave_the_journal_a_few_at_a_time(desk, monkeypatch):
+    def load(table, ids, real=saved.Table.load):
+        loads.append(len(entries := real(table, ids)))
+        return entries
+
+    loads, prompts = [], [f"{number} {'x' * 10_000}" for number in range(40)]
+    monkeypatch.setattr(saved, "CHUNK_BYTES", 50_000)
+    monkeypatch.setattr(saved.Table, "load", load)
+    await desk.run(prompts)
+    assert [answer.split()[2] for answer in desk.answers] == [str(number) for number in range(40)]
+    assert (desk.sizes, max(loads)) == ([40], 5)

@@ -10,12 +10,12 @@ from tests.providers.simulated import Bucket, Server, job, stacked
 
 pytestmark = pytest.mark.full
 
-WORKERS = 8
+WORKERS, GATHER_SECONDS = 8, 0.04
 
 
 async def on_workers(server, rows):
     from streamflow.jobs.ray.account import Branch, Teller
-    from streamflow.jobs.ray.protocol import GATHER_SECONDS, Report, Terms
+    from streamflow.jobs.ray.protocol import Report, Terms
     from streamflow.jobs.ray.sharing import borrow, lend
 
     def model():

@@ -13,17 +13,7 @@ from streamflow.jobs.environments.process import finish
 from streamflow.jobs.ledger import Ledger
 from streamflow.jobs.ray.account import Limiter, Teller, cancel_all
 from streamflow.jobs.ray.parcel import Parcel
-from streamflow.jobs.ray.protocol import (
-    GATHER_SECONDS,
-    Division,
-    Orders,
-    Report,
-    Task,
-    Terms,
-    Thrown,
-    decode_report,
-    encode,
-)
+from streamflow.jobs.ray.protocol import Division, Orders, Report, Task, Terms, Thrown, decode_report, encode
 from streamflow.jobs.ray.sharing import Keys
 from streamflow.jobs.ray.worker import Worker
 from streamflow.jobs.rows import Row
@@ -71,7 +61,7 @@ class Link:
         lost = False
         try:
             await self._receive(await actor.start.remote(parcel, terms, keys))
-            calls += map(asyncio.create_task, (self._keep_listening(actor), self._keep_ordering(actor)))
+            calls += map(asyncio.create_task, (self._keep_listening(actor), self._keep_ordering(actor, terms)))
             done, _ = await asyncio.wait(calls, return_when=asyncio.FIRST_COMPLETED)
             done.pop().result()
         except RayError:
@@ -80,12 +70,13 @@ class Link:
         finally:
             await finish(self._close(actor, calls, lost))
 
-    async def _keep_ordering(self, actor: Any) -> None:
+    async def _keep_ordering(self, actor: Any, terms: Terms) -> None:
         while True:
             await self._due.wait()
             self._due.clear()
             orders, self._orders = self._orders, Orders()
-            await asyncio.gather(actor.obey.remote(encode(orders)), asyncio.sleep(GATHER_SECONDS))
+            pause = terms.pause(urgent=bool(orders.grants))
+            await asyncio.gather(actor.obey.remote(encode(orders)), asyncio.sleep(pause))
 
     async def _keep_listening(self, actor: Any) -> None:
         while not self._ending:

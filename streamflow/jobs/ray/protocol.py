@@ -21,8 +21,7 @@ from streamflow.llm.usage import Usage
 BUDGET = -1
 """What a request draws on: the budget, or else a rate limiter, by its place in `Shared.limiters`."""
 
-GATHER_SECONDS = 0.04
-"""The least time between two orders to a worker, or two of its reports. A call through Ray costs dozens of rows."""
+_GATHER_SECONDS, _URGENT_SECONDS_EACH = 0.04, 0.004
 
 
 class Terms(Struct, frozen=True):
@@ -38,6 +37,13 @@ class Terms(Struct, frozen=True):
     remaining: float | None
     events: bool
     log_level: int
+
+    def pause(self, *, urgent: bool) -> float:
+        """The least time until the next order or report, since a call through Ray costs as much as dozens of rows.
+
+        It is shorter after an `urgent` one, about requests that wait for the driver, unless workers are many.
+        """
+        return min(_URGENT_SECONDS_EACH * self.workers, _GATHER_SECONDS) if urgent else _GATHER_SECONDS
 
 
 class Task(Struct, array_like=True, gc=False):

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import aclosing
+from importlib import import_module
 from importlib.util import find_spec
 
 from streamflow.errors import ConfigError, MissingExtraError
@@ -27,6 +28,7 @@ def generate_on_ray(pipeline: Pipeline, job: Job) -> Stage:
 
     async def stage(rows: AsyncIterable[Row]) -> AsyncIterator[Outcome]:
         await asyncio.to_thread(import_ray)
+        await asyncio.to_thread(import_module, "streamflow.jobs.ray.driver")  # so that the next lines do not block
         from streamflow.jobs.ray.driver import Driver
         from streamflow.jobs.ray.parcel import pack
 

@@ -19,7 +19,6 @@ from streamflow.jobs.ray.account import Branch
 from streamflow.jobs.ray.pace import FarPace
 from streamflow.jobs.ray.parcel import Parcel
 from streamflow.jobs.ray.protocol import (
-    GATHER_SECONDS,
     Failure,
     Report,
     Task,
@@ -84,8 +83,8 @@ class Worker:
         self._arrived.set()
 
     async def report(self) -> bytes:
-        """Return soon after there is news, but not within `GATHER_SECONDS` of the last report."""
-        await asyncio.sleep(self._reported_at + GATHER_SECONDS - monotonic())
+        """Return soon after there is news, but no oftener than the terms allow."""
+        await asyncio.sleep(self._next_report_at - monotonic())
         with suppress(TimeoutError):
             async with asyncio.timeout(_HEARTBEAT_SECONDS):
                 await self._branch.news.wait()
@@ -165,6 +164,7 @@ class Worker:
         branch, now = self._branch, monotonic()
         report, branch.report = branch.report, Report()
         elapsed, self._reported_at = now - self._reported_at, now
+        self._next_report_at = now + self._terms.pause(urgent=bool(report.asks or report.settled))
         ended = len(report.answers) + len(report.failures)
         used, self._cpu = process_time() - self._cpu, process_time()
         self._rate, self._cpu_share = _smoothed(self._rate, ended, elapsed), _smoothed(self._cpu_share, used, elapsed)
