@@ -1,4 +1,4 @@
-"""Writing .xlsx files."""
+"""Writing .xlsx and .ods files."""
 
 import io
 from zipfile import ZipFile
@@ -18,6 +18,17 @@ def xlsx(sheets, hidden=(), merged=()):
         for cells in merged:
             sheet.merge_cells(cells)
     workbook.save(file := io.BytesIO())
+    return file.getvalue()
+
+
+def ods(texts):
+    """The bytes of an OpenDocument sheet with one column."""
+    cell = '<table:table-cell office:value-type="string"><text:p>{}</text:p></table:table-cell>'
+    rows = "".join(f"<table:table-row>{cell.format(text)}</table:table-row>" for text in texts)
+    with ZipFile(file := io.BytesIO(), "w") as archive:
+        archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        archive.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+        archive.writestr("content.xml", f'<table:table table:name="Sheet">{rows}</table:table>')
     return file.getvalue()
 
 

@@ -67,6 +67,12 @@ async def test_a_cell_merged_over_rows_counts_for_each_but_makes_no_row(tmp_path
     assert asked(await read_file(tmp_path, "a.xlsx", content, template="{{ x }}{{ y }}")) == ["a1", "a2", "3", "b4"]
 
 
+async def test_an_opendocument_sheet(tmp_path):
+    from tests.inputs.spreadsheets import ods
+
+    assert asked(await read_file(tmp_path, "a.ods", ods(["prompt", "a", "b"]))) == ["a", "b"]
+
+
 async def test_the_sheet_must_be_named_if_several_could_be_meant(tmp_path, xlsx):
     sheets = {"Old": [["prompt"], ["a"]], "Blank": [], "Notes": [["Read me"]], "New": [["prompt"], ["b"]]}
     assert asked(await read_file(tmp_path, "a.xlsx", xlsx(sheets, hidden=["Old"]))) == ["b"]

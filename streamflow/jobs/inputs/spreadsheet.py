@@ -84,9 +84,9 @@ def _choose(workbook: CalamineWorkbook, maker: PromptMaker) -> CalamineSheet:
     if (name := maker.options.sheet) is not None:
         if name not in workbook.sheet_names:
             raise InputError(f"{maker.source} has no sheet {name!r}, only {listed(workbook.sheet_names)}")
-        return workbook.get_sheet_by_name(name, load_merged_cells=True)
+        return _sheet(workbook, name)
     visible = [about.name for about in workbook.sheets_metadata if about.visible == SheetVisibleEnum.Visible]
-    sheets = (workbook.get_sheet_by_name(name, load_merged_cells=True) for name in visible)
+    sheets = (_sheet(workbook, name) for name in visible)
     filled = [sheet for sheet in sheets if sheet.height]
     if not filled:
         raise InputError(f"{maker.source} has no visible sheet with anything in it")
@@ -95,6 +95,13 @@ def _choose(workbook: CalamineWorkbook, maker: PromptMaker) -> CalamineSheet:
         names = listed(sheet.name for sheet in meant)
         raise InputError(f"{maker.source} has several sheets ({names}); choose one with --sheet")
     return meant[0]
+
+
+def _sheet(workbook: CalamineWorkbook, name: str) -> CalamineSheet:
+    try:
+        return workbook.get_sheet_by_name(name, load_merged_cells=True)
+    except MergedCellsNotSupported:  # OpenDocument
+        return workbook.get_sheet_by_name(name, load_merged_cells=False)
 
 
 def _has_prompts(sheet: CalamineSheet, maker: PromptMaker) -> bool:
