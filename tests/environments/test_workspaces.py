@@ -2,13 +2,14 @@ import asyncio
 import json
 import os
 import pickle
+import tempfile
 import threading
 from pathlib import Path
 
 import pytest
 
 from streamflow import AbortedError, CancelToken, ChatPipeline, ConfigError, ToolError, as_pipeline, run_job, run_loop
-from streamflow.jobs.environments import Environment, Lease, get_environment
+from streamflow.jobs.environments import Environment, Lease, folders, get_environment
 from streamflow.jobs.environments.seed import copy_seed
 from streamflow.jobs.preview import preview_job
 from tests.environments.support import lease_of
@@ -152,6 +153,17 @@ async def test_a_resumed_job_clears_only_what_it_was_using_when_it_was_killed(tm
 async def test_the_workspaces_of_a_live_process_are_not_cleared():
     async with lease_of("filesystem") as first, lease_of("filesystem"):
         assert first.cwd.exists()
+
+
+async def test_jobs_that_start_and_end_together_do_not_clear_each_other(workspaces):
+    def start_and_end():
+        for _ in range(100):
+            folders.clear_abandoned(workspaces, "job")
+            with folders.claim(workspaces, "job") as prefix:
+                Path(tempfile.mkdtemp(prefix=prefix, dir=workspaces)).rmdir()
+
+    await asyncio.gather(*(asyncio.to_thread(start_and_end) for _ in range(4)))
+    assert not list(workspaces.iterdir())
 
 
 class Logged(Environment):

@@ -19,10 +19,14 @@ def claim(parent: Path, owner: str) -> Iterator[str]:
 
     The claim is a locked file with the same prefix. The system drops the lock if the process dies.
     """
-    with tempfile.NamedTemporaryFile(prefix=f"streamflow-{owner}-", suffix=".lock", dir=parent, buffering=0) as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        lock.write(b"claimed")  # so that a file which is about to be locked is not taken for a dead process's
-        yield Path(lock.name).name.removesuffix("lock")
+    descriptor, name = tempfile.mkstemp(".lock", f"streamflow-{owner}-", parent)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        os.write(descriptor, b"claimed")  # so that a file which is about to be locked is not taken for a dead process's
+        yield Path(name).name.removesuffix("lock")
+    finally:
+        Path(name).unlink(missing_ok=True)  # while it is locked, or another job would take it for abandoned
+        os.close(descriptor)
 
 
 def keep(folder: Path) -> None:
