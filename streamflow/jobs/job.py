@@ -169,10 +169,16 @@ class Job:
         if self._result is not None or self._start is not None:
             return
         try:
-            # On a full disk the partial file, which is only a copy, makes room for the last answers.
             out_of_room = getattr(self.failure, "code", None) == "storage"
-            await self.journal.work(lambda: self.output.close(discard=out_of_room))
-            await self.journal.commit()
+            try:
+                await self.journal.commit()
+            except JobStoppedError:
+                out_of_room = True
+            finally:
+                # On a full disk the partial file, which is only a copy, makes room for the last answers.
+                await self.journal.work(lambda: self.output.close(discard=out_of_room))
+            if out_of_room:
+                await self.journal.commit()
             if self.tally.completed:
                 await self.journal.work(self.output.write_errors)
         except StreamflowError as error:

@@ -4,12 +4,15 @@ import asyncio
 import os
 import shlex
 import signal
+import sqlite3
 import stat
 import threading
+from contextlib import closing
 
 import pytest
 
 from streamflow import ConfigError, ConflictError, ProviderError, StreamflowError, run_job
+from streamflow.jobs.journal.bulk import insert
 from streamflow.jobs.journal.store import Store
 from streamflow.jobs.validators import answer_length
 from streamflow.testing import MockProvider
@@ -218,3 +221,31 @@ async def test_a_journal_that_is_pointed_at_another_output_leaves_its_side_files
     desk.errors.unlink()
     await run_job(["a"], desk.out, desk.pipeline(), journal=journal)
     assert desk.answers == ["a#1"]
+
+
+async def test_a_disk_that_fills_at_the_last_commit_gives_up_the_partial_file_for_the_last_answer(desk, monkeypatch):
+    def commit(store, group, real=Store.commit):
+        if 1 in group.places and desk.partial.exists():
+            raise sqlite3.OperationalError("database or disk is full")
+        real(store, group)
+
+    def first_is_copied():
+        return desk.partial.exists() and desk.partial.stat().st_size
+
+    desk.before_answer = lambda prompt: prompt == "b" and until(first_is_copied)
+    with monkeypatch.context() as full:
+        full.setattr(Store, "commit", commit)
+        with pytest.raises(StreamflowError, match="disk is full"):
+            await desk.run(["a", "b"], concurrency=1)
+    desk.before_answer = None
+    await desk.run()
+    assert desk.answers == ["a#1", "b#2"]
+
+
+def test_rows_are_inserted_within_the_limit_that_sqlite_had_before_3_32():
+    rows = [(number, *range(8)) for number in range(300)]
+    with closing(sqlite3.connect(":memory:")) as db:
+        db.setlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER, 999)
+        db.execute("CREATE TABLE wide (a, b, c, d, e, f, g, h, i)")
+        insert(db, "wide", rows)
+        assert db.execute("SELECT * FROM wide").fetchall() == rows

@@ -12,9 +12,9 @@ _CHEAP_TO_COPY = 2**13
 
 def insert(db: sqlite3.Connection, table: str, rows: Sequence[tuple[Any, ...]]) -> None:
     """Insert `rows` in order, replacing any that have the same key."""
-    done = 0
+    done, most_cells = 0, db.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER)  # only 999 before SQLite 3.32
     for chunk in _CHUNKS:
-        while len(rows) - done >= chunk:
+        while len(rows) - done >= chunk and chunk * len(rows[0]) <= most_cells:
             columns = [_bindable(column) for column in zip(*rows[done : done + chunk], strict=True)]
             marks = ",".join("NULL" if column is None else "?" for column in columns)
             cells = list(chain.from_iterable(zip(*filter(None, columns), strict=True)))
