@@ -4,7 +4,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack
-from inspect import iscoroutinefunction, signature
+from inspect import getfullargspec, iscoroutinefunction, signature
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,8 @@ from streamflow.llm.usage import current_meter
 from streamflow.options import refuse_unknown
 from streamflow.providers.factory import get_model
 
-_USUAL_CAPACITY = 64
+USUAL_CONCURRENCY = 64
+"""Rows at once, if neither the user nor a model says how many."""
 
 
 def describe_tools(config: LoopConfig) -> list[dict[str, Any]]:
@@ -96,7 +97,7 @@ class Pipeline(Resource, ABC):
 
     def capacity(self) -> int:
         """How many rows it would best have under way now."""
-        return (self.model and self.model.load().capacity) or _USUAL_CAPACITY
+        return (self.model and self.model.load().capacity) or USUAL_CONCURRENCY
 
     async def open(self, stack: AsyncExitStack) -> None:
         self.config.compile()
@@ -226,7 +227,7 @@ def as_pipeline(
     """
     if callable(name):
         raise ConfigError('as_pipeline needs a name: write @as_pipeline("name", model)')
-    parts = {part: options.pop(part) for part in ("hooks", "output_schema", "approver", "redact") if part in options}
+    parts = {part: options.pop(part) for part in getfullargspec(ChatPipeline).kwonlyargs if part in options}
     config = LoopConfig(LoopOptions.parse(options), tools=tools, **parts)
 
     def make(function: Callable[[RunContext], Awaitable[Any]]) -> Pipeline:

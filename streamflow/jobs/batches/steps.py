@@ -11,6 +11,7 @@ from streamflow.errors import ConfigError, Disposition
 from streamflow.jobs.batches.outstanding import at_batch_price
 from streamflow.jobs.batches.saved import Entry, Pause
 from streamflow.jobs.job import Job
+from streamflow.jobs.pipeline import USUAL_CONCURRENCY
 from streamflow.jobs.records import from_loop
 from streamflow.jobs.rows import Outcome
 from streamflow.jobs.runner import ROW_ERRORS, failure
@@ -27,7 +28,6 @@ from streamflow.providers.text_tools import TextTools
 from streamflow.wire.batches import Result
 
 _ENTRY_BYTES = 200  # more than surrounds a request in a batch
-_USUAL_CONCURRENCY = 64
 
 
 class Paused(Struct, omit_defaults=True):
@@ -49,7 +49,7 @@ class Stepper:
         assert isinstance(job.pipeline.model, Stack)
         self.job, self.service, self.price, self.direct = job, service, price, direct
         self.model, self.runner = job.pipeline.model, job.runner()
-        self.width = job.ledger.concurrency or _USUAL_CONCURRENCY
+        self.width = job.ledger.concurrency or USUAL_CONCURRENCY
         self._text_tools = isinstance(self.model.endpoints[0], TextTools)
 
     async def step(self, entry: Entry) -> Outcome | Pause:

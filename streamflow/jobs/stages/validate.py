@@ -1,6 +1,5 @@
 """Has each answer judged."""
 
-import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from functools import partial
@@ -13,11 +12,11 @@ from streamflow.errors import ConfigError
 from streamflow.flow import Flow
 from streamflow.jobs.job import Job, guarded
 from streamflow.jobs.rows import Outcome
-from streamflow.jobs.runner import is_cancellation
+from streamflow.jobs.runner import ROW_ERRORS, is_cancellation
 from streamflow.jobs.validators import Judgement, Validator, Verdict, unique_answers
 from streamflow.llm.usage import Meter, Usage, current_meter
 
-_USUAL_CONCURRENCY = 256
+_JUDGED_AT_ONCE = 256
 
 
 def validate(
@@ -25,8 +24,9 @@ def validate(
 ) -> Callable[[AsyncIterable[Outcome]], AsyncIterable[Outcome]]:
     """Apply the validators, in order, to each accepted outcome; the first rejection stands, and an error fails the row.
 
-    Rows are judged concurrently, as many at once as the job generates, and leave in any order. A validator that is an
-    async context manager is open while the stage runs. With a job, an answer is on disk before an async one starts.
+    Rows leave in any order. `concurrency` of them are judged at once: by default the job's number, or 256 if that is
+    auto. A validator that is an async context manager is open while the stage runs. With a job, an answer is on disk
+    before an async one starts.
     """
     checks = list(validators)
     for check in checks:
@@ -41,7 +41,7 @@ def validate(
         return lambda outcomes: outcomes
     if job is not None:
         job.matcher.judges = True
-    width = concurrency or (job and job.ledger.concurrency) or _USUAL_CONCURRENCY
+    width = concurrency or (job and job.ledger.concurrency) or _JUDGED_AT_ONCE
 
     async def stage(outcomes: AsyncIterable[Outcome]) -> AsyncIterator[Outcome]:
         judge = partial(_judge, checks, job)
@@ -73,7 +73,7 @@ async def _judge(checks: list[Validator], job: Job | None, outcome: Outcome) -> 
                     raise
                 judgement = await judgement
             outcome = _apply(outcome, judgement, check)
-    except (Exception, SystemExit, asyncio.CancelledError) as error:
+    except ROW_ERRORS as error:
         if is_cancellation(error):
             raise
         outcome = outcome.failed(error)
