@@ -132,6 +132,15 @@ async def test_bad_requests_are_refused(http):
         assert await outcome(http, mock.url, headers={"Host": "example.com"}) == 403
 
 
+async def test_a_reply_to_head_has_no_body():
+    async with MockProvider() as mock:
+        reader, writer = await asyncio.open_connection("127.0.0.1", urlsplit(mock.url).port)
+        writer.write(b"HEAD /v1/models HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n")
+        head, _, body = (await reader.read()).partition(b"\r\n\r\n")
+        writer.close()
+    assert (head.split()[1], body) == (b"405", b"")
+
+
 @pytest.mark.parametrize(("size", "status"), [(2**21, 200), (LARGEST_REQUEST, 413)])
 async def test_a_request_may_be_large_but_not_over_the_limit(http, size, status):
     body = io.BytesIO(b'{"model": "m", "input": "%b"}' % (b"x" * size))

@@ -78,6 +78,8 @@ class MockProvider(Resource):
     async def _handle(self, http: web.BaseRequest) -> web.StreamResponse:
         if (transport := http.transport) is None:
             return CLOSE
+        if http.method == "HEAD":  # every reply below has a body, which the client would take for the next reply
+            return web.Response(status=405, headers={"Allow": "GET, POST"})
         headers = http.headers
         api = APIS.get(http.path) if http.method == "POST" else None
         try:
