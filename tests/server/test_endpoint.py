@@ -2,8 +2,10 @@
 
 import asyncio
 import io
+import json
 from contextlib import asynccontextmanager
 from types import SimpleNamespace as Hook
+from urllib.parse import urlsplit
 
 import aiohttp
 import openai
@@ -464,3 +466,20 @@ async def test_parameters_reach_the_provider_in_its_own_spelling(api, given, sen
     async with MockProvider(log=True) as provider, client_of(get_model("m", base_url=provider.url, api=api)) as client:
         await ask(client, tools=WEATHER, **given)
     assert {name: value for name, value in provider.log[0].body.items() if name in given | sent} == sent
+
+
+@pytest.mark.parametrize("last", [b"HTTP/1.0", b"HTTP/1.1\r\nConnection: close"])
+async def test_pipelined_replies_keep_their_order_and_a_connection_closes_when_asked(last):
+    def post(text, version=b"HTTP/1.1"):
+        body = b'{"messages": [{"role": "user", "content": "%b"}]}' % text
+        head = b"POST /v1/chat/completions %b\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
+        return head % (version, len(body)) + body
+
+    answers = ["a", "b" * 2**23, "c", "d"]  # the second is more than the socket takes at once
+    async with serving(create_app(ScriptedModel(answers))) as url:
+        reader, writer = await asyncio.open_connection("127.0.0.1", urlsplit(url).port)
+        writer.write(post(b"1") + post(b"2") + post(b"3") + post(b"4", last))
+        replies = (await reader.read()).split(b"HTTP/1.")[1:]
+        writer.close()
+    bodies = [json.loads(reply.partition(b"\r\n\r\n")[2]) for reply in replies]
+    assert [body["choices"][0]["message"]["content"] for body in bodies] == answers
