@@ -9,7 +9,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from streamflow.jobs.environments.process import finish
+from streamflow.flow.tasks import finish
 from streamflow.jobs.ledger import Ledger
 from streamflow.jobs.ray.account import Limiter, Teller, cancel_all
 from streamflow.jobs.ray.parcel import Parcel
