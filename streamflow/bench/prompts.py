@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Iterator
-from contextlib import aclosing
 from itertools import count
 from typing import Any, Self
 
@@ -10,6 +9,7 @@ from msgspec.structs import replace
 
 from streamflow.bench.options import LoadOptions, WorkOptions
 from streamflow.errors import ConfigError
+from streamflow.flow import Flow
 from streamflow.jobs.inputs import InputOptions, PromptSource, read_prompts
 from streamflow.jobs.prompt import InputError, Prompt
 from streamflow.llm.messages import Content, TextPart, UserMessage
@@ -67,13 +67,10 @@ class Replayed:
     @classmethod
     async def read(cls, source: PromptSource, options: InputOptions, tagged: bool) -> Self:
         """Read them all now, so that reading delays no request and a bad line is found before any is paid for."""
-        prompts = []
         try:
-            async with aclosing(aiter(read_prompts(source, options))) as reading:
-                async for prompt in reading:
-                    if prompt.error is not None:
-                        raise prompt.error
-                    prompts.append(prompt)
+            prompts = await Flow(read_prompts(source, options)).collect()
+            if bad := next((prompt.error for prompt in prompts if prompt.error), None):
+                raise bad
         except InputError as error:
             raise ConfigError(str(error)) from None
         if not prompts:

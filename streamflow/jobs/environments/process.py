@@ -11,6 +11,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from streamflow.errors import StreamflowError
+from streamflow.flow import Flow
 from streamflow.flow.tasks import finish
 
 LARGEST_OUTPUT = 64 * 2**20
@@ -62,17 +63,13 @@ async def communicate(process: Process, stdin: str, timeout: float | None) -> Co
     assert process.stdin and process.stdout and process.stderr
     process.stdin.write(stdin.encode())
     process.stdin.close()
-    reads = [asyncio.ensure_future(_read(pipe)) for pipe in (process.stdout, process.stderr)]
+    reading = Flow([process.stdout, process.stderr]).map(_read, concurrency=2)
     try:
         async with asyncio.timeout(timeout):
-            stdout, stderr = await asyncio.gather(*reads)
+            stdout, stderr = await reading.collect()
             return CommandResult(await process.wait(), stdout, stderr)
     except TimeoutError:
         raise CommandError(f"the command was ended after {timeout:g} seconds", code="command_timeout") from None
-    finally:
-        for read in reads:
-            read.cancel()
-        await finish(asyncio.gather(*reads, return_exceptions=True))
 
 
 async def _read(pipe: asyncio.StreamReader) -> str:
