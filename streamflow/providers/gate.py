@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 
 from streamflow.errors import Disposition
 from streamflow.flow import RateLimiter
+from streamflow.flow.tasks import loop_clock
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.model import Listener, ManagedModel, Reply, Request
 from streamflow.llm.tokens import estimate_request
@@ -49,7 +50,7 @@ class Gate:
         self.held_until = self.succeeded_at = self._refused_until = -math.inf
         self.trouble: ProviderError | None = None
         self._on_recovery = on_recovery
-        self._clock = asyncio.get_running_loop().time
+        self._clock = loop_clock()
         self._metered = Metered(endpoint, price)
         self.rpm = self.tpm = None
         if options.rpm:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from streamflow.flow import ConcurrencyLimiter
+from streamflow.flow.tasks import loop_clock
 from streamflow.llm.model import Load, ManagedModel, Request
 from streamflow.llm.usage import Account
 from streamflow.providers.gate import Gate
@@ -30,7 +31,7 @@ class Pool:
     """Requests that find every gate closed wait first come, first served. `waiting` counts them by reason."""
 
     def __init__(self, endpoints: Sequence[ManagedModel], options: ModelOptions, price: Price | None) -> None:
-        self.clock = asyncio.get_running_loop().time
+        self.clock = loop_clock()
         self.waiting: Counter[str] = Counter()
         self.retries = self.throttled = self.reconnects = 0
         self._turn = asyncio.Lock()

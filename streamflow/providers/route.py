@@ -11,6 +11,7 @@ from typing import Any
 
 import aiohttp
 from aiohttp.connector import Connection
+from msgspec import Struct
 from yarl import URL
 
 from streamflow.providers.tap import Take, Tap
@@ -19,16 +20,14 @@ from streamflow.providers.transport import CONNECT_TIMEOUT, LONGEST_HEADER, Stal
 _STALE_SECONDS = 5  # a server that hangs up later than this had taken the request
 
 
-class Response:
+class Response(Struct, gc=False):
     """A reply whose head has arrived. Call `release` when done with it, however that comes about."""
 
-    __slots__ = ("_connection", "_content", "_tap", "headers", "status")
-
-    def __init__(
-        self, connection: Connection, tap: Tap, status: int, headers: Mapping[str, str], content: aiohttp.StreamReader
-    ) -> None:
-        self._connection, self._tap, self._content = connection, tap, content
-        self.status, self.headers = status, headers
+    status: int
+    headers: Mapping[str, str]
+    _content: aiohttp.StreamReader
+    _connection: Connection
+    _tap: Tap
 
     async def read(self) -> bytes:
         content = self._content
@@ -78,7 +77,8 @@ class Route:
             tap: Any = socket.get_protocol()
             if not (reused := type(tap) is Tap):
                 socket.set_protocol(tap := Tap(protocol))
-            protocol.set_response_params(read_until_eof=True, max_field_size=LONGEST_HEADER)
+                # This makes a parser, and one serves all of a connection's replies.
+                protocol.set_response_params(read_until_eof=True, max_field_size=LONGEST_HEADER)
             tap.expects_head = True
             if on_sent is not None:
                 on_sent(began)
@@ -93,7 +93,7 @@ class Route:
             if reused and silent and perf_counter() - began < _STALE_SECONDS:
                 raise StaleConnectionError from error
             raise
-        return Response(connection, tap, head.code, head.headers, content)
+        return Response(head.code, head.headers, content, connection, tap)
 
     def _render_head(self) -> bytes:
         """Up to the body's length. It is made after connecting, which adds a plain proxy's credentials."""

@@ -1,11 +1,12 @@
 """Server-sent events, framed on bytes, so that neither a long line nor a split character matters."""
 
 import re
+from codecs import BOM_UTF8
 
 from streamflow.wire.errors import MAX_REPLY_BYTES, too_large
 
-data_lines = re.compile(rb"\n(?:\xef\xbb\xbf)?data: ?(.*)").findall
-"""What follows `data:` on each line of what a `Framer` returns. A stream may open with a byte order mark.
+data_lines = re.compile(rb"\ndata: ?(.*)").findall
+"""What follows `data:` on each line of what a `Framer` returns.
 
 Event names are dropped, since every format repeats them in the JSON.
 """
@@ -33,4 +34,4 @@ class Framer:
                 return b""
             data = bytes(unfinished[:end])
             del unfinished[: end + 2]
-        return b"\n" + data
+        return b"\n" + data.removeprefix(BOM_UTF8)  # a stream may open with one

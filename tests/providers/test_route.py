@@ -135,6 +135,26 @@ async def test_a_compressed_stream_is_heard_as_it_comes(size):
         assert (await model.complete(STREAM, listen)).text == "a" + "x" * size
 
 
+async def test_one_connection_carries_replies_of_every_kind_in_turn():
+    long = completion(content="x" * (2 << 20))
+    replies = [
+        http(gzip.compress(long), headers=GZIP),
+        OK + b"\r\n",
+        STREAM_HEAD + chunked(EVENTS) + chunked(b""),
+        http(long),
+        http({}, 400),
+    ]
+
+    async def answer(request):
+        return replies[(len(server.requests) - 1) % len(replies)]
+
+    async with raw_server(answer) as server, endpoint(base_url=server.url) as model:
+        for _ in range(2):
+            assert [len((await model.complete(ASK)).text) for _ in range(4)] == [2 << 20, 2, 2, 2 << 20]
+            assert (await failure(model)).code == "bad_request"
+    assert server.connections == 1
+
+
 async def test_a_small_reply_that_unpacks_past_the_limit_is_refused():
     reply = http(gzip.compress(bytes(65 << 20), 1), headers=GZIP)
     async with raw_server(reply) as server, endpoint(base_url=server.url) as model:
