@@ -180,7 +180,10 @@ class Throttle:
         return True
 
     def _growth(self, now: float) -> float:
-        seconds = max(self._climb, _FEWEST_IN_CLIMB / self._estimate)
+        seconds = self._climb
+        # A limit that allows no burst accepts one of the first requests, however high it is, so that says little.
+        if self._episode.rate is not None or self._episode.accepted > 1:
+            seconds = max(seconds, _FEWEST_IN_CLIMB / self._estimate)
         progress = max(0.0, now - self._climbing_since) / seconds
         return _MARGIN + progress / 2 + progress**3
 

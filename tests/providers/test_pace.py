@@ -43,6 +43,12 @@ async def test_a_very_low_limit_is_not_hammered(rate, burst):
     assert now() < 1.5 * 80 / rate and server.errors < 100
 
 
+@virtual
+async def test_a_limit_that_allows_no_burst_is_not_taken_for_a_very_low_one():
+    await job(stacked(Server(0.2, limit=Bucket(20, 1))), 400)
+    assert 400 / now() > 0.6 * 20
+
+
 @pytest.mark.parametrize("seed", range(3))
 @virtual
 async def test_refusals_that_arrive_out_of_order_do_not_upset_the_estimate(seed):
