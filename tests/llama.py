@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from filelock import FileLock
 
-from streamflow.providers.local import download
+from streamflow.providers.weights import download
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SLOTS, SLOT_CONTEXT = 4, 1024

@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from streamflow.errors import Disposition, register_secret
+from streamflow.flow.tasks import finish
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.usage import current_meter
 from streamflow.providers.access import Access
@@ -53,18 +54,7 @@ class EphemeralKey:
 
     async def delete(self) -> None:
         """Delete the key, if there is one. A cancellation waits for that, and is then raised."""
-        deletion = asyncio.create_task(self._delete(), name="delete key")
-        cancelled = None
-        while not deletion.done():
-            try:
-                await asyncio.wait([deletion])
-            except asyncio.CancelledError as error:
-                cancelled = error
-        try:
-            deletion.result()
-        finally:
-            if cancelled is not None:
-                raise cancelled
+        await finish(self._delete())
 
     async def _create(self) -> _Created | ProviderError:
         expiry = datetime.now(UTC) + self._lifetime

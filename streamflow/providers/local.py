@@ -19,8 +19,6 @@ from streamflow.llm.usage import Usage
 from streamflow.options import refuse_unknown
 from streamflow.providers.weights import download, template_takes_tools
 
-__all__ = ["LocalModel", "download"]
-
 _BATCH = 4
 # The engine's other arguments include ones that run code or reach the network, so they are not passed on.
 _PARAMETERS = (

@@ -79,5 +79,5 @@ def proxy_for(url: URL) -> URL | None:
     if not proxy.startswith(("http://", "https://")):
         raise ConfigError(f"only HTTP proxies work: set {url.scheme.upper()}_PROXY to one, or add the host to NO_PROXY")
     found = URL(proxy)
-    register_secret(found.password or "")
+    register_secret(found.password or "", "password")
     return found

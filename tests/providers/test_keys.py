@@ -13,7 +13,7 @@ from streamflow.providers.factory import endpoints
 from streamflow.providers.options import ModelOptions
 from streamflow.providers.vendors import VENDORS
 from tests.providers.raw_server import endpoint, http, raw_server
-from tests.wire.frames import ASK
+from tests.wire.frames import ASK, completion
 
 BOTH_FORMATS = http({"choices": [{"message": {"content": "ok"}}], "content": [{"type": "text", "text": "ok"}]})
 USUAL = {
@@ -73,6 +73,13 @@ async def test_a_refusal_with_no_key_sent_says_how_to_send_one():
     async with raw_server(http({}, 401)) as server:
         with pytest.raises(ProviderError, match="--api-key-env"):
             await endpoint("openai:m", base_url=server.url).generate("hi")
+
+
+async def test_an_ordinary_header_s_value_stays_in_an_answer_and_a_credential_does_not():
+    headers = {"X-Model": "gpt-4o-mini", "X-Api-Key": "7f3kq9zm2x8w4bv6"}
+    echo = http(completion(content=" ".join(headers.values())))
+    async with raw_server(echo) as server, endpoint(base_url=server.url, headers=headers) as model:
+        assert (await model.complete(ASK)).text == "gpt-4o-mini ***"
 
 
 async def test_no_secret_is_shown_even_when_the_server_repeats_it():

@@ -11,7 +11,8 @@ from streamflow.errors import ConfigError, MissingExtraError
 from streamflow.llm.errors import ContextOverflowError
 from streamflow.llm.messages import ToolMessage, UserMessage
 from streamflow.llm.model import Listener, Request, ToolSpec
-from streamflow.providers.local import LocalModel, download
+from streamflow.providers.local import LocalModel
+from streamflow.providers.weights import download
 from tests.llama import MODEL
 
 FRANCE = "What is the capital of France?"
