@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any
 
 # Rows to a statement. SQLite gives up the GIL for each statement, and getting it back from a busy loop is slow.
-_CHUNKS = (256, 32, 4, 1)
+_CHUNKS = (256, 64, 16, 4, 1)
 _CHEAP_TO_COPY = 2**13
 
 

@@ -28,10 +28,15 @@ def schedule(job: Job | None = None) -> Callable[[AsyncIterable[Prompt]], Flow[R
 
     With a job it applies `samples`, `shard` and `target`, skips finished rows, and pauses while the journal lags.
     """
-    stage = _every_row if job is None else partial(_unfinished_rows, job)
-    return lambda prompts: (
-        Flow(prompts).map(encoded).batch(_BATCH, timeout=_BATCH_SECONDS, weigh=_weight, name="read").pipe(stage)
-    )
+
+    def stage(prompts: AsyncIterable[Prompt]) -> Flow[Row]:
+        batches = Flow(prompts).map(encoded).batch(_BATCH, timeout=_BATCH_SECONDS, weigh=_weight)
+        if job is None:
+            return batches.pipe(_every_row)
+        begun = batches.tap(lambda batch: job.begin(batch[0][0].source), name="read")
+        return begun.pipe(partial(_unfinished_rows, job))
+
+    return stage
 
 
 def _weight(each: Encoded) -> int:
@@ -51,7 +56,6 @@ async def _unfinished_rows(job: Job, batches: AsyncIterable[list[Encoded]]) -> A
     numbering, known_length = Numbering(options), journal.note.rows
     journal.holds_output = options.shard is not None  # each line will name the whole input
     async for prompts in batches:
-        await job.begin(prompts[0][0].source)
         remaining = numbering.rows(prompts)
         while rows := list(islice(remaining, _BATCH)):
             found = [None] * len(rows) if job.matcher.exhausted else await journal.work(job.matcher.match, rows)
