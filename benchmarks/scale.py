@@ -8,10 +8,12 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 from benchmarks.harness import CLIENT_CORE, SERVER_CORE, Table, isolate
 from streamflow import ChatPipeline, run_job, tool
 from streamflow.cli.process import prepare_for_load
+from streamflow.jobs.journal.format import encode_answer
 from streamflow.jobs.pipeline import Pipeline
 from streamflow.jobs.ray.cluster import start_local
 from streamflow.llm import usage
@@ -39,7 +41,7 @@ def crunch() -> list[float]:
 
 
 class Instant(Pipeline):
-    """A record with a 1 KB answer for next to nothing, so that one core of workers can press the driver."""
+    """A record with a 1 KB answer for next to nothing."""
 
     def __init__(self) -> None:
         super().__init__("instant", None, LoopConfig())
@@ -48,6 +50,29 @@ class Instant(Pipeline):
         usage.current_meter.get().record(usage.Usage(20, 200, 220))
         own = {"stop_reason": "stop", "served_model": "instant", "provider": "mock", "request_id": context.run_id}
         return (UserMessage(context.prompt), ANSWER), own
+
+
+async def canned_worker() -> type:
+    """An actor that answers each row with a copy of one record.
+
+    Real workers take longer over a row than the driver does, so on one core they would set the pace.
+    """
+    from streamflow.jobs.ray import protocol
+    from streamflow.jobs.ray.worker import Worker
+
+    record = await Instant().run("PROMPT")
+    before, _, after = encode_answer(record).partition(b'"PROMPT"')
+    used = protocol.encode(record.metadata["usage"])
+
+    class Canned(Worker):
+        async def obey(self, message: bytes) -> None:
+            self._started_at = time.monotonic()
+            for task in protocol.decode_orders(message).tasks:
+                body = before + protocol.encode(task.turns[0]) + after
+                self._branch.report.answers.append((task.index, body, "instant", used))
+            self._branch.news.set()
+
+    return Canned
 
 
 def write_prompts(path: Path, rows: int) -> None:
@@ -100,7 +125,8 @@ async def driver(table: Table, folder: Path, rows: int, workers: int) -> None:
     try:
         for thread in Path("/proc/self/task").iterdir():
             os.sched_setaffinity(int(thread.name), {CLIENT_CORE})
-        await run_job(prompts, out := folder / "driver", Instant(), ray="auto", workers=workers, on_progress=mark)
+        with patch("streamflow.jobs.ray.link.Worker", await canned_worker()):
+            await run_job(prompts, out := folder / "driver", Instant(), ray="auto", workers=workers, on_progress=mark)
     finally:
         ray.shutdown()
     sum(1 for _ in checked_records(out, rows))
