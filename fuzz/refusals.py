@@ -9,8 +9,8 @@ import atheris
 from fuzz.harness import Choices, damaged, pick, run, several
 
 with atheris.instrument_imports(include=["streamflow.wire", "streamflow.providers"]):
-    from streamflow.errors import register_secret
     from streamflow.llm.model import ProviderTool, Request
+    from streamflow.masking import register_secret
     from streamflow.providers.allowance import Allowance
     from streamflow.wire.errors import refused
 

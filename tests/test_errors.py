@@ -3,12 +3,13 @@ import pickle
 import pytest
 
 from streamflow import ProviderError, get_model
-from streamflow.errors import MissingExtraError, hide_credentials, mask, mask_secrets, register_secret
+from streamflow.errors import MissingExtraError
+from streamflow.masking import hide_credentials, mask, mask_secrets, register_secret
 
 
 @pytest.fixture(autouse=True)
 def no_secrets_yet(monkeypatch):
-    monkeypatch.setattr("streamflow.errors._secrets", [])
+    monkeypatch.setattr("streamflow.masking._secrets", [])
 
 
 def test_data_loses_only_known_secrets_and_a_message_the_credentials_of_any_url_too():

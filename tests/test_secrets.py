@@ -15,7 +15,7 @@ import pytest
 
 from streamflow import ChatPipeline, StreamflowError, get_model, run_job, tool
 from streamflow.cli.app import main, run
-from streamflow.errors import register_secret
+from streamflow.masking import register_secret
 from streamflow.server.app import create_app, serving
 
 # Each is a core that no escaping changes, and then characters that a URL or JSON may escape.
@@ -92,7 +92,7 @@ def folder(tmp_path, monkeypatch, caplog):
 @pytest.fixture
 def streamflow(monkeypatch):
     def streamflow(*words, stdin=""):
-        monkeypatch.setattr("streamflow.errors._secrets", [])  # as in a new process
+        monkeypatch.setattr("streamflow.masking._secrets", [])  # as in a new process
         monkeypatch.setattr(sys, "argv", ["streamflow", *words])
         monkeypatch.setattr(sys, "stdin", StringIO(stdin))
         return run(list(words))

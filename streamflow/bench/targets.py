@@ -11,11 +11,12 @@ from msgspec.structs import asdict, replace
 
 from streamflow.bench.options import TargetOptions
 from streamflow.bench.timing import Sample, Stopwatch
-from streamflow.errors import ConfigError, hide_credentials
+from streamflow.errors import ConfigError
 from streamflow.llm.errors import BudgetError
 from streamflow.llm.model import Listener, Model, Reply, Request
 from streamflow.llm.resource import Resource
 from streamflow.llm.usage import Meter, current_meter
+from streamflow.masking import hide_credentials
 from streamflow.providers.factory import get_model
 from streamflow.providers.metering import Metered
 from streamflow.providers.options import ModelOptions

@@ -5,12 +5,12 @@ from typing import Self
 
 from msgspec import Struct
 
-from streamflow.errors import mask_secrets
 from streamflow.jobs.rows import Reason
 from streamflow.llm.errors import EmptyAnswerError
 from streamflow.llm.model import Listener, Reply, Request
 from streamflow.llm.tokens import estimate_request, estimate_tokens
 from streamflow.llm.usage import Usage
+from streamflow.masking import mask_secrets
 
 
 class Stopwatch(Listener):

@@ -15,9 +15,10 @@ import msgspec
 from msgspec import Struct
 
 from streamflow.atomic import StrPath
-from streamflow.errors import ConfigError, MissingExtraError, register_secret
+from streamflow.errors import ConfigError, MissingExtraError
 from streamflow.llm.redaction import map_text
 from streamflow.llm.tools import Tool, ToolResult
+from streamflow.masking import register_secret
 
 if TYPE_CHECKING:
     from streamflow.chat.mcp_connection import Connection

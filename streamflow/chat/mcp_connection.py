@@ -12,9 +12,10 @@ from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, RequestTimeoutError, SessionNotFoundError
 
-from streamflow.errors import ConfigError, StreamflowError, mask_secrets
+from streamflow.errors import ConfigError, StreamflowError
 from streamflow.llm.resource import logger
 from streamflow.llm.tools import ToolError, ToolResult
+from streamflow.masking import mask_secrets
 
 if TYPE_CHECKING:
     from streamflow.chat.mcp import Server

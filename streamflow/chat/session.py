@@ -14,7 +14,7 @@ from msgspec.structs import asdict, replace
 from streamflow.atomic import StrPath
 from streamflow.chat import saved
 from streamflow.chat.dispatch import Dispatcher, ExecuteTool
-from streamflow.errors import ConfigError, StreamflowError, hide_credentials
+from streamflow.errors import ConfigError, StreamflowError
 from streamflow.flow import CancelToken
 from streamflow.llm.config import Approver, Decision, LoopConfig, has_system
 from streamflow.llm.context import RunContext
@@ -38,6 +38,7 @@ from streamflow.llm.resource import Resource, logger
 from streamflow.llm.state import LoopResult, LoopState, Memory
 from streamflow.llm.stream import EventStream
 from streamflow.llm.usage import Usage
+from streamflow.masking import hide_credentials
 from streamflow.options import refuse_unknown
 from streamflow.providers.factory import get_model
 

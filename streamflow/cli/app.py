@@ -12,7 +12,8 @@ from cyclopts import App, CycloptsError, UnusedCliTokensError
 from streamflow.cli.exits import DONE, INTERRUPTED, STOPPED, USAGE
 from streamflow.cli.help import HELP_ALL, USUAL, HelpFormatter
 from streamflow.cli.terminal import log_to_stderr, say
-from streamflow.errors import DISTRIBUTION, ConfigError, StreamflowError, mask
+from streamflow.errors import DISTRIBUTION, ConfigError, StreamflowError
+from streamflow.masking import mask
 
 # A command's module is imported only when it runs.
 COMMANDS = {

@@ -6,12 +6,13 @@ from msgspec.structs import asdict
 
 from streamflow.cli.command import command
 from streamflow.cli.terminal import say
+from streamflow.jobs.options import JournalPath
 from streamflow.options import Options, about
 from streamflow.providers.options import ModelOptions
 
 
 class CancelOptions(Options, frozen=True, kw_only=True):
-    journal: Annotated[str | None, about("Where the job's journal is, if not at OUT.journal.", path=True)] = None
+    journal: JournalPath = None
     forget: Annotated[
         tuple[str, ...], about("Only give up this batch, which cannot be found. Its rows will be bought again.")
     ] = ()

@@ -60,13 +60,12 @@ async def chat(*, model: ModelChoice, history: HistoryOptions, tools: ToolOption
 
 def _claim(path: Path, stack: AsyncExitStack) -> None:
     """Keep other chats from `path`, as each save would undo the other's."""
-    from streamflow.jobs.files import locked
+    from streamflow.jobs.files import lock_of, locked
 
     if not path.parent.is_dir():
         raise ConfigError(f"there is no folder {path.parent} to save the chat in; create it")
-    target = path.resolve()
     try:
-        stack.enter_context(locked(target.with_name(f".{target.name}.lock")))
+        stack.enter_context(locked(lock_of(path)))
     except ConflictError:
         raise ConflictError(f"another chat is using {path}; leave that one, or save to another file") from None
 

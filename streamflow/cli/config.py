@@ -9,7 +9,8 @@ from typing import Any
 
 from streamflow.cli import yaml
 from streamflow.cli.flags import Flag
-from streamflow.errors import ConfigError, hide_credentials
+from streamflow.errors import ConfigError
+from streamflow.masking import hide_credentials
 from streamflow.options import refuse_unknown
 
 _DECODERS: dict[str, Callable[[str], Any]] = {

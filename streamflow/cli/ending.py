@@ -9,12 +9,13 @@ import msgspec
 from streamflow.cli import exits
 from streamflow.cli.display import summary
 from streamflow.cli.terminal import say
-from streamflow.errors import MASK, AbortedError, ConfigError, StreamflowError, hide_credentials, mask
+from streamflow.errors import AbortedError, ConfigError, StreamflowError
 from streamflow.jobs.inputs.rows import UNUSABLE
 from streamflow.jobs.options import JobOptions
 from streamflow.jobs.progress import JobResult, Progress
 from streamflow.jobs.prompt import InputError
 from streamflow.jobs.rows import Reason
+from streamflow.masking import MASK, hide_credentials, mask
 
 
 def report_done(result: JobResult, last: Progress | None, output: str, job: JobOptions) -> None:

@@ -4,13 +4,13 @@ from pathlib import PurePath
 from typing import Annotated, Literal
 
 from streamflow.errors import ConfigError
+from streamflow.jobs.options import JournalPath
 from streamflow.options import Natural, Options, about
 
 Format = Literal["trl", "openai", "sharegpt", "parquet"]
 Thinking = Literal["field", "inline", "drop"]
 
 _TELLING_SUFFIXES = {".jsonl", ".json", ".parquet", ".csv", ".tsv", ".gz", ".zst", ".zip"}
-_JOURNAL = about("The job's journal, if it is not beside the dataset.", path=True)
 _OUTPUT = about("The file to write. It is replaced only when whole.", flag="--output -o", path=True)
 _USUAL_THINKING: dict[Format, Thinking] = {"trl": "field", "openai": "drop", "sharegpt": "inline", "parquet": "field"}
 
@@ -22,7 +22,7 @@ class ExportOptions(Options, frozen=True, kw_only=True):
         Thinking | None,
         about("Where reasoning goes. By default: a field in trl and parquet, inline in sharegpt, dropped in openai."),
     ] = None
-    journal: Annotated[str | None, _JOURNAL] = None
+    journal: JournalPath = None
 
     def __post_init__(self) -> None:
         if self.thinking == "field" and _USUAL_THINKING[self.format] != "field":
@@ -43,7 +43,7 @@ class InspectOptions(Options, frozen=True, kw_only=True):
     row: Annotated[Natural | None, about("Show the conversation of the row with this index, counted from 0.")] = None
     json: Annotated[bool, about("Print JSON, for scripts.")] = False
     html: Annotated[str | None, about("Also write a page with charts and sample conversations.", path=True)] = None
-    journal: Annotated[str | None, _JOURNAL] = None
+    journal: JournalPath = None
 
     def __post_init__(self) -> None:
         if self.row is not None and self.html is not None:

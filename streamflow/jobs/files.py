@@ -31,8 +31,7 @@ class JobFiles(Struct, frozen=True):
 
     @property
     def locks(self) -> list[Path]:
-        guarded = [path.resolve() for path in (self.output, self.journal) if path]
-        return [path.with_name(f".{path.name}.lock") for path in guarded]
+        return [lock_of(path) for path in (self.output, self.journal) if path]
 
     @property
     def paths(self) -> list[Path]:
@@ -64,6 +63,12 @@ def folder_for(path: Path) -> Iterator[None]:
         with suppress(OSError):
             for folder in missing:
                 folder.rmdir()
+
+
+def lock_of(path: Path) -> Path:
+    """The lock file that guards `path`, by whatever link it is reached."""
+    target = path.resolve()
+    return target.with_name(f".{target.name}.lock")
 
 
 @contextmanager

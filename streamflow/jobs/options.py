@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 
 from streamflow.options import Count, Options, Positive, about
 
+JournalPath = Annotated[str | None, about("Where the job's journal is kept, if not at OUT.journal.", path=True)]
+
 
 class JobOptions(Options, frozen=True, kw_only=True):
     concurrency: Annotated[
@@ -23,7 +25,7 @@ class JobOptions(Options, frozen=True, kw_only=True):
     revalidate: Annotated[bool, about("Judge the saved answers anew.")] = False
     allow_changes: Annotated[bool, about("Accept changed settings or a shorter input, keeping finished rows.")] = False
     overwrite: Annotated[bool, about("Start afresh, unless a job with the same settings is unfinished.")] = False
-    journal: Annotated[str | None, about("Where to keep the journal, if not at OUT.journal.", path=True)] = None
+    journal: JournalPath = None
     events: Annotated[str | None, about("Append every run's events to this JSON Lines file.", path=True)] = None
     ray: Annotated[str | None, about("Run the rows on the Ray cluster at this address, or on a local one.")] = None
     workers: Annotated[Count | None, about("How many Ray workers run rows.")] = None

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from streamflow.errors import ConfigError, hide_credentials
+from streamflow.errors import ConfigError
 from streamflow.flow import CancelToken
 from streamflow.jobs.environments import Environment
 from streamflow.jobs.environments.options import EnvironmentOptions, take_environment
@@ -28,6 +28,7 @@ from streamflow.llm.model import Listener, ManagedModel, Model, ProviderTool, Re
 from streamflow.llm.options import LoopOptions
 from streamflow.llm.resource import Resource
 from streamflow.llm.usage import current_meter
+from streamflow.masking import hide_credentials
 from streamflow.options import refuse_unknown
 from streamflow.providers.factory import get_model
 

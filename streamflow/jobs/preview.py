@@ -7,7 +7,6 @@ import msgspec
 from msgspec import Struct
 
 from streamflow.atomic import StrPath
-from streamflow.errors import mask_all
 from streamflow.jobs.inputs import read_prompts
 from streamflow.jobs.inputs.options import InputOptions
 from streamflow.jobs.opening import open_job
@@ -17,6 +16,7 @@ from streamflow.llm.messages import UserMessage
 from streamflow.llm.model import Request
 from streamflow.llm.tokens import estimate_message, estimate_request
 from streamflow.llm.usage import Usage
+from streamflow.masking import mask_all
 from streamflow.providers.metering import unpriced
 from streamflow.providers.prices import BATCH_SHARE
 

@@ -6,10 +6,11 @@ from typing import Any, Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from streamflow.errors import StreamflowError, mask
+from streamflow.errors import StreamflowError
 from streamflow.jobs.prompt import Prompt
-from streamflow.llm.messages import Message, Record
+from streamflow.llm.messages import Message, Record, well_formed
 from streamflow.llm.usage import Usage
+from streamflow.masking import mask
 
 SCHEMA_VERSION = 1
 
@@ -76,10 +77,6 @@ class Reason(Struct, frozen=True, omit_defaults=True):
     @classmethod
     def of(cls, error: BaseException | None) -> "Reason":
         if isinstance(error, StreamflowError):
-            return cls(error.code, _encodable(str(error)))
+            return cls(error.code, well_formed(str(error)))
         message, trace = f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error))
-        return cls("exception", _encodable(mask(message)), _encodable(mask(trace)))
-
-
-def _encodable(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()
+        return cls("exception", well_formed(mask(message)), well_formed(mask(trace)))

@@ -8,7 +8,6 @@ from typing import Any
 
 import msgspec
 
-from streamflow.errors import mask_secrets
 from streamflow.llm import approvals
 from streamflow.llm.actions import Action, Pause, examine
 from streamflow.llm.config import Decision
@@ -17,6 +16,7 @@ from streamflow.llm.events import ActionResult, ActionsRequested, CallInvalid
 from streamflow.llm.messages import ToolMessage, well_formed
 from streamflow.llm.run import Run, feedback
 from streamflow.llm.tools import ToolError, ToolResult
+from streamflow.masking import mask_secrets
 
 
 async def run_calls(run: Run, decisions: Mapping[str, Decision]) -> Pause | None:

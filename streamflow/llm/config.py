@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
-from streamflow.errors import ConfigError, hide_credentials
+from streamflow.errors import ConfigError
 from streamflow.llm.answers import OutputSchema
 from streamflow.llm.context import RunContext
 from streamflow.llm.hooks import Hooks
@@ -13,6 +13,7 @@ from streamflow.llm.model import ProviderTool, Request, ToolSpec
 from streamflow.llm.options import ChatOptions, LoopOptions
 from streamflow.llm.redaction import Redact, Redactor
 from streamflow.llm.tools import Call, Tool, ToolResult, tool
+from streamflow.masking import hide_credentials
 
 Decision = bool | ToolResult
 """True runs the call, and False denies it. A `ToolResult` is given to the model in place of running it."""

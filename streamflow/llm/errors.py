@@ -4,9 +4,10 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from streamflow.errors import Disposition, StreamflowError, mask
+from streamflow.errors import Disposition, StreamflowError
 from streamflow.llm.messages import well_formed
 from streamflow.llm.usage import Usage
+from streamflow.masking import mask
 
 
 class ProviderError(StreamflowError):

@@ -7,6 +7,9 @@ from streamflow.options import Count, Natural, Options, about
 Parameters = Annotated[
     dict[str, Any], about("A request parameter, as KEY=JSON, such as temperature=0.2.", flag="--param")
 ]
+MaxSteps = Annotated[Count, about("The most model calls in one row, over all its follow-ups.")]
+MaxToolCalls = Annotated[Natural, about("The most tool calls in one row, over all its follow-ups.")]
+_Compact = Annotated[bool, about("Summarise older messages when the context window fills.")]
 
 
 class LoopOptions(Options, frozen=True, kw_only=True):
@@ -15,15 +18,15 @@ class LoopOptions(Options, frozen=True, kw_only=True):
     max_tokens: Annotated[Count | None, about("The most tokens in one reply.")] = None
     reasoning_effort: Annotated[str | None, about("How hard a reasoning model thinks, such as low or high.")] = None
     stream: Annotated[bool, about("Ask for streamed replies.")] = False
-    max_steps: Annotated[Count, about("The most model calls in one row, over all its follow-ups.")] = 16
-    max_tool_calls: Annotated[Natural, about("The most tool calls in one row, over all its follow-ups.")] = 64
+    max_steps: MaxSteps = 16
+    max_tool_calls: MaxToolCalls = 64
     max_repairs: Annotated[Natural, about("How often the model may try an invalid call or answer again.")] = 2
     parallel_tools: Annotated[bool, about("Run the tool calls of one reply together.")] = False
     on_invalid_call: Annotated[
         Literal["repair", "raise"], about("Tell the model what is wrong with a tool call, or fail at once.")
     ] = "repair"
     allow_truncated: Annotated[bool, about("Keep an answer that was cut off at the token limit.")] = False
-    compact: Annotated[bool, about("Summarise older messages when the context window fills.")] = False
+    compact: _Compact = False
 
 
 class EndpointOptions(LoopOptions, frozen=True, kw_only=True):
@@ -34,4 +37,4 @@ class EndpointOptions(LoopOptions, frozen=True, kw_only=True):
 
 
 class ChatOptions(EndpointOptions, frozen=True, kw_only=True):
-    compact: Annotated[bool, about("Summarise older messages when the context window fills.")] = True
+    compact: _Compact = True

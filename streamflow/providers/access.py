@@ -8,7 +8,8 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from msgspec import Struct
 
-from streamflow.errors import MASK, ConfigError, register_secret
+from streamflow.errors import ConfigError
+from streamflow.masking import MASK, register_secret
 
 _PUBLIC_QUERY = ("api-version",)
 # Their values are ordinary words, which masking would blank out of errors.

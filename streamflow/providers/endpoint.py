@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from streamflow.errors import ConfigError, Disposition, hide_credentials
+from streamflow.errors import ConfigError, Disposition
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.model import Listener, ManagedModel, Reply, Request
+from streamflow.masking import hide_credentials
 from streamflow.providers.access import Access
 from streamflow.providers.deadlines import Deadlines, Watch
 from streamflow.providers.ephemeral import EphemeralKey

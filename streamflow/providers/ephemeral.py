@@ -9,10 +9,11 @@ from urllib.parse import quote
 import msgspec
 from msgspec import Struct
 
-from streamflow.errors import Disposition, register_secret
+from streamflow.errors import Disposition
 from streamflow.flow.tasks import finish
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.usage import current_meter
+from streamflow.masking import register_secret
 from streamflow.providers.access import Access
 from streamflow.wire.errors import UNREADABLE, refused
 

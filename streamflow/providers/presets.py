@@ -5,7 +5,8 @@ import re
 
 from msgspec.structs import replace
 
-from streamflow.errors import ConfigError, register_secret
+from streamflow.errors import ConfigError
+from streamflow.masking import register_secret
 from streamflow.providers.access import Access
 from streamflow.providers.endpoint import Endpoint
 from streamflow.providers.options import ModelOptions

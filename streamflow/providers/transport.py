@@ -6,8 +6,9 @@ import aiohttp
 from aiohttp.http import HttpProcessingError
 from yarl import URL
 
-from streamflow.errors import ConfigError, Disposition, register_secret
+from streamflow.errors import ConfigError, Disposition
 from streamflow.llm.errors import ProviderError
+from streamflow.masking import register_secret
 from streamflow.wire.errors import MAX_REPLY_BYTES, refused, too_large
 
 BROKEN = (aiohttp.ClientError, HttpProcessingError)

@@ -5,8 +5,9 @@ from collections.abc import Awaitable, Callable
 
 from aiohttp import web
 
-from streamflow.errors import ConfigError, register_secret
+from streamflow.errors import ConfigError
 from streamflow.llm.hooks import resolved
+from streamflow.masking import register_secret
 from streamflow.server.agent import Agent
 from streamflow.server.failures import HTTPError
 from streamflow.server.guard import OTHER_ORIGIN, is_loopback, refusal

@@ -9,10 +9,11 @@ from typing import Any
 
 import msgspec
 
-from streamflow.errors import Disposition, mask
+from streamflow.errors import Disposition
 from streamflow.llm.errors import ContextOverflowError, ProviderError, UnsupportedToolError
 from streamflow.llm.model import ProviderTool, Request
 from streamflow.llm.usage import Usage
+from streamflow.masking import mask
 
 MAX_REPLY_BYTES = 64 << 20
 UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)

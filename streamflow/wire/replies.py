@@ -8,10 +8,10 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import astuple
 
-from streamflow.errors import mask_secrets
 from streamflow.llm.messages import AssistantMessage, FunctionCall, ToolCall
 from streamflow.llm.model import OUTPUT_CAPS, Reply, Request, StopReason
 from streamflow.llm.usage import Usage
+from streamflow.masking import mask_secrets
 from streamflow.wire.errors import UNREADABLE
 
 Json = dict[str, Any]

@@ -5,10 +5,10 @@ from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from streamflow.errors import mask_secrets
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.model import Listener, Reply
 from streamflow.llm.usage import Usage
+from streamflow.masking import mask_secrets
 from streamflow.wire.errors import MAX_REPLY_BYTES, UNREADABLE, reported, too_large, unreadable
 from streamflow.wire.replies import Exchange
 from streamflow.wire.sse import Framer, data_lines

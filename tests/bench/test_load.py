@@ -8,10 +8,10 @@ import pytest
 
 from streamflow import CancelToken, ConfigError, ProviderError
 from streamflow.bench import run_bench
-from streamflow.errors import register_secret
 from streamflow.llm.errors import BudgetError
 from streamflow.llm.messages import AssistantMessage
 from streamflow.llm.model import Reply
+from streamflow.masking import register_secret
 from streamflow.testing import MockProvider, ScriptedModel
 from tests.jobs.support import cli
 

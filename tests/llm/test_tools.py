@@ -14,8 +14,9 @@ import pydantic
 import pytest
 
 from streamflow import Tool, ToolContext, ToolError, ToolResult, run_loop, tool
-from streamflow.errors import ConfigError, register_secret
+from streamflow.errors import ConfigError
 from streamflow.llm.errors import InvalidToolCallError
+from streamflow.masking import register_secret
 from streamflow.providers.scripted import call
 from tests.llm.support import add, configure, context_for, raw_call, roles, run
 

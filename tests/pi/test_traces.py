@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from streamflow import AbortedError, CancelToken, StreamflowError, ToolContext, ToolResult, get_model, run_job, tool
-from streamflow.errors import register_secret
 from streamflow.jobs.pi import PiTracePipeline
 from streamflow.llm.errors import BudgetError, ProviderError
 from streamflow.llm.messages import AssistantMessage
+from streamflow.masking import register_secret
 from streamflow.testing import MockProvider, ScriptedModel, call
 from tests.environments.support import Sleepers
 from tests.jobs.support import cli, read, start, until

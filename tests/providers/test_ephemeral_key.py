@@ -7,9 +7,10 @@ from types import SimpleNamespace
 import pytest
 
 from streamflow import ChatPipeline, get_model, run_job
-from streamflow.errors import ConfigError, Disposition, mask
+from streamflow.errors import ConfigError, Disposition
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.usage import Meter, current_meter
+from streamflow.masking import mask
 from tests.providers.raw_server import OK, endpoint, http, raw_server
 from tests.wire.frames import ASK
 

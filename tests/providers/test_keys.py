@@ -6,9 +6,10 @@ import traceback
 
 import pytest
 
-from streamflow.errors import ConfigError, mask
+from streamflow.errors import ConfigError
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.model import Request
+from streamflow.masking import mask
 from streamflow.providers.factory import endpoints
 from streamflow.providers.options import ModelOptions
 from streamflow.providers.vendors import VENDORS

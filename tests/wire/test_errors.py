@@ -5,9 +5,10 @@ from email.utils import formatdate
 
 import pytest
 
-from streamflow.errors import Disposition, register_secret
+from streamflow.errors import Disposition
 from streamflow.llm.errors import ContextOverflowError, UnsupportedToolError
 from streamflow.llm.model import ProviderTool, Request
+from streamflow.masking import register_secret
 from streamflow.wire.errors import refused, reported
 from tests.wire.frames import ASK
 

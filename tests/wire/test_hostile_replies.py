@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from streamflow.errors import register_secret
 from streamflow.llm.model import ProviderTool, Request
 from streamflow.llm.usage import Usage
+from streamflow.masking import register_secret
 from streamflow.wire.chat import ChatCodec
 from streamflow.wire.errors import refused
 from streamflow.wire.messages import MessagesCodec

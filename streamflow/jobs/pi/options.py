@@ -2,8 +2,8 @@
 
 from typing import Annotated, Literal
 
-from streamflow.llm.options import LoopOptions
-from streamflow.options import Count, Natural, Positive, about
+from streamflow.llm.options import LoopOptions, MaxSteps, MaxToolCalls
+from streamflow.options import Positive, about
 
 PiTool = Literal["read", "bash", "edit", "write", "grep", "find", "ls"]
 
@@ -18,6 +18,6 @@ class TraceOptions(LoopOptions, frozen=True, kw_only=True):
         "write",
     )
     deadline: Annotated[Positive, about("Seconds after which a row fails, with all its processes ended.")] = 1800.0
-    max_steps: Annotated[Count, about("The most model calls in one row, over all its follow-ups.")] = 100
-    max_tool_calls: Annotated[Natural, about("The most tool calls in one row, over all its follow-ups.")] = 400
+    max_steps: MaxSteps = 100
+    max_tool_calls: MaxToolCalls = 400
     pi: Annotated[str | None, about("The pi command, if it is not on PATH.", path=True)] = None

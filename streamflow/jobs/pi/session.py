@@ -8,11 +8,12 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-from streamflow.errors import StreamflowError, mask_secrets
+from streamflow.errors import StreamflowError
 from streamflow.flow.tasks import Crew, interrupt
 from streamflow.llm.messages import AssistantMessage, FunctionCall, ToolCall, ToolMessage
 from streamflow.llm.model import Reply, Request
 from streamflow.llm.tools import ToolResult
+from streamflow.masking import mask_secrets
 from streamflow.server.failures import HTTPError
 
 _KEPT_STDERR = 2000

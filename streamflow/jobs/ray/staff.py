@@ -8,7 +8,6 @@ from time import monotonic
 
 from ray.exceptions import RayError
 
-from streamflow.errors import mask
 from streamflow.flow import Flow
 from streamflow.jobs.errors import JobStoppedError
 from streamflow.jobs.job import Job
@@ -19,6 +18,7 @@ from streamflow.jobs.ray.parcel import Parcel
 from streamflow.jobs.ray.protocol import Advice, Division, Report, Terms
 from streamflow.jobs.ray.sharing import Shared, lend
 from streamflow.llm.model import Load
+from streamflow.masking import mask
 from streamflow.providers.stack import Stack
 
 _MOST_LOSSES = 3

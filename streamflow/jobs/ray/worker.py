@@ -11,7 +11,6 @@ from pathlib import Path
 from time import monotonic, process_time
 from typing import Any
 
-from streamflow.errors import mask
 from streamflow.flow import CancelToken, Flow
 from streamflow.jobs.journal.format import encode_answer
 from streamflow.jobs.journal.writer import UNENCODABLE, unwritable
@@ -35,6 +34,7 @@ from streamflow.jobs.runner import Runner
 from streamflow.jobs.stages.generate import admission
 from streamflow.llm.messages import well_formed
 from streamflow.llm.resource import logger
+from streamflow.masking import mask
 from streamflow.providers.pool import MOST_IN_FLIGHT
 
 _HEARTBEAT_SECONDS = 0.25
