@@ -2,7 +2,7 @@
 
 import asyncio
 
-from streamflow.bench import run_bench
+from streamflow import run_bench
 from streamflow.testing import MockProvider
 
 

@@ -6,7 +6,7 @@ streamflow generate examples/prompts.jsonl -o judged.jsonl --model mock:echo --v
 from streamflow import Record, accept, get_model, reject
 from streamflow.jobs.validators import Verdict, unique_answers
 
-judge = get_model("mock:judge")  # or "openai:gpt-4o-mini"
+judge = get_model("mock:judge")  # it echoes the question, so every answer passes; try "openai:gpt-4o-mini"
 
 
 async def helpful(record: Record) -> Verdict:
