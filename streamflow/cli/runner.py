@@ -45,7 +45,7 @@ async def run_command(
     options = asdict(reading) | asdict(job) | asdict(workspace)
     validators, judges = load_validators(output.validators) if output.validators else ([], [])
     if output.dry_run:
-        preview = await preview_job(prompts, output.output, pipeline, **options)
+        preview = await preview_job(prompts, output.output, pipeline, validators=validators, **options)
         show("\n".join(_estimate(preview)))
         return exits.INCOMPLETE if preview.bad_rows else exits.DONE
     rows_on_screen = output.output == "-" and sys.stdout.isatty()

@@ -94,7 +94,7 @@ class Pipeline(Resource, ABC):
     @property
     def user_code(self) -> list[object]:
         tools = [each.execute for each in self.config.tools if not isinstance(each, ProviderTool)]
-        return [*tools, *self.config.hook_objects]
+        return [*tools, *self.config.hook_objects, *filter(None, (self.config.approver, self.config.redact))]
 
     def capacity(self) -> int:
         """How many rows it would best have under way now."""

@@ -136,6 +136,15 @@ async def test_overwrite_starts_afresh_but_continues_an_unfinished_job(desk):
     assert desk.answers == ["p0#4", "p1#5", "p2#6"]
 
 
+async def test_overwrite_neither_mixes_nor_discards_an_unfinished_job_whose_code_has_changed(desk):
+    await stop_after(desk, 2, numbered(4))
+    with pytest.raises(ConflictError, match="its code has changed"):
+        await desk.run(validators=[lambda _: True], overwrite=True)
+    desk.journal.unlink()
+    await desk.run(validators=[lambda _: True], overwrite=True)
+    assert desk.bought[-4:] == desk.asked == numbered(4)
+
+
 async def test_overwrite_removes_nothing_if_the_input_cannot_be_read(desk):
     await desk.run(["a"])
     with pytest.raises(InputError):

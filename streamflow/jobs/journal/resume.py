@@ -34,6 +34,11 @@ def plan(
     changes = _changes(old.settings[-1], settings) if old else []
     if old is None or (options.overwrite and (old.finished or changes)):
         return Plan(JobNote(uuid4().hex, [settings], code=code), afresh=True)
+    if options.overwrite and answers and old.code != code:
+        raise ConflictError(
+            "this job is unfinished, so --overwrite would continue it, but its code has changed. Drop --overwrite to "
+            "keep the finished rows, or delete its journal to buy them all again"
+        )
     mixes = changes and answered_with is not None and _changes(old.settings[answered_with], settings)
     if mixes and not (options.allow_changes or (options.retry_failed and failures)):
         raise ConflictError(
