@@ -11,7 +11,8 @@ from streamflow.jobs.errors import RowsFailedError
 from streamflow.llm.errors import BudgetError
 from streamflow.llm.messages import UserMessage
 from streamflow.llm.model import Request
-from tests.batches.support import NEVER, echoes
+from streamflow.testing import MockProvider
+from tests.batches.support import NEVER, BatchDesk, echoes
 from tests.jobs.support import numbered, read, until
 
 VARYING = ("job_id", "run_id", "created_at", "duration_ms", "request_id")
@@ -172,6 +173,21 @@ async def test_no_credential_reaches_the_journal(desk):
     desk.mock.configure(require_key="sk-the-key-itself")
     await desk.leave_running(["a"], pipeline)
     assert not any(b"sk-" in path.read_bytes() for path in desk.folder.iterdir())
+
+
+@pytest.mark.parametrize("api", ["chat", "messages"])
+async def test_a_key_that_a_result_echoes_does_not_reach_the_journal(tmp_path, api):
+    key = "sk-echoed/by-the-server"
+    async with MockProvider(respond=lambda request: f"Your key is {key}.") as mock:
+        desk = BatchDesk(tmp_path, mock, api)
+        pipeline = desk.pipeline(desk.model(api_key=key))
+        await desk.leave_running(["a", "b"], pipeline)
+        await desk.cancel(api_key=key)  # which saves a result that no row has read
+        stored = b"".join(path.read_bytes() for path in desk.folder.iterdir())
+        assert (b"Your key is" in stored, b"by-the-server" in stored) == (True, False)
+        desk.let_end()
+        await desk.run(None, pipeline)
+    assert (desk.sizes, desk.answers) == ([2, 1], ["Your key is ***."] * 2)
 
 
 async def test_large_rows_leave_the_journal_a_few_at_a_time(desk, monkeypatch):

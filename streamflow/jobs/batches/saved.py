@@ -16,6 +16,7 @@ from msgspec import Struct
 from streamflow.jobs.journal.bulk import insert
 from streamflow.jobs.journal.reader import JournalReader
 from streamflow.jobs.rows import Row
+from streamflow.masking import mask_secrets
 from streamflow.providers.prices import Price
 from streamflow.wire.batches import Result
 
@@ -158,9 +159,9 @@ class Table:
         self._many(query, ((batch, line, bytearray(each.paused), int(each.paid), each.id) for line, each in lines))
 
     def store(self, batch: str, results: Iterable[tuple[int, Result]]) -> None:
-        """Save results by their rows' ids. Saving one again does no harm."""
+        """Save results by their rows' ids, without any secret that they echo. Saving one again does no harm."""
         query = "UPDATE batch_rows SET status = ?, result = ?, request_id = ? WHERE id = ? AND batch = ?"
-        self._many(query, ((got.status, bytearray(got.body), got.request_id, each, batch) for each, got in results))
+        self._many(query, ((*_masked(result), each, batch) for each, result in results))
 
     def at_lines(self, batch: str, lines: Sequence[int]) -> dict[int, int]:
         """The ids of the rows at those lines of a batch's file, by line."""
@@ -193,6 +194,12 @@ class Table:
         """Give blobs as bytearrays and truths as ints, which sqlite3 binds without looking for an adapter."""
         with self._db:
             self._db.executemany(query, values)
+
+
+def _masked(result: Result) -> tuple[int, bytearray, str | None]:
+    body = mask_secrets(result.body.decode(errors="surrogateescape"))
+    request_id = result.request_id and mask_secrets(result.request_id)
+    return result.status, bytearray(body, "utf-8", "surrogateescape"), request_id
 
 
 def _input(row: Row) -> bytes:
