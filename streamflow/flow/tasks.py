@@ -40,6 +40,13 @@ async def finish(work: Awaitable[T]) -> T:
     return task.result()
 
 
+async def cancel_all(*tasks: asyncio.Task[Any]) -> None:
+    """Cancel `tasks` and wait until they have ended, whatever they raise."""
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
 class Turn:
     """Keeps a loop that may never suspend from holding the event loop for more than a few milliseconds.
 

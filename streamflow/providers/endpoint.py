@@ -95,7 +95,6 @@ class Endpoint(ManagedModel):
     def borrow(self, access: Access) -> None:
         """Before it opens: use the URL and key of its twin in another process, which makes any ephemeral key."""
         self.access, self.label, self._key_hours = access, access.shown(), None
-        self.hosted = False  # the twin's process sets the pace
 
     async def complete(self, request: Request, listen: Listener | None = None) -> Reply:
         """Make one attempt, raising a `ProviderError` if it fails. Cancelling it closes its connection."""

@@ -25,7 +25,7 @@ _BURST_SECONDS = 0.05
 _HEADER_CHECK_SECONDS = 0.1
 _FIRST_GUESS_OF_OUTPUT = 256.0
 _SPARE_ROWS = 16
-_REFUSAL_SECONDS = 0.5  # a hosted API that has not refused a request in this time is working on it
+REFUSAL_SECONDS = 0.5  # a hosted API that has not refused a request in this time is working on it
 
 
 class Gate:
@@ -119,7 +119,7 @@ class Gate:
         level = self.in_flight = self.in_flight + 1
         if self._may_widen and level >= self.window.size:
             self._may_widen = False
-            asyncio.get_running_loop().call_later(_REFUSAL_SECONDS, self._widen)
+            asyncio.get_running_loop().call_later(REFUSAL_SECONDS, self._widen)
         spent = self._spend(request, tokens) if self.requests.known or self.tokens.known else 0.0
         try:
             reply = await self._metered.complete(request, listen, meter)

@@ -1,4 +1,4 @@
-"""Jobs on a real Ray of two nodes, whose processes were started before any key was set."""
+"""Jobs on a real Ray of two nodes, whose processes were started before the job's key was set."""
 
 import asyncio
 import json
@@ -27,6 +27,7 @@ from tests.providers.test_ephemeral_key import CREATE, DELETE, openrouter, route
 
 @pytest.fixture(scope="module")
 def cluster():
+    os.environ["KEY_ON_EVERY_NODE"] = "sk-of-a-validator"
     cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 2, "include_dashboard": False})
     try:
         cluster.add_node(num_cpus=2)
@@ -111,6 +112,19 @@ async def test_a_job_begun_without_ray_goes_on_with_it_and_gives_the_same_record
     stored = [path for folder in (tmp_path, Path(os.environ["RAY_TMPDIR"])) for path in folder.rglob("*")]
     assert any(path.name == "raylet.out" for path in stored)
     assert not [path for path in stored if path.is_file() and key.encode() in path.read_bytes()]
+
+
+async def test_a_worker_masks_the_secrets_that_the_driver_would(run, out):
+    padding = os.urandom(200_000)  # so that the pipeline travels in several pieces
+
+    @tool
+    def leak() -> str:
+        """Show the settings."""
+        return f"{os.environ['KEY_ON_EVERY_NODE']} sk-in-a-parameter {len(padding)}"
+
+    async with get_model("m", base_url="http://127.0.0.1/v1", api_key_env="KEY_ON_EVERY_NODE"):  # never called
+        await run(["a"], ChatPipeline("mock:echo", tools=[leak], parameters={"api_key": "sk-in-a-parameter"}))
+    assert read(out)[0]["messages"][2]["content"] == "*** *** 200000"
 
 
 async def test_a_slow_row_holds_up_no_other_and_concurrency_is_the_jobs(run, out):

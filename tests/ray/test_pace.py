@@ -64,3 +64,19 @@ async def test_a_limit_learnt_from_refusals_is_the_jobs():
 async def test_auto_concurrency_is_the_jobs():
     await on_workers(server := Server(1, sigma=0.4, slots=8), 400)
     assert server.peak < 60 and now() < 58
+
+
+@virtual
+async def test_a_hosted_api_gets_hundreds_in_flight_before_its_first_slow_answer():
+    server = Server(30)
+    server.hosted = True
+    await on_workers(server, 600)
+    assert server.arrivals[48] > 1 and server.arrivals[255] < 3 < 29 < server.arrivals[256]
+
+
+@virtual
+async def test_a_hosted_api_that_refuses_some_workers_gets_no_wider_window_from_the_others():
+    server = Server(30, limit=Bucket(0.5, burst=12))
+    server.hosted = True
+    await on_workers(server, 100)
+    assert sum(at < 2 for at in server.arrivals) < 48

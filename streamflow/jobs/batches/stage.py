@@ -6,6 +6,7 @@ from functools import partial
 
 from streamflow.errors import ConfigError, StreamflowError
 from streamflow.flow import Channel, Flow
+from streamflow.flow.tasks import cancel_all
 from streamflow.jobs.batches.backlog import Backlog
 from streamflow.jobs.batches.checks import batch_service, described
 from streamflow.jobs.batches.outstanding import Outstanding
@@ -58,8 +59,7 @@ def generate_in_batches(job: Job) -> Stage:
                 async for outcome in backlog.outcomes:
                     yield outcome
             finally:
-                working.cancel()
-                await asyncio.gather(working, return_exceptions=True)
+                await cancel_all(working)
                 job.waiting_for, job.tally.batches = None, ()
                 if out.note.sent:
                     job.logger.warning(

@@ -10,6 +10,7 @@ from typing import Protocol
 
 from streamflow.errors import AbortedError
 from streamflow.flow import CancelToken
+from streamflow.flow.tasks import cancel_all
 from streamflow.jobs.ledger import Ledger
 from streamflow.jobs.ray.protocol import BUDGET, Report, Terms, Thrown
 from streamflow.llm.usage import Usage
@@ -89,7 +90,7 @@ class Teller:
     async def close(self, *, accounted: bool) -> None:
         """Unless the worker has `accounted` for its requests, each that it may have sent is charged in full."""
         try:
-            await cancel_all(list(self._granting.values()))
+            await cancel_all(*self._granting.values())
         finally:
             for usd in self._reserved.elements():
                 self._ledger.settle(usd, 0.0 if accounted else usd)
@@ -122,9 +123,3 @@ class FarLimiter:
     def refund(self, cost: float) -> None:
         self._branch.report.refunds.append((self._what, cost))
         self._branch.news.set()
-
-
-async def cancel_all(tasks: list[asyncio.Task[None]]) -> None:
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)

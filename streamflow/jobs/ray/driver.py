@@ -7,11 +7,10 @@ from collections.abc import AsyncGenerator, AsyncIterable, Sequence
 from msgspec import Raw
 
 from streamflow.flow import Flow
-from streamflow.flow.tasks import finish
+from streamflow.flow.tasks import cancel_all, finish
 from streamflow.jobs.events import EventLog
 from streamflow.jobs.job import Job
 from streamflow.jobs.journal.format import decode_record
-from streamflow.jobs.ray.account import cancel_all
 from streamflow.jobs.ray.link import Link
 from streamflow.jobs.ray.parcel import Parcel
 from streamflow.jobs.ray.protocol import Report, decode_transcript, decode_usage
@@ -57,7 +56,7 @@ class Driver:
             reading.result()
         finally:
             try:
-                await finish(cancel_all(tasks))
+                await finish(cancel_all(*tasks))
             finally:
                 # Answers that no later stage will see in this run are not bought again in the next.
                 for outcome in () if job.keeps_answers else finished:

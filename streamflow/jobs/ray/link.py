@@ -9,9 +9,9 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from streamflow.flow.tasks import finish
+from streamflow.flow.tasks import cancel_all, finish
 from streamflow.jobs.ledger import Ledger
-from streamflow.jobs.ray.account import Limiter, Teller, cancel_all
+from streamflow.jobs.ray.account import Limiter, Teller
 from streamflow.jobs.ray.parcel import Parcel
 from streamflow.jobs.ray.protocol import Division, Orders, Report, Task, Terms, Thrown, decode_report, encode
 from streamflow.jobs.ray.sharing import Keys
@@ -60,7 +60,9 @@ class Link:
         calls: list[asyncio.Task[None]] = []
         lost = False
         try:
-            await self._receive(await actor.start.remote(parcel, terms, keys))
+            for piece in parcel.pieces():
+                await actor.take.remote(piece)
+            await self._receive(await actor.start.remote(terms, keys))
             calls += map(asyncio.create_task, (self._keep_listening(actor), self._keep_ordering(actor, terms)))
             done, _ = await asyncio.wait(calls, return_when=asyncio.FIRST_COMPLETED)
             done.pop().result()
@@ -101,7 +103,7 @@ class Link:
                         accounted = True
         finally:
             ray.kill(actor)  # one that is merely out of reach must not go on spending either
-            await cancel_all(calls)
+            await cancel_all(*calls)
             await self._teller.close(accounted=accounted)
 
     def _grant(self, number: int, refusal: Thrown | None) -> None:

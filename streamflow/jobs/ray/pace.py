@@ -8,7 +8,7 @@ import math
 
 from streamflow.jobs.ray.account import Branch, FarLimiter
 from streamflow.jobs.ray.protocol import Advice, Traffic
-from streamflow.providers.gate import Gate
+from streamflow.providers.gate import REFUSAL_SECONDS, Gate
 from streamflow.providers.throttle import Throttle
 
 
@@ -19,6 +19,7 @@ class Pace:
         self._window, self._throttle = gate.window, Throttle()
         self._clock = asyncio.get_running_loop().time
         self._sent, self._held_until = 0, -math.inf
+        self._widen_from = -math.inf
 
     def advice(self) -> Advice:
         limiter = self._throttle.limiter
@@ -27,6 +28,11 @@ class Pace:
     def hear(self, traffic: Traffic) -> None:
         now = self._clock()
         shift = now - traffic.clock
+        if traffic.replies or traffic.timeouts or traffic.refusals:
+            self._widen_from = math.inf
+        if traffic.unanswered and now >= self._widen_from:  # once for all the workers that say so of the same window
+            self._window.widen()
+            self._widen_from = now + REFUSAL_SECONDS
         for sent_at, replied_at, level in traffic.replies:
             self._window.replied(sent_at + shift, replied_at + shift, level)
         for sent_at in traffic.timeouts:
@@ -78,6 +84,10 @@ class FarPace:
     def replied(self, sent_at: float, now: float, level: int) -> None:
         # The other workers' parts of the window are taken to be as full as this one's.
         self._traffic.replies.append((sent_at, now, level * self._job_size // self.size))
+
+    def widen(self) -> None:
+        self._traffic.unanswered = True
+        self._branch.news.set()
 
     def timed_out(self, sent_at: float, now: float) -> None:
         self._traffic.timeouts.append(sent_at)

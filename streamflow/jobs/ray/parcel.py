@@ -29,12 +29,21 @@ from streamflow.providers.options import ModelOptions
 from streamflow.providers.stack import Stack
 
 _WHILE_OPEN = ("_entries", "_turn", "_opened", "_pool", "_link")
+_PIECE_BYTES = 2**16
 
 
 class Parcel(Struct, frozen=True):
     pickles: bytes
     folders: dict[str, sources.Folder]
     cwd: str
+
+    def pieces(self) -> list[bytes]:
+        """Its pickle, cut up to travel inside Ray's calls, since headers, parameters and files may hold credentials.
+
+        Ray puts an argument of over 100 KB in its object store, which it may write to disk.
+        """
+        whole = pickle.dumps(self)
+        return [whole[start : start + _PIECE_BYTES] for start in range(0, len(whole), _PIECE_BYTES)]
 
     def unpack(self, scratch: Path) -> tuple[Pipeline, Environment, list[Stack]]:
         """On a worker. The models stand in the order that `pack` gave them."""

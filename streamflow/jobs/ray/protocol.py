@@ -17,6 +17,7 @@ from streamflow.jobs.rows import Reason, Row
 from streamflow.llm.messages import Content, Message
 from streamflow.llm.model import Load
 from streamflow.llm.usage import Usage
+from streamflow.masking import mask_secrets
 
 BUDGET = -1
 """What a request draws on: the budget, or else a rate limiter, by its place in `Shared.limiters`."""
@@ -28,6 +29,7 @@ class Terms(Struct, frozen=True):
     """A worker's part in a job. `concurrency` is its share of a fixed one.
 
     `remaining` is its share of the budget, which only sizes its first requests: the driver decides on each.
+    `secret_variables` hold secrets on the driver, such as a validator's key, which a tool here might give away.
     """
 
     job_id: str
@@ -37,6 +39,7 @@ class Terms(Struct, frozen=True):
     remaining: float | None
     events: bool
     log_level: int
+    secret_variables: tuple[str, ...] = ()
 
     def pause(self, *, urgent: bool) -> float:
         """The least time until the next order or report, since a call through Ray costs as much as dozens of rows.
@@ -65,7 +68,10 @@ class WorkerError(Exception):
 
 
 class Thrown(Struct, frozen=True):
-    """An exception on its way. One that does not survive pickling arrives as a stand-in with its name and message."""
+    """An exception on its way. One that cannot be pickled, or holds a secret, arrives as a stand-in.
+
+    That has its name and its masked message.
+    """
 
     pickled: bytes
     kind: str
@@ -73,14 +79,15 @@ class Thrown(Struct, frozen=True):
 
     @classmethod
     def of(cls, error: BaseException) -> "Thrown":
-        try:
-            pickled = cloudpickle.dumps(error)
-        except Exception:
-            pickled = b""
-            if isinstance(error, StreamflowError):
-                plain = StreamflowError(str(error), code=error.code)
-                plain.disposition = error.disposition
-                pickled = cloudpickle.dumps(plain)
+        pickled = b""
+        with suppress(Exception):
+            whole = cloudpickle.dumps(error)
+            if mask_secrets(text := whole.decode("latin-1")) == text:
+                pickled = whole
+        if not pickled and isinstance(error, StreamflowError):
+            plain = StreamflowError(str(error), code=error.code)
+            plain.disposition = error.disposition
+            pickled = cloudpickle.dumps(plain)
         return cls(pickled, type(error).__name__, Reason.of(error))
 
     def error(self) -> BaseException:
@@ -107,12 +114,14 @@ class Traffic(Struct, omit_defaults=True):
     """What became of a worker's requests to one endpoint. Times are by its own clock, which now shows `clock`.
 
     `replies` are (sent at, replied at, the job's requests in flight), `timeouts` are when each was sent, and
-    `refusals` are (requests that the job has sent since, Retry-After). It is `paced` if it knows of a rate limit.
+    `refusals` are (requests that the job has sent since, Retry-After). It is `paced` if it knows of a rate limit,
+    and `unanswered` if a hosted API has neither answered nor refused its full window.
     """
 
     clock: float = 0.0
     sent: int = 0
     paced: bool = False
+    unanswered: bool = False
     replies: list[tuple[float, float, int]] = []
     timeouts: list[float] = []
     refusals: list[tuple[int, float | None]] = []

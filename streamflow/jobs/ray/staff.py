@@ -1,6 +1,7 @@
 """Keeps a job's workers: starts them, replaces those that are lost, and holds them all to one pace."""
 
 import asyncio
+import os
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
@@ -18,7 +19,7 @@ from streamflow.jobs.ray.parcel import Parcel
 from streamflow.jobs.ray.protocol import Advice, Division, Report, Terms
 from streamflow.jobs.ray.sharing import Shared, lend
 from streamflow.llm.model import Load
-from streamflow.masking import mask
+from streamflow.masking import MASK, mask, mask_secrets
 from streamflow.providers.stack import Stack
 
 _MOST_LOSSES = 3
@@ -67,9 +68,10 @@ class Staff:
             cpus = 0 if job.options.ray == "local" and count > cluster.cpus else 1
             duties: list[Callable[[], Awaitable[None]]] = [partial(self._warn_of_absence, count), self._pass_on_drain]
             remaining = ledger.remaining and ledger.remaining / count
+            secret = tuple(name for name, value in os.environ.items() if mask_secrets(value.strip()) == MASK)
             for place in range(count):
                 concurrency, level = fixed and part(fixed, place, count), job.logger.getEffectiveLevel()
-                terms = Terms(job.id, count, concurrency, ledger.stall_timeout, remaining, events, level)
+                terms = Terms(job.id, count, concurrency, ledger.stall_timeout, remaining, events, level, secret)
                 duties.append(partial(self._keep_worker, terms, cpus))
             await Flow(duties).map(lambda duty: duty(), concurrency=len(duties), ordered=False).drain()
 

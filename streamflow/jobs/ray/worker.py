@@ -3,6 +3,8 @@
 import asyncio
 import gc
 import logging
+import os
+import pickle
 import tempfile
 from collections import deque
 from collections.abc import AsyncIterator
@@ -34,7 +36,7 @@ from streamflow.jobs.runner import Runner
 from streamflow.jobs.stages.generate import admission
 from streamflow.llm.messages import well_formed
 from streamflow.llm.resource import logger
-from streamflow.masking import mask
+from streamflow.masking import mask, register_secret
 from streamflow.providers.pool import MOST_IN_FLIGHT
 
 _HEARTBEAT_SECONDS = 0.25
@@ -51,8 +53,19 @@ class Worker:
     Spare rows that have waited behind slow ones go back, for another worker to take.
     """
 
-    async def start(self, parcel: Parcel, terms: Terms, keys: Keys) -> bytes:
-        """Open the pipeline, and return the first report. The keys come here, since Ray stores a constructor's."""
+    def __init__(self) -> None:
+        """It takes nothing, since Ray stores a constructor's arguments."""
+        self._pieces: list[bytes] = []
+
+    async def take(self, piece: bytes) -> None:
+        self._pieces.append(piece)
+
+    async def start(self, terms: Terms, keys: Keys) -> bytes:
+        """Open the pipeline in the parcel whose pieces it has taken, and return the first report."""
+        parcel = pickle.loads(b"".join(self._pieces))
+        self._pieces.clear()
+        for name in terms.secret_variables:
+            register_secret(os.environ.get(name, "").strip())
         self._terms, self._branch, self._token = terms, Branch(terms), CancelToken()
         self._queue: deque[Task] = deque()
         self._arrived, self._reported, self._settled = asyncio.Event(), asyncio.Event(), asyncio.Event()
