@@ -248,10 +248,11 @@ async def test_kills_and_edits_amid_many_troubled_batches_buy_each_reply_once(ei
     dice = random.Random(either.api)
     prompts = [{"prompt": [f"p{i % 900}", f"q{i}"]} for i in range(1500)]
     small = """
-from streamflow.jobs.batches import backlog, outstanding
+from streamflow.jobs.batches import backlog, outstanding, saved
 from streamflow.providers.batches import anthropic, openai
 anthropic.AnthropicBatches.most_requests = openai.OpenAIBatches.most_requests = 120
 backlog.MOST_ROWS, backlog._LINGER_SECONDS, outstanding._APPEAR_SECONDS = 600, 0.05, 0
+saved.CHUNK_BYTES = 5000  # so that most loads stop short
 """
     either.mock.configure(batch_delay=0.1, batch_expire_after=100, fault_rate=0.05)
     arguments = command(either, "--max-tokens", "20", "--budget", "1000000", "--max-retries", "20")
