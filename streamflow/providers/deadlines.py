@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 
-class Watch(Struct, eq=False, gc=False):
+class Watch(Struct, eq=False):
     """One request's deadlines, as `perf_counter` readings. Move `quiet_until` on at each sign of progress."""
 
     task: asyncio.Task[Any]

@@ -20,7 +20,7 @@ from streamflow.providers.transport import CONNECT_TIMEOUT, LONGEST_HEADER, Stal
 _STALE_SECONDS = 5  # a server that hangs up later than this had taken the request
 
 
-class Response(Struct, gc=False):
+class Response(Struct):
     """A reply whose head has arrived. Call `release` when done with it, however that comes about."""
 
     status: int

@@ -1,12 +1,14 @@
 """HTTP as servers and proxies really speak it. Every server here is one that the test starts on loopback."""
 
 import asyncio
+import gc
 import gzip
 import json
 import os
 import ssl
 import subprocess
 import traceback
+import weakref
 import zlib
 
 import pytest
@@ -231,3 +233,17 @@ async def test_chunks_that_come_with_the_head_are_all_read(comment, late):
     async with raw_server(answer) as server, endpoint(base_url=server.url) as model:
         assert [(await model.complete(STREAM)).text for _ in range(2)] == ["ab"] * 2
     assert server.connections == 1
+
+
+async def test_a_reply_that_breaks_off_leaves_nothing_in_memory():
+    async def break_off(request):
+        request.writer.write(OK[:-5])
+        request.writer.close()
+
+    async with raw_server(break_off) as server, endpoint(base_url=server.url) as model:
+        [error] = await asyncio.gather(model.complete(ASK), return_exceptions=True)
+    assert error.code == "connection_lost"
+    error = weakref.ref(error)
+    await asyncio.sleep(0)  # the loop holds the result that it has just delivered
+    gc.collect()
+    assert error() is None

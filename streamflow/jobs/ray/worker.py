@@ -133,7 +133,7 @@ class Worker:
                 self._limiter = stack.enter_context(admission(pipeline, runner, terms.concurrency or "auto", most))
                 self._runner, self._model = runner, pipeline.model
                 gc.freeze()  # the process is this job's alone
-                gc.set_threshold(50_000)
+                gc.set_threshold(50_000, 2, 2)
                 self._settled.set()
                 await Flow(self._rows()).map(self._run, concurrency=self._limiter, ordered=False).drain()
         except (Exception, SystemExit) as error:
