@@ -151,8 +151,14 @@ class Journal:
     async def keep_committing(self) -> None:
         while True:
             await self._dirty.wait()
-            await asyncio.sleep(_GATHER_SECONDS)
+            due = monotonic() + _GATHER_SECONDS
             await self.commit()
+            await asyncio.sleep(due - monotonic())
+
+    async def keep_up(self) -> None:
+        """Wait for the commit that is under way."""
+        async with self._turn:
+            pass
 
     def _append(self, body: bytes) -> int:
         self._last_answer += 1

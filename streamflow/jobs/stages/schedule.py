@@ -68,7 +68,7 @@ async def _unfinished_rows(job: Job, batches: AsyncIterable[list[Encoded]]) -> A
                     journal.horizon = row.index + 1
                     continue
                 if journal.lagging:
-                    await journal.commit()
+                    await journal.keep_up()
                 answer = saved and await answers.take(saved)
                 journal.expect(row.index, answer)
                 tally.scheduled += 1
