@@ -69,7 +69,7 @@ async def _unfinished_rows(job: Job, batches: AsyncIterable[list[Encoded]]) -> A
                     continue
                 if journal.lagging:
                     await journal.keep_up()
-                answer = saved and await answers.take(saved)
+                answer = None if saved is None else await answers.take(saved)
                 journal.expect(row.index, answer)
                 tally.scheduled += 1
                 yield row if saved is None else _again(row, saved, answer)
