@@ -6,7 +6,9 @@ timer is pending, it fires first.
 
 import asyncio
 import functools
+import random
 import selectors
+from unittest.mock import patch
 
 # With no timer pending only a thread or socket can end the wait. After this many real seconds it is a deadlock.
 PATIENCE = 20
@@ -32,6 +34,9 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     def time(self):
         return self.selector.now
 
+    async def shutdown_default_executor(self, timeout=None):
+        await super().shutdown_default_executor()  # a timeout would fire at once
+
 
 def now():
     return asyncio.get_running_loop().time()
@@ -47,7 +52,8 @@ def run(coroutine):
         assert asyncio.all_tasks() == {asyncio.current_task()}, "tasks were left running"
         return result
 
-    with asyncio.Runner(loop_factory=VirtualLoop) as runner:
+    seeded_jitter = patch("streamflow.flow.backoff._random", random.Random(0))
+    with seeded_jitter, asyncio.Runner(loop_factory=VirtualLoop) as runner:
         result = runner.run(main())
     assert not reported
     return result

@@ -49,7 +49,7 @@ async def test_a_function_that_returns_no_text_is_refused():
 
 
 @pytest.mark.parametrize(
-    "shape", ["{0}\n{0}", "[{0}, NaN]", "[{0}, {{", "got {0}", "[" * 600 + "{0}" + "]" * 600], ids=range(5)
+    "shape", ["{0}\n{0}", "[{0}, NaN]", "[{0}, {{", "got {0}", "[" * 2000 + "{0}" + "]" * 2000], ids=range(5)
 )
 async def test_escapes_hide_nothing_in_a_result_that_is_not_quite_json(shape):
     result = shape.format(json.dumps({"note": "a\nsécret", "kept": "é"}))

@@ -185,7 +185,7 @@ def test_a_schema_may_be_nested_deeply(keyword):
 
 def test_a_schema_too_deep_to_read_is_refused():
     schema = {}
-    for _ in range(5000):
+    for _ in range(100_000):
         schema = {"items": schema}
     with pytest.raises(ConfigError, match="nested too deeply"):
         configure(output_schema=schema)
