@@ -9,6 +9,7 @@ import msgspec
 
 from streamflow.errors import AbortedError, Disposition, StreamflowError
 from streamflow.flow import CancelToken
+from streamflow.flow.tasks import cancel_all
 from streamflow.jobs.environments import Environment
 from streamflow.jobs.errors import JobStoppedError
 from streamflow.jobs.files import JobFiles
@@ -163,9 +164,7 @@ class Job:
 
     async def close(self) -> None:
         """Save what has finished. A failure here is logged, so that it hides no earlier error."""
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await cancel_all(*self._tasks)
         if self._result is not None or self._start is not None:
             return
         try:

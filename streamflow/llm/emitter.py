@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from streamflow.flow.tasks import cancel_all
 from streamflow.llm.context import RunContext
 from streamflow.llm.errors import describe
 from streamflow.llm.events import Event, ReasoningDelta, StepRetried, TextDelta
@@ -39,8 +40,7 @@ class Emitter(Listener):
                 self._news.clear()
                 await self._deliver()
         except BaseException:
-            call.cancel()
-            await asyncio.gather(call, return_exceptions=True)
+            await cancel_all(call)
             raise
         return call.result()
 

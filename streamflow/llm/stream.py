@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from streamflow.errors import AbortedError
+from streamflow.flow.tasks import cancel_all
 from streamflow.llm.config import LoopConfig
 from streamflow.llm.context import RunContext
 from streamflow.llm.events import Event
@@ -38,8 +39,7 @@ class EventStream:
 
     async def __aexit__(self, *exc_info: object) -> None:
         self._left = True
-        self._started().cancel()
-        await asyncio.gather(self._started(), return_exceptions=True)
+        await cancel_all(self._started())
 
     def __aiter__(self) -> Self:
         return self

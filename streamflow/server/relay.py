@@ -9,6 +9,7 @@ from aiohttp import web
 from msgspec import Struct
 from msgspec.json import encode
 
+from streamflow.flow.tasks import cancel_all
 from streamflow.llm.model import Listener, Reply, Request
 from streamflow.server.completions import Chunks, Json, text_field
 from streamflow.server.failures import HTTPError
@@ -78,8 +79,7 @@ class Relay(Listener):
                     await self._write(self._next())
         except BaseException:
             self._unsent.clear()  # a traceback keeps this object until the collector comes
-            run.cancel()
-            await asyncio.gather(run, return_exceptions=True)
+            await cancel_all(run)
             raise
         try:
             ending = self._ending(run.result())
