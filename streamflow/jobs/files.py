@@ -50,12 +50,13 @@ class JobFiles(Struct, frozen=True):
 @contextmanager
 def folder_for(path: Path) -> Iterator[None]:
     """Make the folders that `path` needs, and afterwards remove those of them that are still empty."""
-    missing = [folder for folder in path.resolve().parents if not folder.exists()]
+    target = path.resolve()
+    missing = [folder for folder in target.parents if not folder.exists()]
     try:
-        path.resolve().parent.mkdir(parents=True, exist_ok=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ConflictError(f"the folder of {path} cannot be made: {error.strerror}") from None
-    if not os.access(path.resolve().parent, os.W_OK):
+    if not os.access(target.parent, os.W_OK):
         raise ConflictError(f"the folder of {path} cannot be written to")
     try:
         yield
