@@ -19,7 +19,7 @@ from tempfile import TemporaryDirectory
 import msgspec
 
 from benchmarks.harness import STREAMFLOW, Run, Table, interleave, isolate, mock_server, run_client
-from streamflow.jobs.journal.format import LINE_END, Shard
+from streamflow.jobs.journal.schema import LINE_END, Shard
 
 FEW = 10
 SHARDS = 4

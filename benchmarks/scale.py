@@ -13,9 +13,9 @@ from unittest.mock import patch
 from benchmarks.harness import CLIENT_CORE, SERVER_CORE, Table, isolate
 from streamflow import ChatPipeline, run_job, tool
 from streamflow.cli.process import prepare_for_load
-from streamflow.jobs.journal.format import encode_answer
-from streamflow.jobs.pipeline import Pipeline
-from streamflow.jobs.ray.cluster import start_local
+from streamflow.jobs.executors.ray.cluster import start_local
+from streamflow.jobs.journal.schema import encode_answer
+from streamflow.jobs.pipelines.base import Pipeline
 from streamflow.llm import usage
 from streamflow.llm.config import LoopConfig
 from streamflow.llm.messages import AssistantMessage, UserMessage
@@ -57,8 +57,8 @@ async def canned_worker() -> type:
 
     Real workers take longer over a row than the driver does, so on one core they would set the pace.
     """
-    from streamflow.jobs.ray import protocol
-    from streamflow.jobs.ray.worker import Worker
+    from streamflow.jobs.executors.ray import protocol
+    from streamflow.jobs.executors.ray.worker import Worker
 
     record = await Instant().run("PROMPT")
     before, _, after = encode_answer(record).partition(b'"PROMPT"')
@@ -125,7 +125,7 @@ async def driver(table: Table, folder: Path, rows: int, workers: int) -> None:
     try:
         for thread in Path("/proc/self/task").iterdir():
             os.sched_setaffinity(int(thread.name), {CLIENT_CORE})
-        with patch("streamflow.jobs.ray.link.Worker", await canned_worker()):
+        with patch("streamflow.jobs.executors.ray.link.Worker", await canned_worker()):
             await run_job(prompts, out := folder / "driver", Instant(), ray="auto", workers=workers, on_progress=mark)
     finally:
         ray.shutdown()

@@ -9,7 +9,7 @@ from aiohttp.client_proto import ResponseHandler
 from fuzz.harness import Choices, pick, run, several, split
 
 with atheris.instrument_imports(include=["streamflow.wire", "streamflow.providers"]):
-    from streamflow.providers.tap import Tap
+    from streamflow.providers.http.tap import Tap
     from streamflow.wire.sse import Framer, data_lines
 
 LINES = (

@@ -18,9 +18,9 @@ with atheris.instrument_imports(include=["streamflow.wire"]):
     from streamflow.llm.messages import UserMessage
     from streamflow.llm.model import Listener, Reply, Request
     from streamflow.llm.usage import Usage
+    from streamflow.wire.anthropic import MessagesCodec
     from streamflow.wire.chat import ChatCodec
     from streamflow.wire.codec import Codec
-    from streamflow.wire.messages import MessagesCodec
     from streamflow.wire.responses import ResponsesCodec
 
 ASK = Request([UserMessage("hi")], parameters={"max_tokens": 9})

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from streamflow.bench.monitor import Monitor
 from streamflow.bench.report import Client, Figures, Run
-from streamflow.datasets.page import number
+from streamflow.reporting.page import number
 
 # Timers on an idle machine are usually this late, and at their worst this late.
 _USUAL_MS, _RARE_MS = 2.0, 20.0

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from streamflow.bench.report import Report, Run
 from streamflow.bench.tables import label
-from streamflow.datasets.page import number
+from streamflow.reporting.page import number
 
 
 def findings(report: Report) -> Iterator[tuple[str, str]]:

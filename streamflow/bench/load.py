@@ -25,8 +25,8 @@ from streamflow.bench.work import Work
 from streamflow.errors import Disposition, StreamflowError
 from streamflow.flow import CancelToken, Flow
 from streamflow.jobs.budget import Budget
+from streamflow.jobs.pipelines.runner import is_cancellation
 from streamflow.jobs.prompt import Prompt
-from streamflow.jobs.runner import is_cancellation
 from streamflow.llm.errors import BudgetError, ProviderError
 from streamflow.llm.usage import Meter
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from time import perf_counter, thread_time
 
-from streamflow.datasets.histogram import Histogram, Thinned
 from streamflow.jobs.budget import Budget
+from streamflow.reporting.histogram import Histogram, Thinned
 
 _INTERVAL = 0.01
 

@@ -7,8 +7,8 @@ from streamflow.bench import tables
 from streamflow.bench.findings import findings
 from streamflow.bench.report import Report, Run
 from streamflow.bench.tally import Tally
-from streamflow.datasets.charts import Point, lines, scatter, spread
-from streamflow.datasets.page import Html, grid, number, page, section, table, tag, tiles
+from streamflow.reporting.charts import Point, lines, scatter, spread
+from streamflow.reporting.page import Html, grid, number, page, section, table, tag, tiles
 
 _SPREADS = ("ttft_ms", "tpot_ms", "latency_ms", "gap_ms")
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 from msgspec import Struct
 from msgspec.structs import replace
 
-from streamflow.datasets.histogram import Distribution, Histogram
+from streamflow.reporting.histogram import Distribution, Histogram
 
 _Z95 = 1.96
 

@@ -25,7 +25,7 @@ from streamflow.errors import AbortedError
 from streamflow.flow import CancelToken
 from streamflow.jobs.budget import Budget, Spend
 from streamflow.jobs.inputs import InputOptions, PromptSource
-from streamflow.jobs.pipeline import Pipeline
+from streamflow.jobs.pipelines.base import Pipeline
 from streamflow.jobs.rows import Reason
 from streamflow.llm.hooks import resolved
 from streamflow.llm.model import Model

@@ -6,8 +6,8 @@ from typing import Self
 
 from streamflow.bench.report import Verdict
 from streamflow.bench.timing import Sample
-from streamflow.datasets.histogram import Histogram
 from streamflow.errors import ConfigError
+from streamflow.reporting.histogram import Histogram
 
 _METRICS = ("ttft", "first_answer", "tpot", "latency")
 _NUMBER = r"(\d+(?:\.\d+)?|\.\d+)"

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from streamflow.bench.report import Figures, Interval, Report, Run
-from streamflow.datasets.page import Cell, Table, number
+from streamflow.reporting.page import Cell, Table, number
 
 TIMES = {
     "ttft_ms": "TTFT",

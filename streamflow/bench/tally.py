@@ -9,7 +9,7 @@ from streamflow.bench.report import Failure, Figures, Run
 from streamflow.bench.rounds import Round, throughput_interval
 from streamflow.bench.slo import Objective
 from streamflow.bench.timing import Sample
-from streamflow.datasets.histogram import Histogram, Thinned
+from streamflow.reporting.histogram import Histogram, Thinned
 
 _OF_SAMPLES = ("ttft_ms", "first_answer_ms", "tpot_ms", "latency_ms", "input_tokens", "output_tokens")
 _DERIVED = ("gap_ms", "scheduled_ttft_ms", "scheduled_latency_ms", "conversation_ms")

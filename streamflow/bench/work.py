@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from streamflow.bench.targets import Visit
 from streamflow.flow import CancelToken
-from streamflow.jobs.pipeline import Pipeline
+from streamflow.jobs.pipelines.base import Pipeline
+from streamflow.jobs.pipelines.runner import Runner
 from streamflow.jobs.prompt import Prompt
 from streamflow.jobs.rows import Row
-from streamflow.jobs.runner import Runner
 from streamflow.llm.messages import UserMessage
 from streamflow.llm.model import Listener, ManagedModel, Reply, Request
 from streamflow.llm.resource import Resource

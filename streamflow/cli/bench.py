@@ -17,13 +17,13 @@ from streamflow.cli import exits
 from streamflow.cli.command import command
 from streamflow.cli.process import on_interrupt, prepare_for_load
 from streamflow.cli.terminal import one_line, say, show, table
-from streamflow.datasets.page import Table, number
 from streamflow.errors import AbortedError
 from streamflow.flow import CancelToken
 from streamflow.jobs.inputs.options import InputOptions
 from streamflow.jobs.usercode import load_pipeline
 from streamflow.llm.usage import money
 from streamflow.options import about
+from streamflow.reporting.page import Table, number
 
 _SILENT_SECONDS = 2  # a run may take minutes, and prints nothing until it ends
 

@@ -42,7 +42,7 @@ def table(columns: Sequence[str | float], rows: Sequence[Sequence[str | float | 
     """A blank line and then aligned lines, with numbers to the right; nothing if there are no rows."""
     from rich.cells import cell_len
 
-    from streamflow.datasets.page import number
+    from streamflow.reporting.page import number
 
     if not rows:
         return

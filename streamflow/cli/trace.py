@@ -9,9 +9,9 @@ from streamflow.cli.tools import ToolOptions, open_tools
 from streamflow.jobs.environments.options import EnvironmentOptions
 from streamflow.jobs.inputs.options import InputOptions
 from streamflow.jobs.options import JobOptions
-from streamflow.jobs.pi import PiTracePipeline
-from streamflow.jobs.pi.install import find_installation
-from streamflow.jobs.pi.options import TraceOptions
+from streamflow.jobs.pipelines.pi import PiTracePipeline
+from streamflow.jobs.pipelines.pi.install import find_installation
+from streamflow.jobs.pipelines.pi.options import TraceOptions
 
 
 @command

@@ -14,7 +14,7 @@ from streamflow.atomic import StrPath, atomic_write, beside, same_file
 from streamflow.datasets.dataset import Dataset, DatasetError, with_dataset
 from streamflow.datasets.options import MergeOptions
 from streamflow.errors import ConflictError
-from streamflow.jobs.journal.format import LINE_END, Shard
+from streamflow.jobs.journal.schema import LINE_END, Shard
 
 _MOST_NAMED = 20
 

@@ -3,10 +3,10 @@
 from itertools import islice
 from pathlib import Path
 
-from streamflow.datasets.charts import bars, scatter, spread
-from streamflow.datasets.page import Html, Table, grid, number, page, searchable, section, table, tag, tiles
 from streamflow.datasets.summary import MEASURES, Sample, Summary, Survey
 from streamflow.llm.usage import money
+from streamflow.reporting.charts import bars, scatter, spread
+from streamflow.reporting.page import Html, Table, grid, number, page, searchable, section, table, tag, tiles
 
 _MOST_BARS = 10
 

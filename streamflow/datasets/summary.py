@@ -11,11 +11,11 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from streamflow.datasets.dataset import Dataset, DatasetError, State
-from streamflow.datasets.histogram import Distribution, Histogram, Thinned
 from streamflow.datasets.transcript import passages
 from streamflow.jobs.options import JobOptions
 from streamflow.llm.messages import AssistantMessage, Message
 from streamflow.llm.usage import Usage
+from streamflow.reporting.histogram import Distribution, Histogram, Thinned
 
 MEASURES = {
     "duration_ms": ("Latency", "ms"),

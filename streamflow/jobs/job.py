@@ -14,15 +14,15 @@ from streamflow.jobs.environments import Environment
 from streamflow.jobs.errors import JobStoppedError
 from streamflow.jobs.files import JobFiles
 from streamflow.jobs.journal.matching import Matcher
+from streamflow.jobs.journal.output import Output
 from streamflow.jobs.journal.resume import Plan
 from streamflow.jobs.journal.writer import Journal
 from streamflow.jobs.ledger import Ledger
 from streamflow.jobs.options import JobOptions
-from streamflow.jobs.output import Output
-from streamflow.jobs.pipeline import Pipeline
+from streamflow.jobs.pipelines.base import Pipeline
+from streamflow.jobs.pipelines.runner import Runner
 from streamflow.jobs.progress import JobResult, Tally
 from streamflow.jobs.rows import Outcome
-from streamflow.jobs.runner import Runner
 from streamflow.llm.model import Load
 
 _GRACE_SECONDS = 2.0

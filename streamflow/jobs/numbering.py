@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from streamflow.jobs.journal.format import Shard
+from streamflow.jobs.journal.schema import Shard
 from streamflow.jobs.options import JobOptions
 from streamflow.jobs.prompt import Prompt
 from streamflow.jobs.rows import Row

@@ -17,13 +17,13 @@ from streamflow.jobs.budget import Spend
 from streamflow.jobs.environments.options import take_environment
 from streamflow.jobs.files import JobFiles, folder_for, locked
 from streamflow.jobs.job import Job
-from streamflow.jobs.journal.format import connect
+from streamflow.jobs.journal.output import claim
 from streamflow.jobs.journal.resume import plan
+from streamflow.jobs.journal.schema import connect
 from streamflow.jobs.journal.store import Store
 from streamflow.jobs.journal.writer import Journal, Worker
 from streamflow.jobs.options import JobOptions
-from streamflow.jobs.output import claim
-from streamflow.jobs.pipeline import Pipeline
+from streamflow.jobs.pipelines.base import Pipeline
 from streamflow.jobs.usercode import fingerprint
 from streamflow.llm.resource import logger as default_logger
 
@@ -73,7 +73,7 @@ async def open_job(
         tokens = (token or CancelToken(), drain or CancelToken())
         job = Job(files, chosen, journal, start, pipeline, environment, logger or default_logger, *tokens)
         if chosen.batch_api or store.note("batches", msgspec.Raw) is not None:
-            from streamflow.jobs.batches.checks import check_resume
+            from streamflow.jobs.executors.batch_api.checks import check_resume
 
             job.has_batch_rows = check_resume(store, start, chosen, pipeline, environment)
         return job

@@ -10,7 +10,7 @@ from streamflow.atomic import StrPath
 from streamflow.jobs.inputs import read_prompts
 from streamflow.jobs.inputs.options import InputOptions
 from streamflow.jobs.opening import open_job
-from streamflow.jobs.pipeline import Pipeline
+from streamflow.jobs.pipelines.base import Pipeline
 from streamflow.jobs.prompt import InputError, Prompt
 from streamflow.llm.messages import UserMessage
 from streamflow.llm.model import Request

@@ -16,7 +16,7 @@ from streamflow.jobs.inputs.options import InputOptions
 from streamflow.jobs.job import Job
 from streamflow.jobs.opening import open_job
 from streamflow.jobs.options import JobOptions
-from streamflow.jobs.pipeline import Pipeline
+from streamflow.jobs.pipelines.base import Pipeline
 from streamflow.jobs.progress import JobResult, Progress
 from streamflow.jobs.prompt import InputError
 from streamflow.jobs.rows import Outcome, Row

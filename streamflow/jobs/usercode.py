@@ -14,7 +14,7 @@ from typing import Any
 
 from streamflow.atomic import StrPath, same_file
 from streamflow.errors import ConfigError
-from streamflow.jobs.pipeline import Pipeline
+from streamflow.jobs.pipelines.base import Pipeline
 from streamflow.llm.model import ProviderTool
 from streamflow.llm.resource import Resource
 from streamflow.llm.tools import Tool

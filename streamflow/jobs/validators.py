@@ -10,7 +10,7 @@ from typing import Any
 from msgspec import Struct
 
 from streamflow.errors import ConfigError
-from streamflow.jobs.records import FILLED_IN
+from streamflow.jobs.pipelines.records import FILLED_IN
 from streamflow.llm.answers import call_in_text
 from streamflow.llm.messages import AssistantMessage, Record
 

@@ -8,7 +8,7 @@ from typing import Any, get_args
 import msgspec
 
 from streamflow.errors import ConfigError
-from streamflow.llm.dialect import Rewrite
+from streamflow.llm.schema_drafts import Rewrite
 
 _Validator = Callable[[Any, str], Sequence[Any]]
 """Takes a value and its name, and returns the library's errors."""

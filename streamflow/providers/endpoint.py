@@ -13,7 +13,7 @@ from streamflow.errors import ConfigError, Disposition
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.model import Listener, ManagedModel, Reply, Request
 from streamflow.masking import hide_credentials
-from streamflow.providers.access import Access
+from streamflow.providers.credentials import Access
 from streamflow.providers.deadlines import Deadlines, Watch
 from streamflow.providers.ephemeral import EphemeralKey
 from streamflow.providers.options import ModelOptions
@@ -24,7 +24,7 @@ from streamflow.wire.stream import Stream
 if TYPE_CHECKING:
     from aiohttp import ClientSession
 
-    from streamflow.providers.route import Response, Route
+    from streamflow.providers.http.route import Response, Route
 
 # How long a finished stream may take to end its body, which is what lets the connection be used again.
 _LINGER = 1.0
@@ -72,7 +72,7 @@ class Endpoint(ManagedModel):
         }
 
     async def open(self, stack: AsyncExitStack) -> None:
-        from streamflow.providers.transport import open_session
+        from streamflow.providers.http.session import open_session
 
         self.access.check()  # this may be another process, which knows none of the secrets yet
         key: str | EphemeralKey | None = self.access.read_key()
@@ -139,7 +139,7 @@ class Endpoint(ManagedModel):
         raise failure
 
     def _route(self, link: _Link, key: str | None) -> "Route":
-        from streamflow.providers.route import Route
+        from streamflow.providers.http.route import Route
 
         headers = self.access.headers_with(key, self.codec.headers)
         link.route = link.route or Route(link.session, self.access.url(self.codec.path), headers)
@@ -164,7 +164,7 @@ class Endpoint(ManagedModel):
 
     def _failure(self, error: BaseException, watch: Watch) -> ProviderError | None:
         """What `error` means, if it is a failure of the attempt. A caller's cancellation is not."""
-        from streamflow.providers.transport import BROKEN, translate
+        from streamflow.providers.http.session import BROKEN, translate
 
         if isinstance(error, ProviderError):
             return error

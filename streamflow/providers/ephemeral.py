@@ -14,7 +14,7 @@ from streamflow.flow.tasks import finish
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.usage import current_meter
 from streamflow.masking import register_secret
-from streamflow.providers.access import Access
+from streamflow.providers.credentials import Access
 from streamflow.wire.errors import UNREADABLE, refused
 
 if TYPE_CHECKING:
@@ -99,7 +99,7 @@ class EphemeralKey:
         raise ProviderError(f"the ephemeral key {created.data.hash} stays until it expires: {failure}")
 
     async def _call(self, method: str, path: str, body: bytes) -> bytes:
-        from streamflow.providers.transport import BROKEN, read_body, translate
+        from streamflow.providers.http.session import BROKEN, read_body, translate
 
         url = self._access.url(path)
         request = self._session.request(method, url, data=body, headers=self._headers, allow_redirects=False)

@@ -7,13 +7,13 @@ from msgspec.structs import replace
 
 from streamflow.errors import ConfigError
 from streamflow.masking import register_secret
-from streamflow.providers.access import Access
+from streamflow.providers.credentials import Access
 from streamflow.providers.endpoint import Endpoint
 from streamflow.providers.options import ModelOptions
 from streamflow.providers.vendors import VENDORS, Api, Vendor
+from streamflow.wire.anthropic import MessagesCodec
 from streamflow.wire.chat import ChatCodec
 from streamflow.wire.codec import Codec
-from streamflow.wire.messages import MessagesCodec
 from streamflow.wire.responses import ResponsesCodec
 from streamflow.wire.routing import OpenRouterRouting, Routing, VercelRouting
 

@@ -10,9 +10,9 @@ from streamflow.llm.errors import ProviderError, StalledError
 from streamflow.llm.messages import UserMessage
 from streamflow.llm.model import Listener, Reply, Request
 from streamflow.llm.usage import Meter
-from streamflow.providers.gate import Gate
 from streamflow.providers.metering import abortable
-from streamflow.providers.pool import OUTAGE, RATE_LIMIT, RETRY, Pool
+from streamflow.providers.pacing.limiter import Gate
+from streamflow.providers.pacing.load_balancer import OUTAGE, RATE_LIMIT, RETRY, Pool
 
 _BACKOFF = Backoff(0.2, 4.0)
 _FREE_RECONNECTS = 5

@@ -8,9 +8,9 @@ from streamflow.errors import ConfigError
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.model import Listener, Load, ManagedModel, Reply, Request
 from streamflow.llm.usage import current_meter
-from streamflow.providers.gate import Gate
 from streamflow.providers.options import ModelOptions
-from streamflow.providers.pool import Pool
+from streamflow.providers.pacing.limiter import Gate
+from streamflow.providers.pacing.load_balancer import Pool
 from streamflow.providers.prices import Price, listing
 from streamflow.providers.retry import Call
 

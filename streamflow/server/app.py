@@ -18,7 +18,7 @@ from streamflow.llm.messages import AssistantMessage, Message
 from streamflow.llm.model import Model, Request
 from streamflow.llm.options import EndpointOptions
 from streamflow.llm.redaction import Redact
-from streamflow.server import access, completions
+from streamflow.server import auth, completions
 from streamflow.server.agent import Agent
 from streamflow.server.failures import HTTPError, cannot_listen
 from streamflow.server.guard import is_loopback, read_body
@@ -43,7 +43,7 @@ def create_app(
     approver: Approver | None = None,
     redact: Redact | None = None,
     require_key: str | None = None,
-    agent_for: access.AgentFor | None = None,
+    agent_for: auth.AgentFor | None = None,
     **options: Any,
 ) -> web.Application:
     """An application that serves `/v1/chat/completions` and `/v1/models`, and holds `model` open while it runs.
@@ -55,14 +55,14 @@ def create_app(
     if agent_for is not None:
         if model or tools or hooks or approver or redact or require_key or options:
             raise ConfigError("with agent_for, each Agent has its own model and settings; give create_app nothing else")
-        admit = access.by_key(agent_for)
+        admit = auth.by_key(agent_for)
     elif model is None:
         raise ConfigError("create_app needs a model, or agent_for")
     else:
         settings = EndpointOptions.parse(options)
         config = LoopConfig(settings, tools=tools, hooks=hooks, approver=approver, redact=redact, preset="chat")
         agent = Agent(model, config)
-        admit = access.on_loopback(agent) if require_key is None else access.with_key(require_key, agent)
+        admit = auth.on_loopback(agent) if require_key is None else auth.with_key(require_key, agent)
 
         async def hold_open(_: web.Application) -> AsyncIterator[None]:
             async with agent.model:

@@ -6,7 +6,7 @@ from typing import Any
 from streamflow.llm.model import ManagedModel, Request, ToolSpec
 from streamflow.providers.text_tools import TextTools
 from streamflow.server.failures import HTTPError
-from streamflow.wire.messages import MessagesCodec
+from streamflow.wire.anthropic import MessagesCodec
 from streamflow.wire.responses import ResponsesCodec
 
 Spelling = Callable[[dict[str, Any]], None]

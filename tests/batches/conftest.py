@@ -1,7 +1,7 @@
 import pytest
 
 from streamflow.flow import Backoff
-from streamflow.jobs.batches import traffic
+from streamflow.jobs.executors.batch_api import traffic
 from streamflow.providers.batches.anthropic import AnthropicBatches
 from streamflow.providers.batches.openai import OpenAIBatches
 from streamflow.testing import MockProvider

@@ -11,8 +11,9 @@ import pytest
 
 from streamflow import Flow, generate, open_job, read_prompts, run_job, schedule, write_ordered
 from streamflow.errors import ConfigError, ConflictError
-from streamflow.jobs.batches import Cancelled, cancel_batches, outstanding
-from streamflow.jobs.batches.outstanding import LostBatchError
+from streamflow.jobs.batches import Cancelled, cancel_batches
+from streamflow.jobs.executors.batch_api import outstanding
+from streamflow.jobs.executors.batch_api.outstanding import LostBatchError
 from streamflow.jobs.ray import generate_on_ray
 from streamflow.llm.errors import BudgetError
 from streamflow.testing import MockProvider
@@ -22,7 +23,7 @@ from tests.jobs.support import cli, numbered, start, until
 # Kills the process just before or just after its nth write to the journal or request to the service.
 DIE_AT_STEP = """
 import os, signal
-from streamflow.jobs.batches import saved
+from streamflow.jobs.executors.batch_api import saved
 from streamflow.jobs.journal.store import Store
 from streamflow.providers.batches.service import BatchService
 steps = []
@@ -248,7 +249,7 @@ async def test_kills_and_edits_amid_many_troubled_batches_buy_each_reply_once(ei
     dice = random.Random(either.api)
     prompts = [{"prompt": [f"p{i % 900}", f"q{i}"]} for i in range(1500)]
     small = """
-from streamflow.jobs.batches import backlog, outstanding, saved
+from streamflow.jobs.executors.batch_api import backlog, outstanding, saved
 from streamflow.providers.batches import anthropic, openai
 anthropic.AnthropicBatches.most_requests = openai.OpenAIBatches.most_requests = 120
 backlog.MOST_ROWS, backlog._LINGER_SECONDS, outstanding._APPEAR_SECONDS = 600, 0.05, 0

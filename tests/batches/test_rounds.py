@@ -6,8 +6,8 @@ import pytest
 
 from streamflow import as_pipeline, preview_job, tool
 from streamflow.errors import ConfigError
-from streamflow.jobs.batches import backlog, saved
 from streamflow.jobs.errors import RowsFailedError
+from streamflow.jobs.executors.batch_api import backlog, saved
 from streamflow.llm.errors import BudgetError
 from streamflow.llm.messages import UserMessage
 from streamflow.llm.model import Request

@@ -5,9 +5,9 @@ import asyncio
 import pytest
 
 from streamflow.errors import StreamflowError
-from streamflow.jobs.batches import outstanding
-from streamflow.jobs.batches.outstanding import LostBatchError
 from streamflow.jobs.errors import JobStoppedError, RowsFailedError
+from streamflow.jobs.executors.batch_api import outstanding
+from streamflow.jobs.executors.batch_api.outstanding import LostBatchError
 from streamflow.llm.errors import ProviderError, StalledError
 from streamflow.providers.scripted import last_prompt
 from streamflow.server.mock.batches import BatchServices

@@ -9,10 +9,10 @@ import pytest
 from streamflow.bench import run_bench
 from streamflow.bench.report import Figures
 from streamflow.bench.rounds import Round
-from streamflow.datasets.histogram import Histogram
 from streamflow.llm.messages import AssistantMessage
 from streamflow.llm.model import Reply
 from streamflow.llm.usage import Usage
+from streamflow.reporting.histogram import Histogram
 from streamflow.testing import MockProvider
 from tests.flow.clock import now, virtual
 

@@ -17,7 +17,7 @@ from aiohttp.test_utils import RawTestServer
 from streamflow.llm.messages import UserMessage
 from streamflow.llm.model import Listener, Request
 from streamflow.providers.factory import get_model
-from streamflow.providers.tap import Tap
+from streamflow.providers.http.tap import Tap
 
 WORD = b'data: {"choices":[{"delta":{"content":"word "}}]}\n\n'
 REQUEST = Request([UserMessage("hi")], stream=True)

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from streamflow.datasets.histogram import Distribution, Histogram, Thinned
+from streamflow.reporting.histogram import Distribution, Histogram, Thinned
 
 
 def test_percentiles_are_close_in_bounded_memory():

@@ -15,7 +15,8 @@ from tests.jobs.support import cli, numbered, read, start, until
 
 DIE_AT_STEP = """
 import os, signal
-from streamflow.jobs import job, output
+from streamflow.jobs import job
+from streamflow.jobs.journal import output
 from streamflow.jobs.journal.store import Store
 steps, committing = [], []
 def dying(function):

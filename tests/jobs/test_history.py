@@ -14,8 +14,8 @@ from hypothesis.stateful import RuleBasedStateMachine, rule
 
 from streamflow import AbortedError, CancelToken, ConflictError, IncompleteError, ProviderError
 from streamflow.jobs.errors import JobStoppedError
-from streamflow.jobs.journal.format import decode_record
 from streamflow.jobs.journal.reader import read_journal
+from streamflow.jobs.journal.schema import decode_record
 from streamflow.jobs.journal.store import Store
 from tests.jobs.support import Desk, read
 

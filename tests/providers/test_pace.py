@@ -6,8 +6,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from streamflow.llm.model import Load
-from streamflow.providers.allowance import Allowance
 from streamflow.providers.factory import get_model
+from streamflow.providers.pacing.headers import Allowance
 from tests.flow.clock import now, virtual
 from tests.providers.simulated import (
     Bucket,

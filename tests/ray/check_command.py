@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 from ray._private import ray_constants
 
-from streamflow.jobs.ray.cluster import start_local
+from streamflow.jobs.executors.ray.cluster import start_local
 from streamflow.testing import MockProvider
 from tests.jobs.support import Desk, cli, numbered, start, until
 

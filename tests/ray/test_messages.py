@@ -10,7 +10,7 @@ pytestmark = pytest.mark.full
 
 
 def test_a_parcel_travels_in_pieces_too_small_for_the_object_store():
-    from streamflow.jobs.ray.parcel import Parcel
+    from streamflow.jobs.executors.ray.parcel import Parcel
 
     pieces = (parcel := Parcel(bytes(500_000), {}, ".")).pieces()
     assert max(map(len, pieces)) < 100_000
@@ -18,7 +18,7 @@ def test_a_parcel_travels_in_pieces_too_small_for_the_object_store():
 
 
 def test_an_exception_that_holds_a_secret_travels_without_it():
-    from streamflow.jobs.ray.protocol import Thrown, encode_report
+    from streamflow.jobs.executors.ray.protocol import Thrown, encode_report
 
     register_secret(key := "sk-in-an-exception")
     thrown = Thrown.of(ValueError(f"{key} was refused"))

@@ -14,9 +14,9 @@ WORKERS, GATHER_SECONDS = 8, 0.04
 
 
 async def on_workers(server, rows):
-    from streamflow.jobs.ray.account import Branch, Teller
-    from streamflow.jobs.ray.protocol import Report, Terms
-    from streamflow.jobs.ray.sharing import borrow, lend
+    from streamflow.jobs.executors.ray.account import Branch, Teller
+    from streamflow.jobs.executors.ray.protocol import Report, Terms
+    from streamflow.jobs.executors.ray.sharing import borrow, lend
 
     def model():
         return stacked(server, tpm=10**9)  # with no key to lend, a limit is what has it shared

@@ -4,9 +4,9 @@ import pytest
 
 from streamflow.llm.messages import AssistantMessage, Opaque, SystemMessage, TextPart, UserMessage
 from streamflow.llm.model import ProviderTool, Request, ToolSpec
+from streamflow.wire.anthropic import MessagesCodec
 from streamflow.wire.chat import ChatCodec
 from streamflow.wire.codec import Dialect
-from streamflow.wire.messages import MessagesCodec
 from tests.wire.frames import ASK, sent
 
 TOOLS = (ToolSpec("f", "", {}), ProviderTool({"type": "web_search"}))

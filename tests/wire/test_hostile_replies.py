@@ -7,9 +7,9 @@ import pytest
 from streamflow.llm.model import ProviderTool, Request
 from streamflow.llm.usage import Usage
 from streamflow.masking import register_secret
+from streamflow.wire.anthropic import MessagesCodec
 from streamflow.wire.chat import ChatCodec
 from streamflow.wire.errors import refused
-from streamflow.wire.messages import MessagesCodec
 from streamflow.wire.responses import ResponsesCodec
 from streamflow.wire.think import LiveThinking
 from tests.wire import test_messages

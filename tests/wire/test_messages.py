@@ -15,7 +15,7 @@ from streamflow.llm.messages import (
     UserMessage,
 )
 from streamflow.llm.model import ProviderTool, Request, ToolSpec
-from streamflow.wire.messages import MessagesCodec
+from streamflow.wire.anthropic import MessagesCodec
 from tests.wire.frames import ASK, failure, sent, sse, streamed
 
 CODEC = MessagesCodec("m")

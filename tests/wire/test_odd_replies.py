@@ -7,8 +7,8 @@ import pytest
 
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.model import Request
+from streamflow.wire.anthropic import MessagesCodec
 from streamflow.wire.chat import ChatCodec
-from streamflow.wire.messages import MessagesCodec
 from streamflow.wire.responses import ResponsesCodec
 from tests.wire import test_messages, test_responses
 from tests.wire.frames import ASK, Heard, delta, sse, streamed

@@ -10,9 +10,9 @@ from msgspec.structs import astuple
 
 from streamflow.errors import Disposition
 from streamflow.llm.model import Request
+from streamflow.wire.anthropic import MessagesCodec
 from streamflow.wire.chat import ChatCodec
 from streamflow.wire.errors import refused
-from streamflow.wire.messages import MessagesCodec
 from tests.wire.frames import ASK, Heard, calls_of, failure, sent, streamed
 
 FOLDER = Path(__file__).parents[3] / "shared" / "wire"

@@ -3,9 +3,9 @@ import copy
 import pytest
 
 from streamflow.llm.model import Request
+from streamflow.wire.anthropic import MessagesCodec
 from streamflow.wire.chat import ChatCodec
 from streamflow.wire.codec import Dialect
-from streamflow.wire.messages import MessagesCodec
 from streamflow.wire.responses import ResponsesCodec
 from tests.wire.frames import ASK, sent
 

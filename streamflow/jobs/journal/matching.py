@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from streamflow.jobs.journal.bulk import insert
-from streamflow.jobs.journal.format import Status
+from streamflow.jobs.journal.schema import Status
 from streamflow.jobs.rows import Row
 
 _KEPT = "digest, input, status, answer, result, problem"

@@ -10,7 +10,7 @@ from typing import TypeVar
 import msgspec
 
 from streamflow.jobs.budget import Spend
-from streamflow.jobs.journal.format import JobNote, Status, connect, error_line, output_line
+from streamflow.jobs.journal.schema import JobNote, Status, connect, error_line, output_line
 
 T = TypeVar("T")
 END = 2**62

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from streamflow.errors import ConflictError
-from streamflow.jobs.journal.format import JobNote
+from streamflow.jobs.journal.schema import JobNote
 from streamflow.jobs.options import JobOptions
 
 _LONGEST_SHOWN = 60

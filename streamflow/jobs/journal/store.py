@@ -8,8 +8,8 @@ import msgspec
 from msgspec import Struct
 
 from streamflow.jobs.journal.bulk import insert
-from streamflow.jobs.journal.format import LINE_END, PASSED, Problem, Status, decode_record, output_line
 from streamflow.jobs.journal.reader import JournalReader
+from streamflow.jobs.journal.schema import LINE_END, PASSED, Problem, Status, decode_record, output_line
 from streamflow.jobs.rows import Reason
 from streamflow.llm.messages import UserMessage
 

@@ -13,7 +13,7 @@ from msgspec import Raw, Struct
 from streamflow.errors import ConflictError
 from streamflow.jobs.budget import Spend
 from streamflow.jobs.errors import JobStoppedError, RecordError
-from streamflow.jobs.journal.format import JobNote, Problem, Status, encode_answer
+from streamflow.jobs.journal.schema import JobNote, Problem, Status, encode_answer
 from streamflow.jobs.journal.store import Group, Store
 from streamflow.jobs.rows import Outcome, Reason
 

@@ -10,9 +10,9 @@ from streamflow.errors import ConfigError
 from streamflow.flow import CancelToken, ConcurrencyLimiter, Flow
 from streamflow.jobs.job import Job, guarded
 from streamflow.jobs.options import JobOptions
-from streamflow.jobs.pipeline import Pipeline
+from streamflow.jobs.pipelines.base import Pipeline
+from streamflow.jobs.pipelines.runner import Runner
 from streamflow.jobs.rows import Outcome, Row
-from streamflow.jobs.runner import Runner
 
 Stage = Callable[[AsyncIterable[Row]], AsyncIterator[Outcome]]
 
@@ -29,7 +29,7 @@ def generate(pipeline: Pipeline, job: Job | None = None, *, concurrency: int | L
     if job is not None:
         check_pipeline(pipeline, job)
         if job.options.batch_api:
-            from streamflow.jobs.batches.stage import generate_in_batches
+            from streamflow.jobs.executors.batch_api.stage import generate_in_batches
 
             return generate_in_batches(job)
     options = job.options if job and concurrency is None else JobOptions.parse({"concurrency": concurrency or "auto"})
@@ -50,7 +50,7 @@ def keeping_batch_replies(job: Job, stage: Stage) -> Stage:
     """`stage`, kept from buying again what the job's earlier batches bought."""
     if not job.has_batch_rows:
         return stage
-    from streamflow.jobs.batches.direct import after_batches
+    from streamflow.jobs.executors.batch_api.direct import after_batches
 
     return after_batches(job, stage)
 

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from streamflow.errors import ConflictError
 from streamflow.flow import Flow
 from streamflow.jobs.job import Job
-from streamflow.jobs.journal.format import PASSED, Status, decode_record
 from streamflow.jobs.journal.matching import Saved
+from streamflow.jobs.journal.schema import PASSED, Status, decode_record
 from streamflow.jobs.journal.writer import Answer
 from streamflow.jobs.numbering import Encoded, Numbering, encoded
 from streamflow.jobs.options import JobOptions

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from streamflow.errors import ConfigError
 from streamflow.flow import Flow
 from streamflow.jobs.job import Job, guarded
+from streamflow.jobs.pipelines.runner import ROW_ERRORS, is_cancellation
 from streamflow.jobs.rows import Outcome
-from streamflow.jobs.runner import ROW_ERRORS, is_cancellation
 from streamflow.jobs.validators import Judgement, Validator, Verdict, unique_answers
 from streamflow.llm.usage import Meter, Usage, current_meter
 

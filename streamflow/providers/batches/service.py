@@ -13,8 +13,8 @@ from msgspec import Struct
 from streamflow.errors import Disposition
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.resource import Resource
-from streamflow.providers.access import Access
-from streamflow.providers.transport import BROKEN, CONNECT_TIMEOUT, open_session, read_body, translate
+from streamflow.providers.credentials import Access
+from streamflow.providers.http.session import BROKEN, CONNECT_TIMEOUT, open_session, read_body, translate
 from streamflow.wire.batches import AnthropicBatch, AnthropicLine, Line, OpenAIBatch, OpenAILine, Status
 from streamflow.wire.codec import Codec
 from streamflow.wire.errors import MAX_REPLY_BYTES, UNREADABLE, refused, too_large, unreadable

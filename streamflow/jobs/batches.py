@@ -1,0 +1,138 @@
+"""Cancels a stopped job's batches, and saves what they had finished."""
+
+import asyncio
+import time
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import Any
+
+from msgspec import Struct
+
+from streamflow.atomic import StrPath
+from streamflow.errors import ConfigError
+from streamflow.flow import CancelToken
+from streamflow.jobs.executors.batch_api.outstanding import UNCONFIRMED, Ending, LostBatchError, Outstanding
+from streamflow.jobs.executors.batch_api.patience import TICK_SECONDS, patiently
+from streamflow.jobs.executors.batch_api.saved import Batch, BatchNote, read_note
+from streamflow.jobs.files import JobFiles, locked
+from streamflow.jobs.journal.schema import connect
+from streamflow.jobs.journal.store import Store
+from streamflow.jobs.journal.writer import Journal, Worker
+from streamflow.jobs.ledger import Ledger
+from streamflow.jobs.options import JobOptions
+from streamflow.llm.errors import ProviderError
+from streamflow.llm.model import ManagedModel, Model
+from streamflow.providers.batches import BatchService, service_for
+from streamflow.providers.factory import get_model
+from streamflow.providers.vendors import VENDORS
+
+_LONGEST_POLL_SECONDS = 10.0
+
+
+class Cancelled(Struct, frozen=True):
+    """A batch that is no longer out. `answered` of its `requests` have replies, which the job's next run uses."""
+
+    name: str
+    requests: int
+    answered: int
+
+
+async def cancel_batches(
+    output: StrPath,
+    model: str | Model | None = None,
+    *,
+    journal: StrPath | None = None,
+    forget: Collection[str] = (),
+    **options: Any,
+) -> list[Cancelled]:
+    """Cancel the batches of the job that writes `output`, which must not be running, and wait for them to end.
+
+    `model` is by default the job's, and `options` are the fields of `ModelOptions`. If `forget` names batches, those
+    are given up without asking the provider, and the others are left running. This can be interrupted and repeated.
+    """
+    files = JobFiles.of(output, journal)
+    with ThreadPoolExecutor(1, "streamflow-journal") as executor:
+        work, held = Worker(executor), ExitStack()
+        try:
+            opened, note = await work(_open, files, held, work)
+            names = [forget] if isinstance(forget, str) else list(forget)
+            if unknown := set(names) - {batch.name for batch in note.sent}:
+                raise ConfigError(f"this job has no batch named {min(unknown)}")
+            if not note.sent:
+                return []
+            service = service_for(get_model(model, **options) if model else _own_model(opened, note, options))
+            if service.codec.path != note.path:
+                raise ConfigError(f"the batches were sent to {note.path}: give the same --api as the job had")
+            # With any cap, each batch's cost is settled against what was reserved for it.
+            ledger = Ledger(opened, JobOptions(budget=float("inf")), CancelToken())
+            out = Outstanding(opened, ledger, service, files.journal.parent)
+            await out.attach()
+            if names:
+                return [await _forget(out, batch) for batch in out.note.sent if batch.name in names]
+            async with service:
+                return await _cancel_all(out, service)
+        finally:
+            await work(held.close)
+
+
+def _open(files: JobFiles, held: ExitStack, work: Worker) -> tuple[Journal, BatchNote]:
+    if not files.journal.is_file():
+        raise ConfigError(f"there is no journal at {files.journal}; name the job's output, or give its --journal")
+    for lock in files.locks:
+        held.enter_context(locked(lock))
+    store = Store(held.enter_context(closing(connect(files.journal, writable=True))))
+    if (job := store.job) is None:
+        raise ConfigError(f"{files.journal} holds no job")
+    return Journal(store, work, job, store.spend, store.last_answer()), read_note(store) or BatchNote(0, "", "")
+
+
+def _own_model(journal: Journal, note: BatchNote, options: dict[str, Any]) -> ManagedModel:
+    # The URL is not taken from the journal, which would let a file say where a key goes.
+    if not options.get("base_url") and all(note.url != vendor.url for vendor in VENDORS.values()):
+        raise ConfigError(f"the batches were sent to {note.url}: give the job's --base-url")
+    api = options.get("api") or note.path.removesuffix("/completions")
+    return get_model(journal.note.settings[-1]["model"], **options | {"api": api})
+
+
+async def _forget(out: Outstanding, batch: Batch) -> Cancelled:
+    batch.file = None  # the service is not asked anything
+    await out.close(batch, Ending(unpriced=batch.rows))
+    return Cancelled(batch.name, batch.rows, 0)
+
+
+async def _cancel_all(out: Outstanding, service: BatchService) -> list[Cancelled]:
+    """A batch that cannot be found keeps no other running: its error is raised last."""
+    cancelled: list[Cancelled] = []
+    lost: dict[str, LostBatchError] = {}
+    began = time.monotonic()
+
+    async def stop(batch: Batch) -> None:
+        if (status := await out.look(batch)) is None:
+            if batch.state != UNCONFIRMED:
+                raise LostBatchError(
+                    f"the batch {batch.name} was never confirmed, and cannot be told from other jobs' batches until it "
+                    "ends, so it was left running. Run the job again to collect it"
+                )
+        elif status.ended:
+            ending = await out.collect(batch, status)
+            await out.close(batch, ending)
+            cancelled.append(Cancelled(batch.name, batch.rows, ending.answered))
+        elif not status.cancelled:
+            try:
+                await service.cancel(status.id)
+            except ProviderError as error:
+                if error.status not in (400, 409):  # it is ending by itself
+                    raise
+
+    while remaining := [batch for batch in out.note.sent if batch.tag not in lost]:
+        await asyncio.sleep(min(max((time.monotonic() - began) / 5, TICK_SECONDS), _LONGEST_POLL_SECONDS))
+        for batch in remaining:
+            try:
+                await patiently(partial(stop, batch), service, JobOptions().stall_timeout)
+            except LostBatchError as error:
+                lost[batch.tag] = error
+    if lost:
+        raise next(iter(lost.values()))
+    return cancelled

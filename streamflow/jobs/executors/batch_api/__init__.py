@@ -1,0 +1,1 @@
+"""Runs rows through a provider's batch service."""

@@ -1,0 +1,125 @@
+"""The budget and the rate limiters stay with the driver, and a worker asks before each request that draws on them."""
+
+import asyncio
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import count
+from typing import Protocol
+
+from streamflow.errors import AbortedError
+from streamflow.flow import CancelToken
+from streamflow.flow.tasks import cancel_all
+from streamflow.jobs.executors.ray.protocol import BUDGET, Report, Terms, Thrown
+from streamflow.jobs.ledger import Ledger
+from streamflow.llm.usage import Usage
+
+
+class Limiter(Protocol):
+    async def acquire(self, cost: float) -> None: ...
+
+    def refund(self, cost: float) -> None: ...
+
+
+class Branch:
+    """A worker's `Account`. What it has to tell or ask the driver goes into `report`, and sets `news`."""
+
+    def __init__(self, terms: Terms) -> None:
+        self.stall_timeout, self.concurrency, self.remaining = terms.stall_timeout, terms.concurrency, terms.remaining
+        self.draining = CancelToken()
+        self.report, self.news = Report(), asyncio.Event()
+        self._numbers = count()
+        self._asked: dict[int, asyncio.Future[Thrown | None]] = {}
+
+    async def reserve(self, usd: float) -> None:
+        await self.ask(BUDGET, usd, lambda: self.settle(usd, 0.0))
+
+    def settle(self, reserved: float, spent: float) -> None:
+        self.report.settled.append((reserved, spent))
+        self.news.set()
+
+    def record(self, usage: Usage) -> None:
+        self.report.usage = usage + self.report.usage
+
+    async def ask(self, what: int, amount: float, undo: Callable[[], None]) -> None:
+        """Wait for the driver's grant. If this is cancelled and the grant comes all the same, `undo` is called."""
+        number = next(self._numbers)
+        answer = self._asked[number] = asyncio.get_running_loop().create_future()
+        self.report.asks.append((number, what, amount))
+        self.news.set()
+        try:
+            refusal = await asyncio.shield(answer)
+        except asyncio.CancelledError:
+            self.report.withdrawn.append(number)
+            self.news.set()
+            answer.add_done_callback(lambda done: undo() if done.result() is None else None)
+            raise
+        if refusal is not None:
+            raise refusal.error()
+
+    def hear(self, grants: dict[int, Thrown | None]) -> None:
+        for number, refusal in grants.items():
+            self._asked.pop(number).set_result(refusal)
+
+
+class Teller:
+    """The driver's side of one worker's `Branch`. Asks are granted in the order that they arrive from all workers."""
+
+    def __init__(self, ledger: Ledger, shared: Sequence[Limiter], answer: Callable[[int, Thrown | None], None]) -> None:
+        self._ledger, self._limiters, self._answer = ledger, shared, answer
+        self._granting: dict[int, asyncio.Task[None]] = {}
+        self._reserved: Counter[float] = Counter()
+
+    def hear(self, report: Report) -> None:
+        if report.usage is not None:
+            self._ledger.record(report.usage)
+        for reserved, spent in report.settled:
+            self._reserved[reserved] -= 1
+            if not self._reserved[reserved]:
+                del self._reserved[reserved]
+            self._ledger.settle(reserved, spent)
+        for what, amount in report.refunds:
+            self._limiters[what].refund(amount)
+        for number, what, amount in report.asks:
+            task = self._granting[number] = asyncio.create_task(self._grant(what, amount))
+            task.add_done_callback(partial(self._granted, number))
+        for number in self._granting.keys() & report.withdrawn:
+            self._granting[number].cancel()
+
+    async def close(self, *, accounted: bool) -> None:
+        """Unless the worker has `accounted` for its requests, each that it may have sent is charged in full."""
+        try:
+            await cancel_all(*self._granting.values())
+        finally:
+            for usd in self._reserved.elements():
+                self._ledger.settle(usd, 0.0 if accounted else usd)
+            self._reserved.clear()
+
+    async def _grant(self, what: int, amount: float) -> None:
+        if what == BUDGET:
+            await self._ledger.reserve(amount)
+            self._reserved[amount] += 1
+        else:
+            await self._limiters[what].acquire(amount)
+
+    def _granted(self, number: int, task: asyncio.Task[None]) -> None:
+        del self._granting[number]
+        error = AbortedError() if task.cancelled() else task.exception()
+        self._answer(number, None if error is None else Thrown.of(error))
+
+
+class FarLimiter:
+    """A worker's stand-in for one of the driver's limiters. `rate` is about the worker's part of it."""
+
+    rate = math.inf
+
+    def __init__(self, branch: Branch, what: int) -> None:
+        self._branch, self._what = branch, what
+
+    async def acquire(self, cost: float) -> None:
+        await self._branch.ask(self._what, cost, lambda: self.refund(cost))
+
+    def refund(self, cost: float) -> None:
+        self._branch.report.refunds.append((self._what, cost))
+        self._branch.news.set()

@@ -1,0 +1,1 @@
+"""Pipelines: what is done with one row of the input."""

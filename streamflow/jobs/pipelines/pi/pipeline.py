@@ -1,0 +1,173 @@
+"""Records Pi at work.
+
+Pi supplies the system prompt and its tools, and runs those tools. Each request of Pi's waits at our endpoint while the
+row's one loop asks the real model, so hooks, limits and the budget see a trace as they see any other run.
+"""
+
+import asyncio
+import os
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import AsyncExitStack
+from typing import Any
+
+from streamflow.errors import ConfigError, StreamflowError
+from streamflow.jobs.errors import JobStoppedError
+from streamflow.jobs.pipelines.base import Pipeline, describe_tools
+from streamflow.jobs.pipelines.pi.install import find_installation
+from streamflow.jobs.pipelines.pi.options import TraceOptions
+from streamflow.jobs.pipelines.pi.session import PiError, Session
+from streamflow.jobs.pipelines.records import Transcript, from_loop
+from streamflow.llm.config import LoopConfig
+from streamflow.llm.context import RunContext
+from streamflow.llm.loop import run_loop
+from streamflow.llm.messages import AssistantMessage, Message, SystemMessage, UserMessage, text_of
+from streamflow.llm.model import Model, Request, ToolSpec
+from streamflow.llm.tools import Tool, ToolResult
+from streamflow.providers.factory import get_model
+
+_ROWS_PER_CORE = 4
+_BYTES_PER_ROW = 512 * 2**20  # Pi takes about a quarter of this, and the rest is for its commands
+_MOST_ROWS = 32
+
+
+class PiTracePipeline(Pipeline):
+    """One Pi process for each row, in the row's workspace. `options` are the fields of `TraceOptions`.
+
+    `tools` run in this process, beside Pi's own. Hooks see the calls of both kinds.
+    """
+
+    environment = "sandbox"
+    rows_are_light = False
+
+    def __init__(
+        self,
+        model: str | Model,
+        name: str = "pi",
+        *,
+        tools: Iterable[Any] = (),
+        hooks: Any = (),
+        approver: Callable[..., Any] | None = None,
+        redact: Callable[[str], str] | None = None,
+        **options: Any,
+    ) -> None:
+        self.options = TraceOptions.parse(options)
+        config = LoopConfig(self.options, tools=tools, hooks=hooks, approver=approver, redact=redact)
+        super().__init__(name, get_model(model), config)
+        if taken := config.tool_names.intersection(self.options.pi_tools):
+            raise ConfigError(f"Pi has a tool named {min(taken)!r}; rename yours, or leave Pi's out of --pi-tools")
+
+    @property
+    def description(self) -> dict[str, Any]:
+        return {**super().description, "harness": "pi"}
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {**super().settings, "pi_tools": self.options.pi_tools, "append_system": self.options.append_system}
+
+    @property
+    def reads_metadata(self) -> bool:
+        return self.config.reads_context
+
+    def capacity(self) -> int:
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        by_cores, by_memory = _ROWS_PER_CORE * (os.cpu_count() or 1), max(memory // _BYTES_PER_ROW, 1)
+        return min(super().capacity(), by_cores, by_memory, _MOST_ROWS)
+
+    async def open(self, stack: AsyncExitStack) -> None:
+        from streamflow.jobs.pipelines.pi.endpoint import Endpoint  # these import aiohttp
+        from streamflow.jobs.pipelines.pi.launch import Launcher
+
+        installation = await find_installation(self.options.pi)
+        await super().open(stack)
+        assert self.model is not None
+        self._endpoint = Endpoint(self.model)
+        await self._endpoint.open(stack)
+        self._launcher = Launcher(installation, self._endpoint, self.options)
+        self._version, self._has_started = installation.version, False
+        for unpicklable in ("_endpoint", "_launcher"):
+            stack.callback(delattr, self, unpicklable)
+
+    async def respond(self, context: RunContext) -> Transcript:
+        deadline = asyncio.timeout(self.options.deadline)
+        try:
+            async with deadline:
+                return await self._trace(context)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+        error = StreamflowError(f"not done after {self.options.deadline:g} seconds; raise deadline", code="deadline")
+        raise await _reported(context, error)
+
+    async def _trace(self, context: RunContext) -> Transcript:
+        session, messages = Session(), context.messages
+        # A row's own system message goes to Pi, which builds the one that the model sees.
+        own = messages.pop(0).content if messages and isinstance(messages[0], SystemMessage) else None
+        with self._endpoint.admitting(session.answer) as token:
+            running = self._launcher.running(context.environment, token, text_of(own) or self.options.system)
+            async with running as process, session.attached(process):
+                config = _with_pi(context.config, session, await self._first_request(context, session))
+                result = await run_loop(context, config)
+                try:
+                    await session.conclude(result.answer)
+                except PiError as error:
+                    raise await _reported(context, error) from None
+        transcript, metadata = from_loop(result)
+        metadata["harness_version"] = self._version
+        if config.tools:
+            metadata["tools"] = describe_tools(config)
+        return transcript, metadata
+
+    async def _first_request(self, context: RunContext, session: Session) -> Request:
+        """If Pi fails before it has started for any row, it would fail for them all, so the job stops."""
+        try:
+            first = await session.prompt(context.prompt)
+        except PiError as error:
+            if self._has_started:
+                raise await _reported(context, error) from None
+            raise JobStoppedError(f"Pi does not start. {error}", code="pi") from None
+        self._has_started = True
+        return first
+
+
+def _with_pi(config: LoopConfig, session: Session, first: Request) -> LoopConfig:
+    """`config` with the system prompt and the tools that Pi's `first` request holds."""
+    offered = [_PiTool(spec, session) for spec in first.tools if isinstance(spec, ToolSpec)]
+    config = config.replace(tools=(*offered, *config.tools), hooks=(*config.hook_objects, _Turns(session)))
+    config.system = next((each for each in first.messages if isinstance(each, SystemMessage)), None)
+    return config
+
+
+class _PiTool(Tool):
+    """Pi checks and mends the arguments itself, so the schema is only shown to the model."""
+
+    def __init__(self, spec: ToolSpec, session: Session) -> None:
+        self.spec, self.name, self.approval, self.hidden, self.context_parameter = spec, spec.name, "never", False, None
+        self._session = session
+
+    def bind(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return arguments
+
+    def start(self, bound: dict[str, Any], context: RunContext, call_id: str) -> Awaitable[ToolResult]:
+        return self._session.call(self.name, bound)
+
+
+class _Turns:
+    """A hook that ends Pi's turn, and begins its next, at each follow-up."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._answer: str | None = None
+
+    async def on_message(self, context: RunContext, message: Message) -> None:
+        if isinstance(message, AssistantMessage):
+            self._answer = message.content or ""
+        elif isinstance(message, UserMessage) and self._answer is not None:
+            await self._session.conclude(self._answer)
+            await self._session.prompt(text_of(message.content))
+
+
+async def _reported(context: RunContext, error: StreamflowError) -> StreamflowError:
+    """Show `on_error` what went wrong outside the loop, which reports its own errors."""
+    if (on_error := context.config.hooks.on_error) is not None:
+        await on_error(context, error)
+    return error

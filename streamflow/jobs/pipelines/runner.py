@@ -1,0 +1,140 @@
+"""Runs rows through a pipeline: a context and a meter for each, and the standard metadata on its record."""
+
+import asyncio
+import logging
+import secrets
+import time
+from functools import lru_cache
+from itertools import count
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from streamflow.flow import CancelToken
+from streamflow.jobs.environments import CurrentDirectory, Environment, get_environment
+from streamflow.jobs.environments.leasing import leased
+from streamflow.jobs.pipelines.records import Transcript, checked
+from streamflow.jobs.rows import SCHEMA_VERSION, Outcome, Row
+from streamflow.llm.config import LoopConfig
+from streamflow.llm.context import RunContext
+from streamflow.llm.messages import Record, UserMessage, text_of, without_opaque
+from streamflow.llm.resource import logger as default_logger
+from streamflow.llm.usage import Account, Meter, current_meter
+
+if TYPE_CHECKING:
+    from streamflow.jobs.pipelines.base import Pipeline
+
+ROW_ERRORS = (Exception, SystemExit, asyncio.CancelledError)
+"""What a row's code may raise, for `failure`."""
+
+
+class Runner:
+    """The pipeline and `environment`, by default the pipeline's, must be open. `config` may add hooks to its own."""
+
+    def __init__(
+        self,
+        pipeline: "Pipeline",
+        config: LoopConfig,
+        token: CancelToken,
+        job_id: str | None = None,
+        account: Account | None = None,
+        logger: logging.Logger = default_logger,
+        environment: Environment | None = None,
+    ) -> None:
+        self._pipeline, self._token, self._account, self._logger = pipeline, token, account, logger
+        self.config = config
+        self.environment = environment = environment or get_environment(pipeline.environment)
+        self._shared_lease = environment.shared if type(environment) is CurrentDirectory else None
+        self._prefix, self._runs = secrets.token_hex(8), count()
+        self._job_id = job_id or self._prefix
+        self._shared = {"schema_version": SCHEMA_VERSION, "job_id": self._job_id, **pipeline.description}
+        self._hooked = bool(pipeline.config.hook_objects)
+
+    async def run(self, row: Row) -> Outcome:
+        """Any error, even one that should stop the job, comes back as a failed outcome."""
+        prompt = row.prompt
+        if prompt.error is not None:
+            return Outcome(row, "failed", None, prompt.error)
+        if row.state is not None:
+            return Outcome(row, "accepted", row.state)
+        context, meter = self.context(row), Meter(self._account)
+        bound = current_meter.set(meter)
+        try:
+            if self._shared_lease is not None:
+                return await self.conclude(row, context, meter, time.time(), await self._pipeline.respond(context))
+            return await leased(self.environment, context, lambda: self._answer(row, context, meter))
+        except ROW_ERRORS as error:
+            return failure(row, context, meter, error)
+        finally:
+            current_meter.reset(bound)
+
+    async def _answer(self, row: Row, context: RunContext, meter: Meter) -> Outcome:
+        return await self.conclude(row, context, meter, time.time(), await self._pipeline.respond(context))
+
+    async def conclude(self, row: Row, context: RunContext, meter: Meter, started: float, made: Transcript) -> Outcome:
+        """The outcome of a run that has `made` a transcript. It raises what `after_run` does."""
+        messages, own = made
+        metadata = {**self._shared, **own, **row.place, "run_id": context.run_id}
+        metadata["created_at"] = _timestamp(int(started))
+        metadata["duration_ms"] = int((time.time() - started) * 1000)
+        if meter.usage is not None:
+            metadata["usage"] = msgspec.to_builtins(meter.usage)
+        if row.sample and type(seed := self.config.parameters.get("seed")) is int:
+            metadata["parameters"] = metadata["parameters"] | {"seed": seed + row.sample}
+        record = Record(tuple(map(without_opaque, messages)), metadata)
+        if self._hooked:
+            record = await self._after_run(context, record)
+        return Outcome(row, "accepted", record, None, meter.usage)
+
+    def context(self, row: Row) -> RunContext:
+        prompt = row.prompt
+        messages = prompt.opening
+        asked = prompt.turns or [message.content for message in messages if isinstance(message, UserMessage)][-1:]
+        metadata = prompt.metadata
+        if metadata and self._pipeline.reads_metadata:
+            # User code may change it, and neither the record's `input` nor another sample may notice.
+            metadata = msgspec.json.decode(msgspec.json.encode(metadata))
+        model: Any = self._pipeline.model
+        return RunContext(
+            self._job_id,
+            f"{self._prefix}-{next(self._runs)}",
+            text_of(asked[0]) if asked else "",
+            metadata or {},
+            messages,
+            model,
+            self._token,
+            self._logger,
+            self._shared_lease,
+            turns=prompt.turns,
+            config=self.config,
+            sample=row.sample or 0,
+        )
+
+    async def _after_run(self, context: RunContext, record: Record) -> Record:
+        hooks = self.config.hooks
+        try:
+            if hooks.after_run is not None:
+                await hooks.after_run(context, record)
+            return checked(record)  # a hook may have put anything into the transcript
+        except Exception as error:
+            if hooks.on_error is not None:
+                await hooks.on_error(context, error)
+            raise
+
+
+def failure(row: Row, context: RunContext, meter: Meter, error: BaseException) -> Outcome:
+    """The outcome of a row that raised `error`. The task's own cancellation is raised again."""
+    if is_cancellation(error):
+        raise error
+    return Outcome(row, "failed", None, error, meter.usage, tuple(map(without_opaque, context.messages)))
+
+
+def is_cancellation(error: BaseException) -> bool:
+    """Whether the current task is being cancelled. A `CancelledError` that user code let slip is only a failure."""
+    task = asyncio.current_task()
+    return isinstance(error, asyncio.CancelledError) and task is not None and task.cancelling() > 0
+
+
+@lru_cache(maxsize=64)
+def _timestamp(second: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(second))

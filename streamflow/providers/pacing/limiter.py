@@ -1,0 +1,200 @@
+"""One endpoint's limits: when a request may be sent to it, and what each reply teaches."""
+
+import asyncio
+import math
+from collections.abc import Callable, Mapping
+
+from streamflow.errors import Disposition
+from streamflow.flow import RateLimiter
+from streamflow.flow.tasks import loop_clock
+from streamflow.llm.errors import ProviderError
+from streamflow.llm.model import Listener, ManagedModel, Reply, Request
+from streamflow.llm.tokens import estimate_request
+from streamflow.llm.usage import Meter, Usage
+from streamflow.providers.metering import Metered
+from streamflow.providers.options import ModelOptions
+from streamflow.providers.pacing.circuit_breaker import Health
+from streamflow.providers.pacing.concurrency import Window
+from streamflow.providers.pacing.headers import Allowance
+from streamflow.providers.pacing.rate_limit import Throttle
+from streamflow.providers.prices import Price
+
+_TIMEOUTS = ("timeout", "idle_timeout")
+_BURST_SECONDS = 0.05
+# Reading headers would be the dearest step of a call, so it is done only so often.
+_HEADER_CHECK_SECONDS = 0.1
+_FIRST_GUESS_OF_OUTPUT = 256.0
+_SPARE_ROWS = 16
+REFUSAL_SECONDS = 0.5  # a hosted API that has not refused a request in this time is working on it
+
+
+class Gate:
+    """Send nothing before `ready_at`, and if `is_paced`, only after `take`. The window is advice, and binds nobody.
+
+    `trouble` is the last refusal or transient error, until a request succeeds. `on_recovery` is called then.
+    """
+
+    def __init__(
+        self,
+        endpoint: ManagedModel,
+        options: ModelOptions,
+        price: Price | None,
+        ceiling: int,
+        on_recovery: Callable[[], None],
+    ) -> None:
+        self.endpoint = endpoint
+        self.window = Window(ceiling, min(options.timeout, options.idle_timeout))
+        self.health = Health()
+        self.throttle = Throttle()
+        self.in_flight = self.queued = 0
+        self.held_until = self.succeeded_at = self._refused_until = -math.inf
+        self.trouble: ProviderError | None = None
+        self._on_recovery = on_recovery
+        self._clock = loop_clock()
+        self._metered = Metered(endpoint, price)
+        self.rpm = self.tpm = None
+        if options.rpm:
+            self.rpm = RateLimiter(options.rpm / 60, max(1.0, options.rpm / 60 * _BURST_SECONDS))
+        if options.tpm:
+            self.tpm = RateLimiter(options.tpm / 60, options.tpm / 60)
+        self._may_widen: bool = getattr(endpoint, "hosted", False)
+        self._sent = 0
+        self.requests, self.tokens = Allowance("requests"), Allowance("tokens")
+        self._headers_due = -math.inf
+        self._last_tokens = 0.0
+        self._output = _FIRST_GUESS_OF_OUTPUT
+
+    @property
+    def is_paced(self) -> bool:
+        return (self.throttle.limiter or self.rpm or self.tpm) is not None
+
+    @property
+    def ready_at(self) -> float:
+        return max(self.held_until, self.health.probe_at) if self.health.down else self.held_until
+
+    @property
+    def capacity(self) -> int:
+        if self.health.down:
+            return 0
+        capacity = self.endpoint.load().capacity or self.window.size
+        if (limiter := self.throttle.limiter) is not None:
+            return min(capacity, self.in_flight + int(2 * limiter.rate) + _SPARE_ROWS)
+        return capacity
+
+    @property
+    def backlog(self) -> float:
+        """The requests queued for its limiters, in seconds of a measured rate limit, or else in windows."""
+        limiter = self.throttle.limiter
+        return self.queued / (self.window.size if limiter is None else limiter.rate)
+
+    async def take(self, request: Request) -> float | None:
+        """Wait for the rate limiters, and return the tokens charged.
+
+        If the gate has closed meanwhile, what was taken is given back and the result is None.
+        """
+        tokens = self._estimate(request) if self.tpm else 0.0
+        charges = ((self.tpm, tokens), (self.rpm, 1.0), (self.throttle.limiter, 1.0))
+        taken = []
+        self.queued += 1
+        try:
+            for limiter, cost in charges:
+                if limiter is not None:
+                    await limiter.acquire(cost)
+                    taken.append((limiter, cost))
+            if self._clock() < self.ready_at:
+                return None
+            taken.clear()
+            return tokens
+        finally:
+            self.queued -= 1
+            for limiter, cost in taken:
+                limiter.refund(cost)
+
+    async def complete(self, request: Request, listen: Listener | None, meter: Meter | None, tokens: float) -> Reply:
+        """Make one attempt now. `tokens` is what `take` returned, if it was needed."""
+        sent_at = self._clock()
+        if sent_at >= self.throttle.due:
+            self.throttle.tick(sent_at, self._sent)
+        number = self._sent = self._sent + 1
+        level = self.in_flight = self.in_flight + 1
+        if self._may_widen and level >= self.window.size:
+            self._may_widen = False
+            asyncio.get_running_loop().call_later(REFUSAL_SECONDS, self._widen)
+        spent = self._spend(request, tokens) if self.requests.known or self.tokens.known else 0.0
+        try:
+            reply = await self._metered.complete(request, listen, meter)
+        except ProviderError as error:
+            self._failed(error, number, sent_at)
+            self._read(error.limits, number, sent_at, spent)
+            self._settle(tokens, error.usage or Usage(total_tokens=0))
+            raise
+        finally:
+            self.in_flight -= 1
+        now = self.succeeded_at = self._clock()
+        self.window.replied(sent_at, now, level)
+        self.health.worked(sent_at)
+        if self.trouble is not None:
+            self._recover()
+        if now >= self._headers_due and reply.headers:
+            self._read(reply.headers, number, sent_at, spent)
+        if tokens or spent:
+            self._settle(tokens, reply.usage)
+        return reply
+
+    def _widen(self) -> None:
+        """A slow model's first replies may be a minute away, which is too long to wait for a larger window."""
+        if not self.health.answered and self.trouble is None:
+            self.window.widen()
+            self._may_widen = True
+
+    def _failed(self, error: ProviderError, number: int, sent_at: float) -> None:
+        now = self._clock()
+        if error.disposition is Disposition.RETRY:
+            if error.code in _TIMEOUTS:
+                self.window.timed_out(sent_at, now)
+            if error.code != "stale_connection":
+                self.health.failed(error, now)
+            self.trouble = error
+            return
+        self.health.worked(sent_at)
+        self._recover()
+        if error.disposition is Disposition.THROTTLE:
+            self.trouble = error
+            if hold := self.throttle.refused(number, self._sent, now, error.retry_after):
+                self._refused_until = max(self._refused_until, now + hold)
+                self._hold()
+
+    def _recover(self) -> None:
+        if not self.health.down:
+            self.trouble = None
+            self._on_recovery()
+
+    def _estimate(self, request: Request) -> float:
+        cap = request.parameters.get("max_tokens")
+        return estimate_request(request) + (min(cap, self._output) if isinstance(cap, int) else self._output)
+
+    def _spend(self, request: Request, tokens: float) -> float:
+        """Count a request against the announced limits, and hold the next one back if they are used up."""
+        if self.tokens.known:
+            self._last_tokens = tokens or self._estimate(request)
+            self.tokens.spent += self._last_tokens
+        self._hold()
+        return self.tokens.spent
+
+    def _read(self, headers: Mapping[str, str], number: int, sent_at: float, spent: float) -> None:
+        self.requests.read(headers, sent_at, number)
+        self.tokens.read(headers, sent_at, spent)
+        self._hold()
+        self._headers_due = self._clock() + _HEADER_CHECK_SECONDS
+
+    def _hold(self) -> None:
+        self.requests.spent = self._sent
+        self.held_until = max(self._refused_until, self.requests.ready_at(1), self.tokens.ready_at(self._last_tokens))
+
+    def _settle(self, charged: float, usage: Usage | None) -> None:
+        if usage is None:
+            return
+        if usage.completion_tokens is not None:
+            self._output += (usage.completion_tokens - self._output) / 8
+        if self.tpm is not None and usage.total_tokens is not None:
+            self.tpm.refund(charged - usage.total_tokens)
