@@ -11,7 +11,7 @@ from fuzz.harness import Choices, damaged, pick, run, several
 with atheris.instrument_imports(include=["streamflow.wire", "streamflow.providers"]):
     from streamflow.llm.model import ProviderTool, Request
     from streamflow.masking import register_secret
-    from streamflow.providers.pacing.headers import Allowance
+    from streamflow.providers.pacing.headers import RateLimitHeaders
     from streamflow.wire.errors import refused
 
 KEY = "sk-planted-in-the-body"
@@ -41,7 +41,7 @@ def check(choices: Choices) -> None:
     assert error.retry_after is None or 0 <= error.retry_after < math.inf, headers
     assert pickle.loads(pickle.dumps(error)).code == error.code
 
-    allowance = Allowance("tokens")
+    allowance = RateLimitHeaders("tokens")
     allowance.read(headers, 0.0, 0.0)
     assert allowance.ready_at(1.0) < math.inf, headers
 

@@ -20,7 +20,7 @@ from streamflow.masking import hide_credentials
 from streamflow.providers.factory import get_model
 from streamflow.providers.metering import Metered
 from streamflow.providers.options import ModelOptions
-from streamflow.providers.stack import Stack
+from streamflow.providers.retrying_model import RetryingModel
 
 _CREDENTIALS = ("api_key", "api_key_env", "headers")
 _DEFAULTS = TargetOptions()
@@ -34,7 +34,7 @@ class Target(Resource):
 
     def __init__(self, name: str | None, model: str | Model, options: TargetOptions) -> None:
         stack = get_model(model, **_given(options, ModelOptions.__struct_fields__))
-        assert isinstance(stack, Stack)
+        assert isinstance(stack, RetryingModel)
         self._stack = stack
         self.name = name or stack.name
         self.parameters = options.parameters
@@ -42,7 +42,7 @@ class Target(Resource):
         self.answered = False
         self.description = {
             "model": stack.name,
-            "urls": [each.label for each in stack.endpoints if hasattr(each, "access") and hasattr(each, "label")],
+            "urls": [each.url for each in stack.endpoints if each.url is not None],
             "parameters": hide_credentials(options.parameters),
         }
 

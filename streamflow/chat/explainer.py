@@ -34,7 +34,7 @@ from streamflow.llm.resource import Resource, logger
 from streamflow.llm.tokens import estimate_message, estimate_tokens
 from streamflow.llm.usage import Meter, current_meter
 from streamflow.options import Count
-from streamflow.providers.factory import get_model
+from streamflow.providers.factory import first_endpoint, get_model
 from streamflow.wire.chat import ChatCodec
 
 _TASKS = {
@@ -170,9 +170,9 @@ def _as_answer(value: Any) -> Answer:
 
 def _greedy(model: ManagedModel) -> dict[str, Any]:
     """Temperature 0, and a seed wherever the API has one, since the others refuse a request that names it."""
-    endpoint = getattr(model, "endpoints", (model,))[0]
-    has_seed = isinstance(getattr(endpoint, "codec", None), ChatCodec | None)
-    name = _SEED_NAMES.get(getattr(endpoint, "vendor", None) or "", "seed") if has_seed else None
+    endpoint = first_endpoint(model)
+    has_seed = isinstance(endpoint.codec, ChatCodec | None)
+    name = _SEED_NAMES.get(endpoint.vendor or "", "seed") if has_seed else None
     return {"temperature": 0} | ({name: 0} if name else {})
 
 

@@ -19,6 +19,7 @@ from streamflow.llm.usage import Usage
 from streamflow.masking import mask_all
 from streamflow.providers.metering import unpriced
 from streamflow.providers.prices import BATCH_SHARE
+from streamflow.providers.retrying_model import RetryingModel
 
 _BAD_LINES_SHOWN = 10
 
@@ -51,7 +52,8 @@ async def preview_job(prompts: Any, output: StrPath, pipeline: Pipeline, **optio
                 pass
     parameters = pipeline.config.parameters
     cap: Any = parameters.get("max_tokens") or parameters.get("max_completion_tokens")
-    preview, price, start = Preview(), getattr(pipeline.model, "price", None), 0
+    price = pipeline.model.price if isinstance(pipeline.model, RetryingModel) else None
+    preview, start = Preview(), 0
     budgeted = job.options.budget is not None and pipeline.model is not None
     if budgeted and price is None:
         raise unpriced(pipeline.description["model"])
@@ -73,7 +75,7 @@ async def preview_job(prompts: Any, output: StrPath, pipeline: Pipeline, **optio
                     preview.requests += rows
                     preview.prompt_tokens += rows * (usage.prompt_tokens or 0)
                     if price is not None:
-                        preview.cost_usd = (preview.cost_usd or 0.0) + rows * price.cost(usage)
+                        preview.cost_usd = (preview.cost_usd or 0.0) + rows * (price.cost(usage) or 0.0)
     if not start:
         raise InputError("the input has no prompts")
     if job.options.batch_api and preview.cost_usd is not None:
@@ -90,5 +92,4 @@ def _estimate(prompt: Prompt, request: Request, cap: int | None) -> list[Usage]:
 
 
 def _shown(pipeline: Pipeline, request: Request) -> Any:
-    endpoint = next(iter(getattr(pipeline.model, "endpoints", ())), None)
-    return mask_all(getattr(endpoint, "preview", msgspec.to_builtins)(request))
+    return mask_all(msgspec.to_builtins(request) if pipeline.model is None else pipeline.model.preview(request))

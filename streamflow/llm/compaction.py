@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from streamflow.llm.errors import ContextOverflowError, EmptyAnswerError, TruncatedError
 from streamflow.llm.events import CompactionCompleted
 from streamflow.llm.messages import AssistantMessage, Message, SystemMessage, ToolMessage, UserMessage, text_of
-from streamflow.llm.model import OUTPUT_CAPS, Reply, Request
+from streamflow.llm.model import OUTPUT_CAPS, Reply, Request, context_window_of
 from streamflow.llm.run import Run
 from streamflow.llm.tokens import estimate_message, estimate_request, estimate_tokens
 
@@ -156,7 +156,7 @@ def _render(message: Message) -> str:
 
 
 def _window(run: Run) -> int | None:
-    return getattr(run.context.model, "context_window", None)
+    return context_window_of(run.context.model)
 
 
 def _head(messages: Sequence[Message]) -> int:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, runtime_checkable
 
 import msgspec
 from msgspec import Struct
@@ -87,10 +87,21 @@ class Listener:
         """The attempt failed, so its chunks are void. Another follows in `delay` seconds or more."""
 
 
+@runtime_checkable
 class Model(Protocol):
-    """Anything with this method is a model. It may also have a `name` and be an async context manager."""
+    """Anything with this method is a model. It may have a `name` and a `context_window`, and be entered."""
 
     async def complete(self, request: Request, listen: Listener | None = None) -> Reply: ...
+
+
+@runtime_checkable
+class _Bounded(Protocol):
+    context_window: int | None
+
+
+def context_window_of(model: Model) -> int | None:
+    """The model's context window in tokens, if it states one."""
+    return model.context_window if isinstance(model, ManagedModel | _Bounded) else None
 
 
 class Load(Struct, frozen=True):
@@ -123,8 +134,20 @@ class ManagedModel(Resource, ABC):
     async def complete(self, request: Request, listen: Listener | None = None) -> Reply:
         """Answer `request`. The model must be open."""
 
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What shapes its answers, as JSON data: `name`, and any `routing` and `parameters`.
+
+        Its URL, key and limits are no part of it, so a job may go on at another replica of the same model.
+        """
+        return {"name": self.name}
+
     def load(self) -> Load:
         return Load()
+
+    def preview(self, request: Request) -> Any:
+        """What would be sent for `request`, as JSON data. It needs no key, and sends nothing."""
+        return msgspec.to_builtins(request)
 
     async def generate(self, text: str, *, system: str | None = None, **parameters: Any) -> Reply:
         """Ask one question, opening the model for the call if need be."""

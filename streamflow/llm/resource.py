@@ -10,7 +10,7 @@ logger.addHandler(logging.NullHandler())
 
 
 class Resource:
-    """An async context manager that counts its entries. It can be pickled while it is not open.
+    """An async context manager that counts its entries. A pickled or copied one is closed.
 
     A failure to close is logged, so that it hides no earlier error.
     """
@@ -25,6 +25,10 @@ class Resource:
     @property
     def is_open(self) -> bool:
         return "_opened" in self.__dict__
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Its attributes, without what it holds while it is open. A subclass that holds more leaves that out too."""
+        return {name: value for name, value in vars(self).items() if name not in ("_entries", "_turn", "_opened")}
 
     async def __aenter__(self) -> Self:
         turn = self._turn = self._turn or asyncio.Lock()

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from streamflow.errors import ConfigError
 from streamflow.masking import MASK, register_secret
@@ -17,7 +18,7 @@ _PUBLIC_HEADERS = ("accept", "content-type", "user-agent", "http-referer", "x-ti
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
-class Access(Struct, frozen=True, kw_only=True):
+class Credentials(Struct, frozen=True, kw_only=True):
     """The key is `key`, or else is read from `key_env` when it is needed. With neither, none is sent."""
 
     base_url: str
@@ -28,7 +29,11 @@ class Access(Struct, frozen=True, kw_only=True):
     headers: dict[str, str] = {}
 
     def __repr__(self) -> str:
-        return f"Access({self.shown()!r})"
+        return f"Credentials({self.shown()!r})"
+
+    def without_key(self) -> "Credentials":
+        """A copy that may be pickled for another process."""
+        return replace(self, key=None)
 
     def check(self) -> None:
         """Register the secrets, and refuse a URL or a header that cannot be sent."""

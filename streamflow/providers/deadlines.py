@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 
-class Watch(Struct, eq=False):
+class Deadline(Struct, eq=False):
     """One request's deadlines, as `perf_counter` readings. Move `quiet_until` on at each sign of progress."""
 
     task: asyncio.Task[Any]
@@ -22,24 +22,24 @@ class Watch(Struct, eq=False):
 
 
 class Deadlines:
-    """Cancels the task of each watch that is overdue, late by at most a tenth of `shortest` or half a second."""
+    """Cancels the task of each deadline that is overdue, late by at most a tenth of `shortest` or half a second."""
 
     def __init__(self, shortest: float) -> None:
         self._interval = min(shortest / 10, 0.5)
         self._loop = asyncio.get_running_loop()
-        self._watches: set[Watch] = set()
+        self._pending: set[Deadline] = set()
         self._timer: asyncio.TimerHandle | None = None
-        self.stop = self._watches.discard
+        self.stop = self._pending.discard
 
-    def start(self, until: float, quiet_until: float) -> Watch:
-        """Watch the current task, which must pass the result to `stop` on every way out."""
+    def start(self, until: float, quiet_until: float) -> Deadline:
+        """Deadline the current task, which must pass the result to `stop` on every way out."""
         task = asyncio.current_task(self._loop)
         assert task is not None
-        watch = Watch(task, task.cancelling(), until, quiet_until)
-        self._watches.add(watch)
+        deadline = Deadline(task, task.cancelling(), until, quiet_until)
+        self._pending.add(deadline)
         if self._timer is None:
             self._timer = self._loop.call_later(self._interval, self._sweep)
-        return watch
+        return deadline
 
     def close(self) -> None:
         if self._timer is not None:
@@ -47,8 +47,8 @@ class Deadlines:
 
     def _sweep(self) -> None:
         now = perf_counter()
-        for watch in [watch for watch in self._watches if now > watch.until or now > watch.quiet_until]:
-            self._watches.remove(watch)
-            watch.expired = True
-            watch.task.cancel()
-        self._timer = self._loop.call_later(self._interval, self._sweep) if self._watches else None
+        for deadline in [deadline for deadline in self._pending if now > deadline.until or now > deadline.quiet_until]:
+            self._pending.remove(deadline)
+            deadline.expired = True
+            deadline.task.cancel()
+        self._timer = self._loop.call_later(self._interval, self._sweep) if self._pending else None

@@ -11,10 +11,11 @@ import msgspec
 
 from streamflow.errors import ConfigError, Disposition
 from streamflow.llm.errors import ProviderError
-from streamflow.llm.model import Listener, ManagedModel, Reply, Request
+from streamflow.llm.model import Listener, Reply, Request
 from streamflow.masking import hide_credentials
-from streamflow.providers.credentials import Access
-from streamflow.providers.deadlines import Deadlines, Watch
+from streamflow.providers.base import Endpoint
+from streamflow.providers.credentials import Credentials
+from streamflow.providers.deadlines import Deadline, Deadlines
 from streamflow.providers.ephemeral import EphemeralKey
 from streamflow.providers.options import ModelOptions
 from streamflow.wire.codec import Codec
@@ -31,7 +32,7 @@ _LINGER = 1.0
 _SHAPING = ("provider_order", "provider_only", "provider_sort", "pin_provider")
 
 
-class _Link(msgspec.Struct):
+class _OpenEndpoint(msgspec.Struct):
     """What an open endpoint holds. `route` is None until an ephemeral key has been made."""
 
     session: "ClientSession"
@@ -40,61 +41,63 @@ class _Link(msgspec.Struct):
     route: "Route | None" = None
 
 
-class Endpoint(ManagedModel):
-    """`label` is its URL without secrets, and `settings` the options that shape its answers on the provider's side.
+class HTTPEndpoint(Endpoint):
+    """One URL and one key."""
 
-    A `hosted` one is a vendor's own service, which refuses the requests that it has no room for, and queues none.
-    """
+    url: str
+    codec: Codec
+    credentials: Credentials
+    _link: _OpenEndpoint | None = None
 
-    _link: _Link | None = None
-
-    def __init__(self, name: str, codec: Codec, access: Access, options: ModelOptions) -> None:
-        access.check()
+    def __init__(self, name: str, codec: Codec, credentials: Credentials, options: ModelOptions) -> None:
+        credentials.check()
         self.name = name
-        self.model = codec.model
         self.vendor = codec.dialect.vendor
-        self.label = access.shown()
-        self.hosted = not options.base_url and access.base_url.startswith("https://")
+        self.url = credentials.shown()
+        self.hosted = not options.base_url and credentials.base_url.startswith("https://")
         self.context_window = options.context_window
-        self.settings: dict[str, Any] = {key: value for key in _SHAPING if (value := getattr(options, key))}
+        self.routing = {key: value for key in _SHAPING if (value := getattr(options, key))}
         self.codec = codec
-        self.access = access
+        self.credentials = credentials
         self._timeout = options.timeout
         self._idle_timeout = options.idle_timeout
         self._key_hours = options.ephemeral_key_hours if options.ephemeral_key else None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_link": None}
+
     def preview(self, request: Request) -> dict[str, Any]:
         """The URL and the body that `request` would be sent with. It needs no key, and sends nothing."""
-        codec = type(self.codec)(self.model, self.codec.dialect)  # a fresh one, since a codec remembers what it sent
+        codec = type(self.codec)(
+            self.codec.model, self.codec.dialect
+        )  # a fresh one, since a codec remembers what it sent
         return {
-            "url": self.access.shown(codec.path),
+            "url": self.credentials.shown(codec.path),
             "body": hide_credentials(msgspec.json.decode(codec.encode(request))),
         }
 
     async def open(self, stack: AsyncExitStack) -> None:
         from streamflow.providers.http.session import open_session
 
-        self.access.check()  # this may be another process, which knows none of the secrets yet
-        key: str | EphemeralKey | None = self.access.read_key()
-        session = await stack.enter_async_context(open_session(self.access.url(self.codec.path)))
+        self.credentials.check()  # this may be another process, which knows none of the secrets yet
+        key: str | EphemeralKey | None = self.credentials.read_key()
+        session = await stack.enter_async_context(open_session(self.credentials.url(self.codec.path)))
         deadlines = Deadlines(min(self._timeout, self._idle_timeout))
         stack.callback(deadlines.close)
         if self._key_hours is not None:
-            key = EphemeralKey(session, self.access, self._key_hours)
+            key = EphemeralKey(session, self.credentials, self._key_hours)
             stack.push_async_callback(key.delete)
-        link = self._link = _Link(session, deadlines, key)
+        link = self._link = _OpenEndpoint(session, deadlines, key)
         stack.callback(delattr, self, "_link")
         if not isinstance(key, EphemeralKey):
             self._route(link, key)
 
     async def key(self) -> str | None:
-        """The key that requests carry, made now if it is ephemeral."""
         key = self._opened_link().key
         return await key.secret() if isinstance(key, EphemeralKey) else key
 
-    def borrow(self, access: Access) -> None:
-        """Before it opens: use the URL and key of its twin in another process, which makes any ephemeral key."""
-        self.access, self.label, self._key_hours = access, access.shown(), None
+    def use_credentials(self, credentials: Credentials) -> None:
+        self.credentials, self.url, self._key_hours = credentials, credentials.shown(), None
 
     async def complete(self, request: Request, listen: Listener | None = None) -> Reply:
         """Make one attempt, raising a `ProviderError` if it fails. Cancelling it closes its connection."""
@@ -103,7 +106,7 @@ class Endpoint(ManagedModel):
         codec = self.codec
         body = codec.encode(request)
         now = perf_counter()
-        watch = link.deadlines.start(now + self._timeout, now + self._idle_timeout if request.stream else inf)
+        deadline = link.deadlines.start(now + self._timeout, now + self._idle_timeout if request.stream else inf)
         on_sent = None if listen is None else listen.sent
         response = stream = None
         try:
@@ -115,7 +118,7 @@ class Endpoint(ManagedModel):
             kind = headers.get("Content-Type", "")
             if "event-stream" in kind or (request.stream and "json" not in kind and "html" not in kind):
                 stream = codec.stream(request, listen, headers)
-                await response.stream(partial(self._take, stream, watch))
+                await response.stream(partial(self._take, stream, deadline))
                 return stream.finish()
             body = await response.read()
             reply = codec.decode(body, request, headers)
@@ -123,10 +126,10 @@ class Endpoint(ManagedModel):
                 listen.chunk(perf_counter(), reply.text, reply.message.thinking or "")
             return reply
         except BaseException as error:
-            if (failure := self._failure(error, watch)) is None:
+            if (failure := self._failure(error, deadline)) is None:
                 raise
         finally:
-            link.deadlines.stop(watch)
+            link.deadlines.stop(deadline)
             if response is not None:
                 response.release()
         if stream is not None:
@@ -138,20 +141,20 @@ class Endpoint(ManagedModel):
             failure.limits = {k.lower(): v for k, v in response.headers.items() if "ratelimit" in k.lower()}
         raise failure
 
-    def _route(self, link: _Link, key: str | None) -> "Route":
+    def _route(self, link: _OpenEndpoint, key: str | None) -> "Route":
         from streamflow.providers.http.route import Route
 
-        headers = self.access.headers_with(key, self.codec.headers)
-        link.route = link.route or Route(link.session, self.access.url(self.codec.path), headers)
+        headers = self.credentials.headers_with(key, self.codec.headers)
+        link.route = link.route or Route(link.session, self.credentials.url(self.codec.path), headers)
         return link.route
 
-    def _take(self, stream: Stream[Any], watch: Watch, data: bytes, at: float) -> None:
+    def _take(self, stream: Stream[Any], deadline: Deadline, data: bytes, at: float) -> None:
         if stream.feed(data, at):
-            watch.quiet_until = at + self._idle_timeout
+            deadline.quiet_until = at + self._idle_timeout
         if stream.done:
-            watch.quiet_until = min(watch.quiet_until, at + _LINGER)
+            deadline.quiet_until = min(deadline.quiet_until, at + _LINGER)
 
-    def _opened_link(self) -> _Link:
+    def _opened_link(self) -> _OpenEndpoint:
         if self._link is None:
             raise ConfigError(f"{self.name} is not open: call it inside `async with model:`")
         return self._link
@@ -159,21 +162,21 @@ class Endpoint(ManagedModel):
     def _refusal(self, response: "Response", body: bytes, request: Request) -> ProviderError:
         error = refused(response.status, body, request, response.headers)
         if error.code == "auth" and self._opened_link().key is None:
-            error.args = (f"{error}; none was sent to {self.label}, so name its variable with --api-key-env",)
+            error.args = (f"{error}; none was sent to {self.url}, so name its variable with --api-key-env",)
         return error
 
-    def _failure(self, error: BaseException, watch: Watch) -> ProviderError | None:
+    def _failure(self, error: BaseException, deadline: Deadline) -> ProviderError | None:
         """What `error` means, if it is a failure of the attempt. A caller's cancellation is not."""
         from streamflow.providers.http.session import BROKEN, translate
 
         if isinstance(error, ProviderError):
             return error
         if isinstance(error, BROKEN):
-            return translate(error, self.access.url(self.codec.path), self.label)
-        if not (isinstance(error, asyncio.CancelledError) and watch.timed_out()):
+            return translate(error, self.credentials.url(self.codec.path), self.url)
+        if not (isinstance(error, asyncio.CancelledError) and deadline.timed_out()):
             return None
-        if watch.until <= watch.quiet_until:
+        if deadline.until <= deadline.quiet_until:
             code, why = "timeout", f"gave no whole reply in {self._timeout:g} s; --timeout allows more"
         else:
             code, why = "idle_timeout", f"streamed no output for {self._idle_timeout:g} s; --idle-timeout allows more"
-        return ProviderError(f"{self.label} {why}", disposition=Disposition.RETRY, code=code)
+        return ProviderError(f"{self.url} {why}", disposition=Disposition.RETRY, code=code)

@@ -14,7 +14,7 @@ from streamflow.flow.tasks import finish
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.usage import current_meter
 from streamflow.masking import register_secret
-from streamflow.providers.credentials import Access
+from streamflow.providers.credentials import Credentials
 from streamflow.wire.errors import UNREADABLE, refused
 
 if TYPE_CHECKING:
@@ -34,12 +34,12 @@ class _Created(Struct):
 
 
 class EphemeralKey:
-    """Made by the first call that needs it, however many race. `access` holds the management key."""
+    """Made by the first call that needs it, however many race. `credentials` holds the management key."""
 
-    def __init__(self, session: "ClientSession", access: Access, hours: float) -> None:
+    def __init__(self, session: "ClientSession", credentials: Credentials, hours: float) -> None:
         self._session = session
-        self._access = access
-        self._headers = access.headers_with(access.read_key(), {})
+        self._credentials = credentials
+        self._headers = credentials.headers_with(credentials.read_key(), {})
         self._lifetime = timedelta(hours=hours)
         self._creation: asyncio.Task[_Created | ProviderError] | None = None
 
@@ -101,13 +101,13 @@ class EphemeralKey:
     async def _call(self, method: str, path: str, body: bytes) -> bytes:
         from streamflow.providers.http.session import BROKEN, read_body, translate
 
-        url = self._access.url(path)
+        url = self._credentials.url(path)
         request = self._session.request(method, url, data=body, headers=self._headers, allow_redirects=False)
         try:
             async with asyncio.timeout(_SECONDS), request as response:
                 reply = await read_body(response.content, response.content_length)
         except BROKEN as error:
-            raise translate(error, url, self._access.shown(path)) from None
+            raise translate(error, url, self._credentials.shown(path)) from None
         except TimeoutError:
             raise ProviderError(f"no reply in {_SECONDS} s", disposition=Disposition.RETRY, code="timeout") from None
         if response.status >= 300:

@@ -2,33 +2,39 @@
 
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from streamflow.errors import ConfigError
-from streamflow.llm.model import Listener, Load, ManagedModel, Model, Reply, Request
+from streamflow.llm.model import Listener, Load, ManagedModel, Model, Reply, Request, context_window_of
+from streamflow.providers.base import Endpoint
 from streamflow.providers.options import ModelOptions
 from streamflow.providers.presets import http_endpoints
-from streamflow.providers.stack import Stack
+from streamflow.providers.retrying_model import RetryingModel
 from streamflow.providers.text_tools import TextTools
 from streamflow.providers.vendors import VENDORS
 
 _PREFIXES = (*VENDORS, "local", "mock")
 
 
-class _Adapted(ManagedModel):
+@runtime_checkable
+class _Named(Protocol):
+    name: object
+
+
+class _Adapted(Endpoint):
     """A user's own model, entered with this one if it is a context manager."""
 
-    vendor = None
+    runs_user_code = True
 
     def __init__(self, inner: Model) -> None:
         self.inner = inner
-        self.name = self.model = self.label = str(getattr(inner, "name", None) or type(inner).__name__)
-        self.context_window = getattr(inner, "context_window", None)
+        self.name = str((isinstance(inner, _Named) and inner.name) or type(inner).__name__)
+        self.context_window = context_window_of(inner)
 
     async def open(self, stack: AsyncExitStack) -> None:
         if isinstance(self.inner, AbstractAsyncContextManager):
             await stack.enter_async_context(self.inner)
-        self.context_window = getattr(self.inner, "context_window", None)  # some know it only once they are loaded
+        self.context_window = context_window_of(self.inner)  # some know it only once they are loaded
 
     async def complete(self, request: Request, listen: Listener | None = None) -> Reply:
         reply = await self.inner.complete(request, listen)
@@ -40,12 +46,17 @@ class _Adapted(ManagedModel):
         return self.inner.load() if isinstance(self.inner, ManagedModel) else Load()
 
 
+def first_endpoint(model: ManagedModel) -> Endpoint:
+    """The endpoint that stands for all of a model's, which differ only in URL and key."""
+    return model.endpoints[0] if isinstance(model, RetryingModel) else _Adapted(model)
+
+
 def get_model(model: str | Model, **options: Any) -> ManagedModel:
     """The model named "provider:name", or a `Model` of your own. `options` are the fields of `ModelOptions`.
 
-    Nothing is read or sent until the result is entered, and until then it can be pickled.
+    Nothing is read or sent until the result is entered. A pickled copy is closed.
     """
-    if isinstance(model, Stack):
+    if isinstance(model, RetryingModel):
         if options:
             raise ConfigError(
                 f"{model.name} is already set up: give {', '.join(options)} to the get_model that made it"
@@ -53,14 +64,14 @@ def get_model(model: str | Model, **options: Any) -> ManagedModel:
         return model
     parsed = ModelOptions.parse(options)
     if isinstance(model, str):
-        return Stack(model, endpoints(model, parsed), parsed)
-    if isinstance(model, type) or not callable(getattr(model, "complete", None)):
+        return RetryingModel(model, endpoints(model, parsed), parsed)
+    if isinstance(model, type) or not isinstance(model, Model):
         raise ConfigError(f"a model is a name such as 'openai:gpt-4o-mini' or an object with `complete`, not {model!r}")
     adapted = _Adapted(model)
-    return Stack(adapted.name, [TextTools(adapted) if parsed.text_tools else adapted], parsed)
+    return RetryingModel(adapted.name, [TextTools(adapted) if parsed.text_tools else adapted], parsed)
 
 
-def endpoints(model: str, options: ModelOptions) -> list[ManagedModel]:
+def endpoints(model: str, options: ModelOptions) -> list[Endpoint]:
     """The bare endpoints behind a name. Each makes one attempt at a request, with no retries, pacing or meter."""
     found = _named(model, options)
     if model.startswith("local:"):
@@ -68,7 +79,7 @@ def endpoints(model: str, options: ModelOptions) -> list[ManagedModel]:
     return [TextTools(each) for each in found] if options.text_tools else found
 
 
-def _named(model: str, options: ModelOptions) -> list[ManagedModel]:
+def _named(model: str, options: ModelOptions) -> list[Endpoint]:
     prefix, colon, name = model.partition(":")
     if not colon or prefix not in _PREFIXES:
         if not options.base_url or not model:

@@ -14,9 +14,10 @@ import msgspec
 from streamflow.errors import ConfigError, MissingExtraError
 from streamflow.llm.errors import ContextOverflowError, ProviderError, UnsupportedToolError
 from streamflow.llm.messages import AssistantMessage, FunctionCall, ImagePart, Message, ToolCall, text_of
-from streamflow.llm.model import Listener, Load, ManagedModel, Reply, Request, StopReason, ToolSpec
+from streamflow.llm.model import Listener, Load, Reply, Request, StopReason, ToolSpec
 from streamflow.llm.usage import Usage
 from streamflow.options import refuse_unknown
+from streamflow.providers.base import Endpoint
 from streamflow.providers.weights import download, template_takes_tools
 
 _BATCH = 4
@@ -30,7 +31,7 @@ _PARAMETERS = (
 _GRAMMAR_OPTIONS = {"x-guidance": {"lenient": True, "whitespace_flexible": False}}
 
 
-class LocalModel(ManagedModel):
+class LocalModel(Endpoint):
     """A Hugging Face model or a folder. Entering it downloads it if need be, and loads the weights.
 
     Up to four requests are decoded as one batch, and the rest wait their turn. A cancelled request stops at its next

@@ -10,8 +10,9 @@ from msgspec.structs import replace
 from streamflow.errors import ConfigError
 from streamflow.flow import ConcurrencyLimiter
 from streamflow.llm.errors import ProviderError
-from streamflow.llm.model import Listener, ManagedModel, Reply, Request
+from streamflow.llm.model import Listener, Reply, Request
 from streamflow.llm.usage import Account, Meter, Usage, current_meter
+from streamflow.providers.base import Endpoint
 from streamflow.providers.prices import Listing, Price, listing, may_be_listed
 
 # A gateway that gives up waiting cannot say what the model behind it went on to do.
@@ -25,12 +26,12 @@ _FIRST_STAKE = 1 / 16
 class Metered:
     """One endpoint's attempts. With no `price`, a thread looks up the list price while the first is in flight."""
 
-    def __init__(self, endpoint: ManagedModel, price: Price | None) -> None:
+    def __init__(self, endpoint: Endpoint, price: Price | None) -> None:
         self._endpoint = endpoint
         self._price = price
         self._unresolved = price is None and may_be_listed(endpoint)
-        self._reports_cost = getattr(endpoint, "vendor", None) == "openrouter"
-        self._wraps_user_code = hasattr(endpoint, "inner")
+        self._reports_cost = endpoint.vendor == "openrouter"
+        self._wraps_user_code = endpoint.runs_user_code
         self._overrun = 0.0  # the most by which an attempt has cost more than its worst was thought to be
         self._at_stake: ConcurrencyLimiter | None = None
         self._lookup: asyncio.Future[Listing] | None = None

@@ -3,6 +3,7 @@
 from typing import Annotated, Literal
 
 from msgspec import field
+from msgspec.structs import replace
 
 from streamflow.options import Count, Natural, Options, Positive, about
 
@@ -47,3 +48,7 @@ class ModelOptions(Options, frozen=True, kw_only=True):
     pin_provider: Annotated[str | None, about("The one provider that Vercel's gateway may use.")] = None
     ephemeral_key: Annotated[bool, about("Make an OpenRouter key for this run alone, and delete it after.")] = False
     ephemeral_key_hours: Annotated[Positive, about("Hours until that key expires by itself.")] = 24.0
+
+    def without_key(self) -> "ModelOptions":
+        """A copy that may be pickled for another process."""
+        return replace(self, api_key=None)

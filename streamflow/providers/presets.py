@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from streamflow.errors import ConfigError
 from streamflow.masking import register_secret
-from streamflow.providers.credentials import Access
-from streamflow.providers.endpoint import Endpoint
+from streamflow.providers.credentials import Credentials
+from streamflow.providers.endpoint import HTTPEndpoint
 from streamflow.providers.options import ModelOptions
 from streamflow.providers.vendors import VENDORS, Api, Vendor
 from streamflow.wire.anthropic import MessagesCodec
@@ -29,7 +29,7 @@ _ONLY_FOR = {
 }
 
 
-def http_endpoints(name: str, prefix: str | None, model: str, options: ModelOptions) -> list[Endpoint]:
+def http_endpoints(name: str, prefix: str | None, model: str, options: ModelOptions) -> list[HTTPEndpoint]:
     """One endpoint for each URL or key. `prefix` is None for a server of no known vendor."""
     for option, prefixes in _ONLY_FOR.items():
         if getattr(options, option) and prefix not in prefixes:
@@ -45,10 +45,13 @@ def http_endpoints(name: str, prefix: str | None, model: str, options: ModelOpti
         max_tokens_field=options.max_tokens_field or vendor.dialect.max_tokens_field,
     )
     codec = _CODECS[api]
-    return [Endpoint(name, codec(model, dialect), access, options) for access in _accesses(vendor, api, options)]
+    return [
+        HTTPEndpoint(name, codec(model, dialect), credentials, options)
+        for credentials in _credentials(vendor, api, options)
+    ]
 
 
-def _accesses(vendor: Vendor, api: Api, options: ModelOptions) -> list[Access]:
+def _credentials(vendor: Vendor, api: Api, options: ModelOptions) -> list[Credentials]:
     home = vendor.url
     if vendor.url_env:
         host = os.environ.get(vendor.url_env, "").rstrip("/")
@@ -72,18 +75,18 @@ def _accesses(vendor: Vendor, api: Api, options: ModelOptions) -> list[Access]:
     # Servers that imitate Anthropic differ in which header they read the key from.
     key_headers = (vendor.key_header, "x-api-key") if api == "messages" else (vendor.key_header,)
     usual = "OPENROUTER_MANAGEMENT_KEY" if options.ephemeral_key else vendor.key_env
-    accesses = []
+    found = []
     for index in range(count):
         url = urls[index % len(urls)]
-        access = Access(base_url=url, key=options.api_key, key_headers=key_headers, headers=options.headers)
+        credentials = Credentials(base_url=url, key=options.api_key, key_headers=key_headers, headers=options.headers)
         if variables:
-            access = replace(access, key_env=variables[index % len(variables)])
+            credentials = replace(credentials, key_env=variables[index % len(variables)])
         elif options.api_key is None and url.rstrip("/") == home:  # the usual key goes to the vendor's own URL alone
-            access = replace(access, key_env=usual, key_optional=vendor.key_optional)
+            credentials = replace(credentials, key_env=usual, key_optional=vendor.key_optional)
         elif options.api_key is None and options.ephemeral_key:
             raise ConfigError("with a base URL of your own, name the management key's variable with api_key_env")
-        accesses.append(access)
-    return accesses
+        found.append(credentials)
+    return found
 
 
 def _routing(prefix: str | None, model: str, options: ModelOptions) -> Routing | None:

@@ -9,8 +9,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from streamflow.errors import ConfigError
-from streamflow.llm.model import ManagedModel, Request
+from streamflow.llm.model import Request
 from streamflow.llm.usage import Usage
+from streamflow.providers.base import Endpoint
 from streamflow.providers.bounds import most_output, most_prompt, refuse_surcharges
 
 if TYPE_CHECKING:
@@ -78,17 +79,19 @@ class Listing(Struct, frozen=True):
     context_window: int | None = None
 
 
-def may_be_listed(endpoint: ManagedModel) -> bool:
+def may_be_listed(endpoint: Endpoint) -> bool:
     """False if `listing` is sure to be empty, and so returns at once."""
-    return getattr(endpoint, "label", "").startswith("https://") and hasattr(endpoint, "model")
+    return endpoint.url is not None and endpoint.url.startswith("https://")
 
 
-def listing(endpoint: ManagedModel) -> Listing:
+def listing(endpoint: Endpoint) -> Listing:
     """Look `endpoint` up by its URL, so that a model on the user's own server never gets a vendor's price.
 
     It reads no network, but the first look-up blocks while the price list is imported.
     """
-    return _look_up(*(getattr(endpoint, name) for name in ("label", "model"))) if may_be_listed(endpoint) else Listing()
+    if endpoint.codec is None or not may_be_listed(endpoint):
+        return Listing()
+    return _look_up(endpoint.url, endpoint.codec.model)
 
 
 @cache

@@ -15,9 +15,10 @@ import msgspec
 
 from streamflow.errors import ConfigError
 from streamflow.llm.messages import AssistantMessage, FunctionCall, ToolCall, ToolMessage, UserMessage, text_of
-from streamflow.llm.model import Listener, ManagedModel, Reply, Request, StopReason, ToolSpec
+from streamflow.llm.model import Listener, Reply, Request, StopReason, ToolSpec
 from streamflow.llm.tokens import estimate_request
 from streamflow.llm.usage import Usage
+from streamflow.providers.base import Endpoint
 from streamflow.providers.schema_example import example_of
 
 Answer = str | ToolCall | Sequence[ToolCall] | AssistantMessage | Reply | BaseException
@@ -93,7 +94,7 @@ def words_of(text: str | None) -> list[str]:
     return [first, *[" " + word for word in rest]]
 
 
-class MockModel(ManagedModel):
+class MockModel(Endpoint):
     """Answers at once, and always alike: see `make_up`."""
 
     def __init__(self, name: str = "mock:echo") -> None:

@@ -9,7 +9,9 @@ from msgspec.structs import replace
 
 from streamflow.llm.errors import UnsupportedToolError
 from streamflow.llm.messages import AssistantMessage, Message, SystemMessage, ToolMessage, UserMessage
-from streamflow.llm.model import Listener, Load, ManagedModel, Reply, Request, ToolSpec
+from streamflow.llm.model import Listener, Load, Reply, Request, ToolSpec
+from streamflow.providers.base import Endpoint
+from streamflow.providers.credentials import Credentials
 from streamflow.providers.text_calls import LiveAnswer, read_constrained, read_free
 from streamflow.wire.codec import replayable_arguments
 
@@ -18,30 +20,30 @@ _ANSWERING = 'To answer the user, reply with only this JSON: {"answer": ANSWER}'
 _NATIVE_PARAMETERS = ("tool_choice", "parallel_tool_calls")
 
 
-class TextTools(ManagedModel):
+class TextTools(Endpoint):
     """Gives `inner` requests with no tools in them, and gives back replies with ordinary tool calls.
 
     If `constrained`, an output schema lets the model write nothing but a valid call or an answer. Unless `always`, a
-    model whose `calls_tools` is true is left to do so itself. Every other attribute is that of `inner`.
+    model whose `calls_tools` is true is left to do so itself.
     """
 
-    def __init__(self, inner: ManagedModel, *, constrained: bool = False, always: bool = True) -> None:
+    def __init__(self, inner: Endpoint, *, constrained: bool = False, always: bool = True) -> None:
         self.inner, self.name = inner, inner.name
+        self.url, self.codec, self.credentials = inner.url, inner.codec, inner.credentials
+        self.vendor, self.hosted, self.runs_user_code = inner.vendor, inner.hosted, inner.runs_user_code
+        self.routing = {**inner.routing, "text_tools": True} if always else inner.routing
         self._constrained, self._always = constrained, always
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name == "inner":  # pickle asks before there is an `inner`
-            raise AttributeError(name)
-        return getattr(self.inner, name)
 
     @property
     def context_window(self) -> int | None:  # type: ignore[override]
         return self.inner.context_window
 
-    @property
-    def settings(self) -> dict[str, Any]:
-        """What shapes its answers."""
-        return getattr(self.inner, "settings", {}) | ({"text_tools": True} if self._always else {})
+    async def key(self) -> str | None:
+        return await self.inner.key()
+
+    def use_credentials(self, credentials: Credentials) -> None:
+        self.inner.use_credentials(credentials)
+        self.url, self.credentials = self.inner.url, self.inner.credentials
 
     async def open(self, stack: AsyncExitStack) -> None:
         await stack.enter_async_context(self.inner)
@@ -50,10 +52,10 @@ class TextTools(ManagedModel):
         return self.inner.load()
 
     def preview(self, request: Request) -> Any:
-        return getattr(self.inner, "preview", msgspec.to_builtins)(self._rewritten(request, _offered(request)))
+        return self.inner.preview(self._rewritten(request, _offered(request)))
 
     async def complete(self, request: Request, listen: Listener | None = None) -> Reply:
-        if not self._always and getattr(self.inner, "calls_tools", False):
+        if not self._always and self.inner.calls_tools:
             return await self.inner.complete(request, listen)
         tools = _offered(request)
         sent = self._rewritten(request, tools)

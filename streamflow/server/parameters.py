@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from streamflow.llm.model import ManagedModel, Request, ToolSpec
+from streamflow.providers.factory import first_endpoint
 from streamflow.providers.text_tools import TextTools
 from streamflow.server.failures import HTTPError
 from streamflow.wire.anthropic import MessagesCodec
@@ -42,8 +43,8 @@ def allowed(request: Request, own: Mapping[str, Any]) -> dict[str, Any]:
 
 def spelling_for(model: ManagedModel) -> Spelling | None:
     """What rewrites OpenAI's chat parameters in place for `model`, if its API has other names for them."""
-    endpoint = getattr(model, "endpoints", (model,))[0]
-    codec = None if isinstance(endpoint, TextTools) else getattr(endpoint, "codec", None)  # it reads tool_choice itself
+    endpoint = first_endpoint(model)
+    codec = None if isinstance(endpoint, TextTools) else endpoint.codec  # it reads tool_choice itself
     return _for_messages if type(codec) is MessagesCodec else _for_responses if type(codec) is ResponsesCodec else None
 
 

@@ -11,10 +11,11 @@ from streamflow.errors import Disposition
 from streamflow.flow import CancelToken, ConcurrencyLimiter
 from streamflow.llm.errors import BudgetError, ProviderError
 from streamflow.llm.messages import AssistantMessage, UserMessage
-from streamflow.llm.model import ManagedModel, Reply, Request
+from streamflow.llm.model import Reply, Request
 from streamflow.llm.usage import Meter, Usage, current_meter
+from streamflow.providers.base import Endpoint
 from streamflow.providers.options import ModelOptions
-from streamflow.providers.stack import Stack
+from streamflow.providers.retrying_model import RetryingModel
 from tests.flow.clock import now
 
 USAGE = Usage(10, 20, 30)
@@ -37,7 +38,7 @@ def throttled(retry_after=None):
 
 
 def stacked(*endpoints, **options):
-    return Stack("simulated", endpoints, ModelOptions(**options))
+    return RetryingModel("simulated", endpoints, ModelOptions(**options))
 
 
 class Bucket:
@@ -70,7 +71,7 @@ class FixedWindow:
             raise throttled(math.ceil(self.seconds - into) if self.retry_after else None)
 
 
-class Server(ManagedModel):
+class Server(Endpoint):
     """`latency` is seconds or a function that gives them. `fault` gets the prompt, and may return an error to raise."""
 
     name = "simulated"

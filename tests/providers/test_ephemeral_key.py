@@ -53,7 +53,7 @@ async def test_a_thousand_first_calls_make_one_key_with_an_expiry_and_the_budget
 
 async def test_a_job_gives_the_key_its_whole_budget_and_keeps_it_out_of_its_files(tmp_path):
     async with openrouter() as (bare, managed):
-        model = get_model(bare.name, base_url=bare.label, api_key="sk-or-manager-1", ephemeral_key=True, price="1,1")
+        model = get_model(bare.name, base_url=bare.url, api_key="sk-or-manager-1", ephemeral_key=True, price="1,1")
         pipeline = ChatPipeline(model, parameters={"max_tokens": 100})
         await run_job([f"Question {n}" for n in range(20)], tmp_path / "out.jsonl", pipeline, budget=3.0)
     assert (routes(managed), json.loads(managed[0].body)["limit"]) == ([CREATE, DELETE], 3.0)

@@ -27,7 +27,7 @@ def test_openrouter_routing_yields_to_the_users_parameters():
         "zdr": True,
     }
     assert request.parameters == {"provider": {"sort": "latency", "zdr": True}}
-    assert model.settings == {"provider_order": ("x", "y"), "provider_only": "x", "provider_sort": "price"}
+    assert model.routing == {"provider_order": ("x", "y"), "provider_only": "x", "provider_sort": "price"}
 
 
 def test_pinning_yields_to_only_and_order():

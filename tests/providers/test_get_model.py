@@ -63,7 +63,7 @@ async def test_a_partial_stream_is_discarded_and_a_stale_socket_costs_no_retry()
 
 def test_only_the_first_colon_ends_the_prefix():
     model = endpoint("openrouter:a/b:free")
-    assert (model.name, model.vendor, model.model) == ("openrouter:a/b:free", "openrouter", "a/b:free")
+    assert (model.name, model.vendor, model.codec.model) == ("openrouter:a/b:free", "openrouter", "a/b:free")
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from streamflow.errors import ConfigError
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.model import Request
 from streamflow.masking import mask
-from streamflow.providers.factory import endpoints
+from streamflow.providers.factory import endpoints, get_model
 from streamflow.providers.options import ModelOptions
 from streamflow.providers.vendors import VENDORS
 from tests.providers.raw_server import endpoint, http, raw_server
@@ -99,7 +99,7 @@ async def test_no_secret_is_shown_even_when_the_server_repeats_it():
         "Basic bWU6aHVzaC1wYXNzd29yZA==",
     )
     preview = model.preview(Request([], parameters={"byok": {"api_key": "hush-parameter"}}))
-    shown = f"{traceback.format_exception(caught.value)} {model.label} {model.access} {preview}"
+    shown = f"{traceback.format_exception(caught.value)} {model.url} {model.credentials} {preview}"
     assert "hush" not in shown
     assert "bWU6" not in shown
 
@@ -125,7 +125,7 @@ async def test_proxy_variables_are_honoured(monkeypatch):
 )
 def test_urls_and_keys_pair_up(urls, variables, pairs):
     options = ModelOptions(base_url=tuple(f"http://{url}" for url in urls), api_key_env=tuple(variables))
-    assert [model.label[-1] + model.access.key_env for model in endpoints("m", options)] == pairs.split()
+    assert [model.url[-1] + model.credentials.key_env for model in endpoints("m", options)] == pairs.split()
 
 
 @pytest.mark.parametrize(
@@ -145,3 +145,21 @@ def test_a_mistake_is_named_without_its_secret(options, words):
     with pytest.raises(ConfigError, match=words) as caught:
         endpoint("openai:m", **options)
     assert "hush" not in str(caught.value)
+
+
+def test_identity_is_the_name_and_routing_but_not_the_url_key_or_limits():
+    here = get_model("m", base_url="http://a/v1", api_key="sk-first-secret", rpm=5)
+    assert here.identity == get_model("m", base_url=("http://b/v1", "http://c/v1")).identity == {"name": "m"}
+    assert get_model("openrouter:m", provider_sort="price", text_tools=True, api="chat").identity == {
+        "name": "openrouter:m",
+        "routing": {"provider_sort": "price", "text_tools": True},
+        "parameters": {"api": "chat"},
+    }
+
+
+async def test_an_open_model_is_pickled_closed():
+    async with get_model("m", base_url="http://localhost:1/v1") as model:
+        copy = pickle.loads(pickle.dumps(model))
+    assert not copy.is_open
+    assert not copy.limiters
+    assert not copy.endpoints[0].is_open

@@ -12,10 +12,13 @@ from streamflow.flow import CancelToken
 from streamflow.jobs.budget import Budget, Spend
 from streamflow.llm.errors import BudgetError, ProviderError
 from streamflow.llm.messages import AssistantMessage, ImagePart, ImageURL, Opaque, UserMessage
-from streamflow.llm.model import ManagedModel, ProviderTool, Reply, Request
+from streamflow.llm.model import ProviderTool, Reply, Request
 from streamflow.llm.usage import Meter, Usage, current_meter
+from streamflow.providers.base import Endpoint
 from streamflow.providers.factory import get_model
 from streamflow.providers.prices import Price
+from streamflow.wire.chat import ChatCodec
+from streamflow.wire.codec import Dialect
 from tests.flow.clock import virtual
 from tests.providers.raw_server import http, raw_server
 from tests.providers.simulated import USAGE, Account, Server, ask, no_connection, row, server_error, stacked, throttled
@@ -24,7 +27,7 @@ PRICE = (1e6, 2e6)  # a dollar a token in, two out
 COST = 10 + 2 * 20
 
 
-class Answers(ManagedModel):
+class Answers(Endpoint):
     name = "answers"
 
     def __init__(self, usage, **attributes):
@@ -75,7 +78,7 @@ def test_list_prices_agree_with_the_library_for_cached_tokens_and_every_tier(nam
 
 
 async def test_a_listed_model_s_replies_are_priced():
-    model = stacked(Answers(USAGE, label="https://api.openai.com/v1", model="gpt-4o-mini"))
+    model = stacked(Answers(USAGE, url="https://api.openai.com/v1", codec=ChatCodec("gpt-4o-mini", Dialect())))
     assert (await model.generate("hi")).usage.cost_usd == model.price.cost(USAGE) > 0
     assert model.context_window == 128_000
     assert stacked(*model.endpoints, context_window=99).context_window == 99

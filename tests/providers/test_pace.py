@@ -7,7 +7,7 @@ import pytest
 
 from streamflow.llm.model import Load
 from streamflow.providers.factory import get_model
-from streamflow.providers.pacing.headers import Allowance
+from streamflow.providers.pacing.headers import RateLimitHeaders
 from tests.flow.clock import now, virtual
 from tests.providers.simulated import (
     Bucket,
@@ -96,7 +96,7 @@ async def test_a_limit_announced_in_headers_is_kept_without_a_refusal():
     ],
 )
 def test_headers_say_when_more_may_be_sent(name, reset):
-    allowance = Allowance("tokens")
+    allowance = RateLimitHeaders("tokens")
     allowance.read(
         {name.format("limit"): "6000", name.format("remaining"): "3000", name.format("reset"): reset()}, 0, 0
     )
@@ -105,7 +105,7 @@ def test_headers_say_when_more_may_be_sent(name, reset):
 
 @pytest.mark.parametrize("values", [("-1", "-1", "0"), ("10", "0", "soon"), ("nan", "0", "1s"), ("10", "0", "T")])
 def test_headers_that_make_no_sense_are_ignored(values):
-    allowance = Allowance("requests")
+    allowance = RateLimitHeaders("requests")
     names = (f"x-ratelimit-{part}-requests" for part in ("limit", "remaining", "reset"))
     allowance.read(dict(zip(names, values, strict=True)), 0, 0)
     assert not allowance.known and allowance.ready_at(1e9) < 0

@@ -185,7 +185,7 @@ async def test_the_budget_is_the_jobs_and_a_lost_workers_requests_count(run):
 
 async def test_one_ephemeral_key_serves_every_worker(run):
     async with openrouter() as (bare, managed):
-        model = get_model(bare.name, base_url=bare.label, api_key="sk-or-manager-1", ephemeral_key=True, price="1,1")
+        model = get_model(bare.name, base_url=bare.url, api_key="sk-or-manager-1", ephemeral_key=True, price="1,1")
         await run(numbered(200), ChatPipeline(model, max_tokens=100), budget=3.0)
     assert (routes(managed), json.loads(managed[0].body)["limit"]) == ([CREATE, DELETE], 3.0)
 

@@ -39,7 +39,7 @@ async def on_workers(server, rows):
         for place, each in enumerate(models):
             branch, grants = Branch(Terms("job", WORKERS, None, 600, None, False, 0)), {}
             (far,) = await borrow([each], shared.keys, branch, stack)
-            each.gates[0].tpm = None
+            each.limiters[0].tpm = None
             teller = Teller(None, shared.limiters, grants.__setitem__)
             carriers.append(asyncio.create_task(carry(place, branch, far, grants, teller)))
         assert not any(await asyncio.gather(*(job(each, prompts) for each in models)))

@@ -78,12 +78,11 @@ class Pipeline(Resource, ABC):
     @property
     def settings(self) -> dict[str, Any]:
         """What shapes its answers. A job is not continued with other settings unless it is told to."""
-        endpoints = getattr(self.model, "endpoints", ())
         return {
             **self.description,
             "system": self.config.options.system,
             "schema": self.config.output_schema,
-            "routing": (getattr(endpoints[0], "settings", None) or None) if endpoints else None,
+            "routing": self.model and self.model.identity.get("routing"),
         }
 
     @property

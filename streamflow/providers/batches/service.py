@@ -13,7 +13,7 @@ from msgspec import Struct
 from streamflow.errors import Disposition
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.resource import Resource
-from streamflow.providers.credentials import Access
+from streamflow.providers.credentials import Credentials
 from streamflow.providers.http.session import BROKEN, CONNECT_TIMEOUT, open_session, read_body, translate
 from streamflow.wire.batches import AnthropicBatch, AnthropicLine, Line, OpenAIBatch, OpenAILine, Status
 from streamflow.wire.codec import Codec
@@ -54,7 +54,7 @@ class BatchService(Resource, ABC):
     _batch: ClassVar[type[OpenAIBatch | AnthropicBatch]]
     _line: ClassVar[type[OpenAILine | AnthropicLine]]
 
-    def __init__(self, codec: Codec, access: Access, timeout: float) -> None:
+    def __init__(self, codec: Codec, access: Credentials, timeout: float) -> None:
         self.codec, self._access, self._timeout = codec, access, timeout
         self.label = access.shown()
         self.answered = False

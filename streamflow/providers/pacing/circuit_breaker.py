@@ -10,7 +10,7 @@ _SUSPECT_RUN = 5
 _PROBES = Backoff(0.25, 4.0)
 
 
-class Health:
+class CircuitBreaker:
     """An endpoint is `down` from the time it is set aside until a request sent after that gets a proper answer.
 
     `answered` says that it has ever replied as an API does, if only with an error, and `proven_at` when the latest

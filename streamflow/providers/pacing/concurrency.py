@@ -27,7 +27,7 @@ _DRAIN_ROUNDS = 30
 _DRAIN_SECONDS = 10.0
 
 
-class Window:
+class AdaptiveConcurrency:
     """`size` is advice, which never exceeds `ceiling`. A request's `level` is the number in flight once it was sent."""
 
     def __init__(self, ceiling: int, timeout: float) -> None:

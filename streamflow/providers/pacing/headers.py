@@ -13,7 +13,7 @@ _DURATION = re.compile(r"(\d+(?:\.\d+)?)(ms|s|m|h)")
 _SPARE_SECONDS = 0.02
 
 
-class Allowance:
+class RateLimitHeaders:
     """The provider's bucket of "requests" or "tokens", as of the latest request whose reply described it.
 
     The bucket refills evenly, and is full at the time of the reset. `spent` counts all that was ever sent, in `unit`.

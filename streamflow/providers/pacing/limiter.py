@@ -3,20 +3,22 @@
 import asyncio
 import math
 from collections.abc import Callable, Mapping
+from typing import Protocol
 
 from streamflow.errors import Disposition
 from streamflow.flow import RateLimiter
 from streamflow.flow.tasks import loop_clock
 from streamflow.llm.errors import ProviderError
-from streamflow.llm.model import Listener, ManagedModel, Reply, Request
+from streamflow.llm.model import Listener, Reply, Request
 from streamflow.llm.tokens import estimate_request
 from streamflow.llm.usage import Meter, Usage
+from streamflow.providers.base import Endpoint
 from streamflow.providers.metering import Metered
 from streamflow.providers.options import ModelOptions
-from streamflow.providers.pacing.circuit_breaker import Health
-from streamflow.providers.pacing.concurrency import Window
-from streamflow.providers.pacing.headers import Allowance
-from streamflow.providers.pacing.rate_limit import Throttle
+from streamflow.providers.pacing.circuit_breaker import CircuitBreaker
+from streamflow.providers.pacing.concurrency import AdaptiveConcurrency
+from streamflow.providers.pacing.headers import RateLimitHeaders
+from streamflow.providers.pacing.rate_limit import AdaptiveRateLimit
 from streamflow.providers.prices import Price
 
 _TIMEOUTS = ("timeout", "idle_timeout")
@@ -28,7 +30,38 @@ _SPARE_ROWS = 16
 REFUSAL_SECONDS = 0.5  # a hosted API that has not refused a request in this time is working on it
 
 
-class Gate:
+class Bucket(Protocol):
+    """A token bucket, in this process or another. `rate` is what this process may take of it each second."""
+
+    @property
+    def rate(self) -> float: ...
+
+    async def acquire(self, cost: float) -> None: ...
+
+    def refund(self, cost: float) -> None: ...
+
+
+class RemotePace(Protocol):
+    """Stands in for an `AdaptiveConcurrency` and an `AdaptiveRateLimit` that several processes share."""
+
+    size: int
+    due: float
+
+    @property
+    def limiter(self) -> Bucket | None: ...
+
+    def replied(self, sent_at: float, now: float, level: int) -> None: ...
+
+    def widen(self) -> None: ...
+
+    def timed_out(self, sent_at: float, now: float) -> None: ...
+
+    def tick(self, now: float, sent: int) -> None: ...
+
+    def refused(self, number: int, sent: int, now: float, retry_after: float | None) -> float: ...
+
+
+class EndpointLimiter:
     """Send nothing before `ready_at`, and if `is_paced`, only after `take`. The window is advice, and binds nobody.
 
     `trouble` is the last refusal or transient error, until a request succeeds. `on_recovery` is called then.
@@ -36,33 +69,45 @@ class Gate:
 
     def __init__(
         self,
-        endpoint: ManagedModel,
+        endpoint: Endpoint,
         options: ModelOptions,
         price: Price | None,
         ceiling: int,
         on_recovery: Callable[[], None],
     ) -> None:
         self.endpoint = endpoint
-        self.window = Window(ceiling, min(options.timeout, options.idle_timeout))
-        self.health = Health()
-        self.throttle = Throttle()
+        self.window: AdaptiveConcurrency | RemotePace = AdaptiveConcurrency(
+            ceiling, min(options.timeout, options.idle_timeout)
+        )
+        self.health = CircuitBreaker()
+        self.throttle: AdaptiveRateLimit | RemotePace = AdaptiveRateLimit()
         self.in_flight = self.queued = 0
         self.held_until = self.succeeded_at = self._refused_until = -math.inf
         self.trouble: ProviderError | None = None
         self._on_recovery = on_recovery
         self._clock = loop_clock()
         self._metered = Metered(endpoint, price)
-        self.rpm = self.tpm = None
+        self.rpm: Bucket | None = None
+        self.tpm: Bucket | None = None
         if options.rpm:
             self.rpm = RateLimiter(options.rpm / 60, max(1.0, options.rpm / 60 * _BURST_SECONDS))
         if options.tpm:
             self.tpm = RateLimiter(options.tpm / 60, options.tpm / 60)
-        self._may_widen: bool = getattr(endpoint, "hosted", False)
+        self._may_widen = endpoint.hosted
         self._sent = 0
-        self.requests, self.tokens = Allowance("requests"), Allowance("tokens")
+        self.requests, self.tokens = RateLimitHeaders("requests"), RateLimitHeaders("tokens")
         self._headers_due = -math.inf
         self._last_tokens = 0.0
         self._output = _FIRST_GUESS_OF_OUTPUT
+
+    def use_remote(self, pace: RemotePace, rpm: Bucket | None, tpm: Bucket | None) -> None:
+        """Follow limits that another process keeps for all, in place of its own."""
+        self.window = self.throttle = pace
+        self.rpm, self.tpm = rpm, tpm
+
+    def set_share(self, share: float) -> None:
+        """Take only this fraction of what the provider's headers say is left, since other processes draw on it too."""
+        self.requests.share = self.tokens.share = share
 
     @property
     def is_paced(self) -> bool:

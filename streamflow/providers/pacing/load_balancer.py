@@ -9,10 +9,11 @@ from contextlib import suppress
 
 from streamflow.flow import ConcurrencyLimiter
 from streamflow.flow.tasks import loop_clock
-from streamflow.llm.model import Load, ManagedModel, Request
+from streamflow.llm.model import Load, Request
 from streamflow.llm.usage import Account
+from streamflow.providers.base import Endpoint
 from streamflow.providers.options import ModelOptions
-from streamflow.providers.pacing.limiter import Gate
+from streamflow.providers.pacing.limiter import EndpointLimiter
 from streamflow.providers.prices import Price
 
 # Each is shown after both "waiting for" and "paced by".
@@ -27,10 +28,10 @@ _SHORTEST_NAP, _LONGEST_NAP = 0.001, 1.0
 _BACKLOG_NAP = 0.05
 
 
-class Pool:
+class LoadBalancer:
     """Requests that find every gate closed wait first come, first served. `waiting` counts them by reason."""
 
-    def __init__(self, endpoints: Sequence[ManagedModel], options: ModelOptions, price: Price | None) -> None:
+    def __init__(self, endpoints: Sequence[Endpoint], options: ModelOptions, price: Price | None) -> None:
         self.clock = loop_clock()
         self.waiting: Counter[str] = Counter()
         self.retries = self.throttled = self.reconnects = 0
@@ -40,12 +41,12 @@ class Pool:
         self._slots: dict[tuple[int, int], ConcurrencyLimiter] = {}
         self._ceiling = int(min(MOST_IN_FLIGHT * len(endpoints), _file_limit() * _SHARE_OF_FILES))
         each = min(self._ceiling, MOST_IN_FLIGHT)
-        self.gates = [Gate(endpoint, options, price, each, self._recovered.set) for endpoint in endpoints]
-        self._only = self.gates[0] if len(self.gates) == 1 else None
+        self.limiters = [EndpointLimiter(endpoint, options, price, each, self._recovered.set) for endpoint in endpoints]
+        self._only = self.limiters[0] if len(self.limiters) == 1 else None
 
     @property
     def is_down(self) -> bool:
-        return all(gate.health.down for gate in self.gates)
+        return all(gate.health.down for gate in self.limiters)
 
     def slots(self, account: Account | None) -> ConcurrencyLimiter | None:
         """What holds a job to its fixed concurrency, though it admits extra rows while some are in back-off."""
@@ -54,14 +55,16 @@ class Pool:
         key = id(account), account.concurrency
         return self._slots.get(key) or self._slots.setdefault(key, ConcurrencyLimiter(account.concurrency))
 
-    def free(self) -> Gate | None:
+    def free(self) -> EndpointLimiter | None:
         """The gate for a request that need not wait for anything."""
         gate = self._only or self._least_loaded(self.clock())
         if gate is None or self._in_line or gate.health.down or gate.is_paced or self.clock() < gate.held_until:
             return None
         return gate
 
-    async def admit(self, request: Request, check: Callable[[float], None], *, patient: bool) -> tuple[Gate, float]:
+    async def admit(
+        self, request: Request, check: Callable[[float], None], *, patient: bool
+    ) -> tuple[EndpointLimiter, float]:
         """Wait until `request` may be sent, and return its gate and the tokens charged there.
 
         `check` gets the seconds until a gate opens, now and then, and ends the wait by raising. If every endpoint is
@@ -69,7 +72,7 @@ class Pool:
         """
         while True:
             if not patient and self.is_down:
-                return min(self.gates, key=lambda gate: gate.health.failures), 0.0
+                return min(self.limiters, key=lambda gate: gate.health.failures), 0.0
             gate = None if self._in_line else self._least_loaded(self.clock())
             gate = gate or await self._wait_in_line(check)
             if gate.health.down:
@@ -79,14 +82,14 @@ class Pool:
                 return gate, tokens
 
     def load(self) -> Load:
-        waiting = self.waiting + Counter({RATE_LIMIT: sum(gate.queued for gate in self.gates)})
+        waiting = self.waiting + Counter({RATE_LIMIT: sum(gate.queued for gate in self.limiters)})
         waiting += Counter({OUTAGE if self.is_down else RATE_LIMIT: self._in_line})
-        in_flight = sum(gate.in_flight for gate in self.gates)
+        in_flight = sum(gate.in_flight for gate in self.limiters)
         reason = max(waiting, key=waiting.__getitem__, default=None)
         if reason == RETRY and waiting[RETRY] < in_flight:  # other rows have taken their places
             reason = None
         return Load(
-            capacity=max(1, min(sum(gate.capacity for gate in self.gates), self._ceiling)),
+            capacity=max(1, min(sum(gate.capacity for gate in self.limiters), self._ceiling)),
             in_flight=in_flight,
             waiting=waiting.total(),
             waiting_for=reason,
@@ -96,9 +99,9 @@ class Pool:
             reconnects=self.reconnects,
         )
 
-    def _least_loaded(self, now: float) -> Gate | None:
+    def _least_loaded(self, now: float) -> EndpointLimiter | None:
         best, lowest = None, math.inf
-        for gate in self.gates:
+        for gate in self.limiters:
             if gate.ready_at <= now:
                 if gate.health.down:  # its probe is due
                     return gate
@@ -108,12 +111,12 @@ class Pool:
                     best, lowest = gate, share
         return best
 
-    async def _wait_in_line(self, check: Callable[[float], None]) -> Gate:
+    async def _wait_in_line(self, check: Callable[[float], None]) -> EndpointLimiter:
         self._in_line += 1
         try:
             async with self._turn:
                 while (gate := self._least_loaded(now := self.clock())) is None:
-                    delay = min(gate.ready_at for gate in self.gates) - now
+                    delay = min(gate.ready_at for gate in self.limiters) - now
                     check(delay)
                     self._recovered.clear()
                     # With no delay, a gate is open and its queue is full.

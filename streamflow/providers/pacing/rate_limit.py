@@ -110,8 +110,8 @@ class _Noise:
         return True
 
 
-class Throttle:
-    """Requests are known by their `number`, counted from 1. Call `tick` before sending one, when it is `due`.
+class AdaptiveRateLimit:
+    """Requests are known by their `number`, counted from 1. RetryState `tick` before sending one, when it is `due`.
 
     `limiter` is None while there is no reason to pace.
     """

@@ -18,12 +18,13 @@ from streamflow.jobs.rows import Outcome
 from streamflow.llm.context import RunContext
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.loop import run_loop
-from streamflow.llm.model import Listener, ManagedModel, Model, Reply, Request
+from streamflow.llm.model import Listener, Model, Reply, Request
 from streamflow.llm.state import Deferred, LoopState
 from streamflow.llm.usage import Meter, Usage, current_meter
+from streamflow.providers.base import Endpoint
 from streamflow.providers.batches import BatchService
 from streamflow.providers.prices import BATCH_SHARE, Price
-from streamflow.providers.stack import Stack
+from streamflow.providers.retrying_model import RetryingModel
 from streamflow.providers.text_tools import TextTools
 from streamflow.wire.batches import Result
 
@@ -46,7 +47,7 @@ class Stepper:
     """The pipeline must be open. If `direct`, a row that needs another reply calls its model, and so never pauses."""
 
     def __init__(self, job: Job, service: BatchService, price: Price | None, *, direct: bool = False) -> None:
-        assert isinstance(job.pipeline.model, Stack)
+        assert isinstance(job.pipeline.model, RetryingModel)
         self.job, self.service, self.price, self.direct = job, service, price, direct
         self.model, self.runner = job.pipeline.model, job.runner()
         self.width = job.ledger.concurrency or USUAL_CONCURRENCY
@@ -91,7 +92,7 @@ class Stepper:
             current_meter.reset(bound)
 
 
-class _Replies(ManagedModel):
+class _Replies(Endpoint):
     """The model of one row's steps. It answers the first request with the batch's result, and defers the next."""
 
     def __init__(self, stepper: Stepper, result: Result | None, context: RunContext, meter: Meter) -> None:

@@ -16,7 +16,7 @@ from streamflow.jobs.executors.ray.staff import Staff
 from streamflow.jobs.job import Job
 from streamflow.jobs.journal.schema import decode_record
 from streamflow.jobs.rows import Outcome, Row
-from streamflow.providers.stack import Stack
+from streamflow.providers.retrying_model import RetryingModel
 
 _READ_AHEAD = 512
 
@@ -24,7 +24,7 @@ _READ_AHEAD = 512
 class Driver:
     """Holds the rows that the workers want, as many finished ones, and a few hundred that wait for a worker."""
 
-    def __init__(self, job: Job, parcel: Parcel, models: Sequence[Stack]) -> None:
+    def __init__(self, job: Job, parcel: Parcel, models: Sequence[RetryingModel]) -> None:
         self._job, self._staff = job, Staff(job, parcel, models, self._hear, self._take_back)
         self._log = next((hook for hook in job.config.hook_objects if isinstance(hook, EventLog)), None)
         self._waiting: deque[Row] = deque()

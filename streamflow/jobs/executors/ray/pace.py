@@ -8,15 +8,15 @@ import math
 
 from streamflow.jobs.executors.ray.account import Branch, FarLimiter
 from streamflow.jobs.executors.ray.protocol import Advice, Traffic
-from streamflow.providers.pacing.limiter import REFUSAL_SECONDS, Gate
-from streamflow.providers.pacing.rate_limit import Throttle
+from streamflow.providers.pacing.limiter import REFUSAL_SECONDS, EndpointLimiter
+from streamflow.providers.pacing.rate_limit import AdaptiveRateLimit
 
 
 class Pace:
     """On the driver: what is known of one endpoint. It is also the limiter for a rate that refusals have shown."""
 
-    def __init__(self, gate: Gate) -> None:
-        self._window, self._throttle = gate.window, Throttle()
+    def __init__(self, gate: EndpointLimiter) -> None:
+        self._window, self._throttle = gate.window, AdaptiveRateLimit()
         self._clock = asyncio.get_running_loop().time
         self._sent, self._held_until = 0, -math.inf
         self._widen_from = -math.inf
@@ -59,11 +59,11 @@ class Pace:
 
 
 class FarPace:
-    """On a worker: it stands in for a gate's `Window` and its `Throttle`, and follows the driver's `Pace`."""
+    """On a worker: an endpoint's `RemotePace`, which follows the driver's `Pace`."""
 
     due = -math.inf  # so that the gate calls `tick` for every request
 
-    def __init__(self, gate: Gate, branch: Branch, limiter: FarLimiter) -> None:
+    def __init__(self, gate: EndpointLimiter, branch: Branch, limiter: FarLimiter) -> None:
         self.size = self._job_size = self._workers = 1
         self.limiter: FarLimiter | None = None
         self._gate, self._branch, self._far_limiter = gate, branch, limiter
@@ -74,7 +74,7 @@ class FarPace:
         self.size = max(1, part(advice.window, place, workers))
         self.limiter = None if advice.rate is None else self._far_limiter
         self._far_limiter.rate = (advice.rate or math.inf) / workers
-        self._gate.requests.share = self._gate.tokens.share = 1 / workers
+        self._gate.set_share(1 / workers)
 
     def take_traffic(self) -> Traffic:
         traffic, self._traffic = self._traffic, Traffic()

@@ -2,7 +2,6 @@
 
 # mypy: allow-untyped-calls
 
-import copyreg
 import io
 import os
 import pickle
@@ -15,20 +14,17 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
 from ray import cloudpickle
 
 from streamflow.errors import ConfigError
 from streamflow.jobs.environments import Environment
 from streamflow.jobs.executors.ray import sources
 from streamflow.jobs.pipelines.base import FunctionPipeline, Pipeline
-from streamflow.llm.resource import Resource
 from streamflow.llm.tools import Tool
-from streamflow.providers.credentials import Access
+from streamflow.providers.credentials import Credentials
 from streamflow.providers.options import ModelOptions
-from streamflow.providers.stack import Stack
+from streamflow.providers.retrying_model import RetryingModel
 
-_WHILE_OPEN = ("_entries", "_turn", "_opened", "_pool", "_link")
 _PIECE_BYTES = 2**16
 
 
@@ -45,7 +41,7 @@ class Parcel(Struct, frozen=True):
         whole = pickle.dumps(self)
         return [whole[start : start + _PIECE_BYTES] for start in range(0, len(whole), _PIECE_BYTES)]
 
-    def unpack(self, scratch: Path) -> tuple[Pipeline, Environment, list[Stack]]:
+    def unpack(self, scratch: Path) -> tuple[Pipeline, Environment, list[RetryingModel]]:
         """On a worker. The models stand in the order that `pack` gave them."""
         with suppress(OSError):  # another machine may have no such folder
             os.chdir(self.cwd)
@@ -62,7 +58,7 @@ class Parcel(Struct, frozen=True):
             ) from None
 
 
-def pack(pipeline: Pipeline, environment: Environment) -> tuple[Parcel, list[Stack]]:
+def pack(pipeline: Pipeline, environment: Environment) -> tuple[Parcel, list[RetryingModel]]:
     """The parcel, and every model that it holds or that its files define. What cannot travel is refused by name."""
     pickler = _Pickler()
     try:
@@ -72,7 +68,7 @@ def pack(pipeline: Pipeline, environment: Environment) -> tuple[Parcel, list[Sta
         defined = [
             value
             for value, module, _ in pickler.homes.values()
-            if isinstance(value, Stack) and Path(str(module.__file__)).absolute() in files
+            if isinstance(value, RetryingModel) and Path(str(module.__file__)).absolute() in files
         ]
         models = list(dict.fromkeys([*pickler.models, *defined]))
         pickler.dump(models)
@@ -92,11 +88,11 @@ class _Pickler(cloudpickle.CloudPickler):
         self.file = io.BytesIO()
         super().__init__(self.file)
         self.modules: set[ModuleType] = set()
-        self.models: list[Stack] = []
+        self.models: list[RetryingModel] = []
         self.homes = _homes()
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, Stack):
+        if isinstance(value, RetryingModel):
             self.models.append(value)
         if id(value) in self.homes:
             _, module, path = self.homes[id(value)]
@@ -106,13 +102,8 @@ class _Pickler(cloudpickle.CloudPickler):
             self.modules.add(value)
         elif isinstance(value, FunctionType | type) and value.__module__ in sys.modules:
             self.modules.add(sys.modules[value.__module__])
-        elif isinstance(value, Access):
-            return replace(value, key=None).__reduce__()
-        elif isinstance(value, ModelOptions):
-            return replace(value, api_key=None).__reduce__()
-        elif isinstance(value, Resource) and value.is_open:
-            state = {name: each for name, each in vars(value).items() if name not in _WHILE_OPEN}
-            return copyreg.__newobj__, (type(value),), state  # type: ignore[attr-defined]
+        elif isinstance(value, Credentials | ModelOptions):
+            return value.without_key().__reduce__()
         return super().reducer_override(value)
 
 
@@ -123,7 +114,7 @@ def _homes() -> dict[int, tuple[object, ModuleType, str]]:
         if sources.root_of(module) is None or module.__name__ == "__main__":
             continue
         for name, value in list(vars(module).items()):
-            found: dict[str, object] = {name: value} if isinstance(value, Stack) else {}
+            found: dict[str, object] = {name: value} if isinstance(value, RetryingModel) else {}
             if isinstance(value, Pipeline) and value.model is not None:
                 found[f"{name}.model"] = value.model
             if isinstance(value, FunctionPipeline):

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 from itertools import count
-from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -17,10 +16,11 @@ from streamflow.jobs.executors.ray.pace import FarPace, Pace
 from streamflow.jobs.ledger import Ledger
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.usage import Meter, current_meter
-from streamflow.providers.credentials import Access
-from streamflow.providers.stack import Stack
+from streamflow.providers.base import Endpoint
+from streamflow.providers.credentials import Credentials
+from streamflow.providers.retrying_model import RetryingModel
 
-Keys = dict[int, list[Access]]
+Keys = dict[int, list[Credentials]]
 """For each model that is shared, by its place in the parcel, how to reach each of its HTTP endpoints."""
 
 _KEY_ATTEMPTS = 5
@@ -34,7 +34,7 @@ class Shared(Struct):
     limiters: list[Limiter] = []
 
 
-async def lend(models: Sequence[Stack], main: object, ledger: Ledger, stack: AsyncExitStack) -> Shared:
+async def lend(models: Sequence[RetryingModel], main: object, ledger: Ledger, stack: AsyncExitStack) -> Shared:
     """On the driver: open the models that have keys or rate limits, and make any ephemeral keys."""
     shared = Shared()
     for number, model in enumerate(models):
@@ -47,34 +47,33 @@ async def lend(models: Sequence[Stack], main: object, ledger: Ledger, stack: Asy
                 raise
             continue  # a file may define a model that the job never calls
         shared.keys[number] = [await _with_key(endpoint, ledger) for endpoint in _http(model)]
-        for gate in model.gates:
+        for gate in model.limiters:
             shared.paces.append(pace := Pace(gate))
             shared.limiters += filter(None, (gate.rpm, gate.tpm, pace))
     return shared
 
 
-async def borrow(models: Sequence[Stack], keys: Keys, branch: Branch, stack: AsyncExitStack) -> list[FarPace]:
+async def borrow(models: Sequence[RetryingModel], keys: Keys, branch: Branch, stack: AsyncExitStack) -> list[FarPace]:
     """On a worker: open the same models, with stand-ins for what `lend` listed, in the same order."""
     paces, limiters = [], map(partial(FarLimiter, branch), count())
     for number, accesses in keys.items():
         for endpoint, access in zip(_http(models[number]), accesses, strict=True):
-            endpoint.borrow(access)
+            endpoint.use_credentials(access)
         await stack.enter_async_context(models[number])
-        gate: Any
-        for gate in models[number].gates:
-            gate.rpm, gate.tpm = gate.rpm and next(limiters), gate.tpm and next(limiters)
-            gate.window = gate.throttle = pace = FarPace(gate, branch, next(limiters))
-            paces.append(pace)
+        for gate in models[number].limiters:
+            rpm, tpm = gate.rpm and next(limiters), gate.tpm and next(limiters)
+            paces.append(pace := FarPace(gate, branch, next(limiters)))
+            gate.use_remote(pace, rpm, tpm)
     return paces
 
 
-async def _with_key(endpoint: Any, ledger: Ledger) -> Access:
+async def _with_key(endpoint: Endpoint, ledger: Ledger) -> Credentials:
+    assert endpoint.credentials is not None
     bound, failures = current_meter.set(Meter(ledger)), 0  # an ephemeral key is limited to the budget
     try:
         while True:
             try:
-                access: Access = replace(endpoint.access, key=await endpoint.key(), key_env=None)
-                return access
+                return replace(endpoint.credentials, key=await endpoint.key(), key_env=None)
             except ProviderError as error:
                 if error.disposition is Disposition.STOP_JOB or (failures := failures + 1) == _KEY_ATTEMPTS:
                     raise
@@ -83,5 +82,5 @@ async def _with_key(endpoint: Any, ledger: Ledger) -> Access:
         current_meter.reset(bound)
 
 
-def _http(model: Stack) -> list[Any]:
-    return [endpoint for endpoint in model.endpoints if hasattr(endpoint, "access")]
+def _http(model: RetryingModel) -> list[Endpoint]:
+    return [endpoint for endpoint in model.endpoints if endpoint.credentials is not None]

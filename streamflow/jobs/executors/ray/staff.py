@@ -20,7 +20,7 @@ from streamflow.jobs.executors.ray.sharing import Shared, lend
 from streamflow.jobs.job import Job
 from streamflow.llm.model import Load
 from streamflow.masking import MASK, mask, mask_secrets
-from streamflow.providers.stack import Stack
+from streamflow.providers.retrying_model import RetryingModel
 
 _MOST_LOSSES = 3
 _PATIENCE_SECONDS = 30.0
@@ -34,7 +34,7 @@ class Staff:
         self,
         job: Job,
         parcel: Parcel,
-        models: Sequence[Stack],
+        models: Sequence[RetryingModel],
         hear: Callable[[Link, Report], Awaitable[None]],
         take_back: Callable[[Link, list[int]], None],
     ) -> None:

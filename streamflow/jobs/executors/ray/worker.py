@@ -38,6 +38,7 @@ from streamflow.llm.messages import well_formed
 from streamflow.llm.resource import logger
 from streamflow.masking import mask, register_secret
 from streamflow.providers.pacing.load_balancer import MOST_IN_FLIGHT
+from streamflow.providers.retrying_model import RetryingModel
 
 _HEARTBEAT_SECONDS = 0.25
 _SPARE_SECONDS = 0.15  # more than it takes from a report to the rows that it asks for
@@ -129,7 +130,8 @@ class Worker:
                 await stack.enter_async_context(pipeline)
                 config = pipeline.config.with_hooks(self) if terms.events else pipeline.config
                 runner = Runner(pipeline, config, self._token, terms.job_id, branch, logger, environment)
-                most = max(1, MOST_IN_FLIGHT * len(getattr(pipeline.model, "endpoints", [None])) // terms.workers)
+                endpoints = len(pipeline.model.endpoints) if isinstance(pipeline.model, RetryingModel) else 1
+                most = max(1, MOST_IN_FLIGHT * endpoints // terms.workers)
                 self._limiter = stack.enter_context(admission(pipeline, runner, terms.concurrency or "auto", most))
                 self._runner, self._model = runner, pipeline.model
                 gc.freeze()  # the process is this job's alone

@@ -3,32 +3,46 @@
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from functools import cached_property
+from typing import Any
 
 from streamflow.errors import ConfigError
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.model import Listener, Load, ManagedModel, Reply, Request
 from streamflow.llm.usage import current_meter
+from streamflow.providers.base import Endpoint
 from streamflow.providers.options import ModelOptions
-from streamflow.providers.pacing.limiter import Gate
-from streamflow.providers.pacing.load_balancer import Pool
+from streamflow.providers.pacing.limiter import EndpointLimiter
+from streamflow.providers.pacing.load_balancer import LoadBalancer
 from streamflow.providers.prices import Price, listing
-from streamflow.providers.retry import Call
+from streamflow.providers.retry import RetryState
 
 
-class Stack(ManagedModel):
-    """Retry, then the pool, then each endpoint's gate and meter. What it learns lasts while it is open.
+class RetryingModel(ManagedModel):
+    """Each attempt passes the load balancer, then one endpoint's limiter. What it learns lasts while it is open.
 
     Reading `price` or `context_window` may block once, to import the price list.
     """
 
-    _pool: Pool | None = None
+    _balancer: LoadBalancer | None = None
     _final_load = Load()
 
-    def __init__(self, name: str, endpoints: Sequence[ManagedModel], options: ModelOptions) -> None:
+    def __init__(self, name: str, endpoints: Sequence[Endpoint], options: ModelOptions) -> None:
         self.name = name
         self.endpoints = tuple(endpoints)
         self.options = options
         self._given_price = None if options.price is None else Price.parse(options.price)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_balancer": None}
+
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        endpoint, options = self.endpoints[0], self.options
+        parameters: dict[str, Any] = {"api": options.api} if options.api else {}
+        if not options.replay_reasoning:
+            parameters["replay_reasoning"] = False
+        known = {"name": self.name, "routing": dict(endpoint.routing), "parameters": parameters}
+        return {name: value for name, value in known.items() if value}
 
     @property
     def price(self) -> Price | None:
@@ -36,9 +50,9 @@ class Stack(ManagedModel):
         return self._given_price or next(filter(None, (listing(each).price for each in self.endpoints)), None)
 
     @property
-    def gates(self) -> Sequence[Gate]:
+    def limiters(self) -> Sequence[EndpointLimiter]:
         """One for each endpoint, while it is open."""
-        return () if self._pool is None else self._pool.gates
+        return () if self._balancer is None else self._balancer.limiters
 
     @cached_property
     def context_window(self) -> int | None:  # type: ignore[override]
@@ -48,17 +62,17 @@ class Stack(ManagedModel):
     async def open(self, stack: AsyncExitStack) -> None:
         for endpoint in self.endpoints:
             await stack.enter_async_context(endpoint)
-        self._pool = Pool(self.endpoints, self.options, self._given_price)
+        self._balancer = LoadBalancer(self.endpoints, self.options, self._given_price)
         stack.callback(self._close)
 
     async def complete(self, request: Request, listen: Listener | None = None) -> Reply:
         """Answer `request`, with as many attempts as it takes and is allowed. Cancelling it ends any wait at once."""
-        if (pool := self._pool) is None:
+        if (balancer := self._balancer) is None:
             raise ConfigError(f"{self.name} is not open: call it inside `async with model:`")
         meter = current_meter.get()
-        slots = None if meter is None else pool.slots(meter.account)
-        if (gate := pool.free()) is None or (slots is not None and not slots.try_acquire()):
-            return await Call(pool, self.options.max_retries, request, listen, meter).finish()
+        slots = None if meter is None else balancer.slots(meter.account)
+        if (gate := balancer.free()) is None or (slots is not None and not slots.try_acquire()):
+            return await RetryState(balancer, self.options.max_retries, request, listen, meter).finish()
         try:
             return await gate.complete(request, listen, meter, 0.0)
         except ProviderError as error:
@@ -66,12 +80,15 @@ class Stack(ManagedModel):
         finally:
             if slots is not None:
                 slots.release()
-        call = Call(pool, self.options.max_retries, request, listen, meter)
+        call = RetryState(balancer, self.options.max_retries, request, listen, meter)
         await call.recover(gate, failure)
         return await call.finish()
 
     def load(self) -> Load:
-        return self._final_load if self._pool is None else self._pool.load()
+        return self._final_load if self._balancer is None else self._balancer.load()
+
+    def preview(self, request: Request) -> Any:
+        return self.endpoints[0].preview(request)
 
     def _close(self) -> None:
-        self._final_load, self._pool = self.load(), None
+        self._final_load, self._balancer = self.load(), None
