@@ -76,13 +76,16 @@ def flow_chains():
                 pass
 
     return consume, {
-        "maps": maps,
-        "sync": lambda r: Flow(r).map(increment).filter(odd).map(increment),
+        "maps": lambda r, workers=WORKERS: maps(produce(r), workers),
+        "sync": lambda r: Flow(produce(r)).map(increment).filter(odd).map(increment),
+        "maps, range": maps,
+        "sync, range": lambda r: Flow(r).map(increment).filter(odd).map(increment),
         "async source": lambda r: Flow(produce(r)).map(increment),
         "map, async": lambda r: Flow(r).map(instant),
         "map, ordered": lambda r, f=suspend, workers=WORKERS: Flow(r).map(f, concurrency=workers),
         "map, unordered": lambda r, f=suspend, workers=WORKERS: Flow(r).map(f, concurrency=workers, ordered=False),
         "map, async source": lambda r: Flow(produce(r)).map(suspend, concurrency=WORKERS),
+        "map, keyed": lambda r, keys=1000: Flow(r).map(suspend, concurrency=WORKERS, key=lambda x: x % keys),
         "map, threads": lambda r: Flow(r).map(increment, concurrency=4, executor=THREADS),
         "map, timeout": lambda r: Flow(r).map(suspend, timeout=60),
         "filter": lambda r: Flow(r).filter(odd),
@@ -117,8 +120,10 @@ def streamable_chains():
 
     second = timedelta(seconds=1)
     return consume, {
-        "maps": maps,
-        "sync": lambda r: stream(r).map(increment).filter(odd).map(increment),
+        "maps": lambda r: maps(produce(r)),
+        "sync": lambda r: stream(produce(r)).map(increment).filter(odd).map(increment),
+        "maps, range": maps,
+        "sync, range": lambda r: stream(r).map(increment).filter(odd).map(increment),
         "async source": lambda r: stream(produce(r)).map(increment),
         "map, async": lambda r: stream(r).map(instant),
         "map, ordered": lambda r, f=suspend: stream(r).map(f, concurrency=WORKERS),

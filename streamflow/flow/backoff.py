@@ -1,10 +1,15 @@
-"""How long to wait between attempts."""
+"""The one retry loop, and how long to wait between attempts."""
 
+import asyncio
 import random
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
 from streamflow.errors import ConfigError
 from streamflow.flow.checks import check_number
+
+T = TypeVar("T")
 
 # A generator of our own leaves a user's seeded `random` sequence alone, and differs between forked processes.
 _random = random.SystemRandom()
@@ -29,3 +34,19 @@ class Backoff:
         """Seconds to wait after attempt number `attempt` has failed, counting from 1."""
         full = min(self.maximum, self.initial * 2.0 ** min(attempt - 1, _MOST_DOUBLINGS))
         return full * (1 - self.jitter * _random.random())
+
+
+async def with_retries(attempt: Callable[[], Awaitable[T]], delay: Callable[[Exception, int], float | None]) -> T:
+    """Repeat `attempt` until it succeeds.
+
+    After each failure, `delay(error, failures so far)` gives the seconds to wait, or None to raise that error.
+    """
+    failures = 0
+    while True:
+        try:
+            return await attempt()
+        except Exception as error:
+            failures += 1
+            if (seconds := delay(error, failures)) is None:
+                raise
+        await asyncio.sleep(seconds)

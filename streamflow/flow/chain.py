@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Sequence
+import warnings
+from collections.abc import AsyncIterable, Awaitable, Callable, Hashable, Iterable, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
 from functools import partial
@@ -13,15 +14,15 @@ from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypedDict, TypeGuard,
 from streamflow.errors import ConfigError
 from streamflow.flow import operators
 from streamflow.flow.backoff import Backoff
-from streamflow.flow.broadcast import Broadcast, Consumer
+from streamflow.flow.buffers import Buffer, TimedBatcher
 from streamflow.flow.cancel import CancelToken
+from streamflow.flow.channel import Broadcast, Consumer
 from streamflow.flow.checks import check_count, check_error_types, check_function, check_iterable, check_number
-from streamflow.flow.failures import Blaming
+from streamflow.flow.failures import StageGuard
 from streamflow.flow.limiters import ConcurrencyLimiter, RateLimiter
-from streamflow.flow.link import Link
-from streamflow.flow.pumps import Buffer, TimedBatcher
-from streamflow.flow.running import Chain, RunningFlow, Stage, Wiring
-from streamflow.flow.steps import Call, ErrorTypes, Kind, Step, describe, handling, retrying
+from streamflow.flow.mapping import Call, ErrorTypes, Kind, MapSpec, describe, handling, retrying
+from streamflow.flow.running import Chain, RunningFlow, Stage, Wiring, single_use
+from streamflow.flow.stage_output import StageOutput
 
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
@@ -33,11 +34,13 @@ MERGE_BURST = 16
 _BACKOFF = Backoff()
 
 
-class StepOptions(TypedDict, total=False):
+class MapOptions(TypedDict, total=False):
     """The keywords of `map`, `filter` and `tap`."""
 
     concurrency: int | ConcurrencyLimiter
     ordered: bool
+    key: Callable[[Any], Hashable] | None
+    follow: Callable[[Any], Iterable[Any]] | None
     window: int | None
     timeout: float | None
     executor: Executor | None
@@ -55,7 +58,7 @@ class Flow(Chain, Generic[T_co]):
 
     def __init__(self, source: Source[T_co]) -> None:
         check_iterable("a Flow's source", source)
-        self._source = source
+        self._source = single_use(source)
         self._stages = ()
 
     if not TYPE_CHECKING:  # hidden, so that type checkers refuse the loop too
@@ -65,30 +68,33 @@ class Flow(Chain, Generic[T_co]):
 
     # The second overload repeats the first so that mypy does not give up on a lambda that returns a coroutine.
     @overload
-    def map(self, function: Callable[[T_co], Awaitable[U]], /, **options: Unpack[StepOptions]) -> Flow[U]: ...
+    def map(self, function: Callable[[T_co], Awaitable[U]], /, **options: Unpack[MapOptions]) -> Flow[U]: ...
     @overload
-    def map(self, function: Callable[[T_co], Awaitable[U] | U], /, **options: Unpack[StepOptions]) -> Flow[U]: ...
-    def map(self, function: Call, /, **options: Unpack[StepOptions]) -> Flow[Any]:
+    def map(self, function: Callable[[T_co], Awaitable[U] | U], /, **options: Unpack[MapOptions]) -> Flow[U]: ...
+    def map(self, function: Call, /, **options: Unpack[MapOptions]) -> Flow[Any]:
         """Replace each item with `function(item)`, awaited if it is awaitable.
 
         `concurrency` calls run at once (1 by default; a `ConcurrencyLimiter` can be resized and shared), and results
         keep the input's order unless `ordered=False`. The stage holds at most `window` items: by default 32 a worker
         if ordered, otherwise 2. A call that outlasts `timeout` seconds fails with `TimeoutError`. With an `executor`,
         a plain function runs there.
+
+        Items with the same `key(item)` run one after another, retries included. The items in `follow(result)` are fed
+        back into the stage, as a crawler's links are; it ends when its input has ended and none is left.
         """
-        return self._then(Step(Kind.MAP, function, **options))
+        return self._map(Kind.MAP, function, options)
 
     @overload
-    def filter(self, predicate: Callable[[T_co], TypeGuard[U]], /, **options: Unpack[StepOptions]) -> Flow[U]: ...
+    def filter(self, predicate: Callable[[T_co], TypeGuard[U]], /, **options: Unpack[MapOptions]) -> Flow[U]: ...
     @overload
-    def filter(self, predicate: Callable[[T_co], object], /, **options: Unpack[StepOptions]) -> Flow[T_co]: ...
-    def filter(self, predicate: Call, /, **options: Unpack[StepOptions]) -> Flow[Any]:
+    def filter(self, predicate: Callable[[T_co], object], /, **options: Unpack[MapOptions]) -> Flow[T_co]: ...
+    def filter(self, predicate: Call, /, **options: Unpack[MapOptions]) -> Flow[Any]:
         """Keep the items for which `predicate`, sync or async, is true. Takes the keywords of `map`."""
-        return self._then(Step(Kind.FILTER, predicate, **options))
+        return self._map(Kind.FILTER, predicate, options)
 
-    def tap(self, function: Callable[[T_co], object], /, **options: Unpack[StepOptions]) -> Flow[T_co]:
+    def tap(self, function: Callable[[T_co], object], /, **options: Unpack[MapOptions]) -> Flow[T_co]:
         """Call `function`, sync or async, on each item and pass the item on. Takes the keywords of `map`."""
-        return self._then(Step(Kind.TAP, function, **options))
+        return self._map(Kind.TAP, function, options)
 
     def retry(self, attempts: int = 3, *, on: ErrorTypes = Exception, backoff: Backoff = _BACKOFF) -> Flow[T_co]:
         """Give each item up to `attempts` calls in the `map`, `filter` or `tap` just before, each with its timeout.
@@ -131,7 +137,7 @@ class Flow(Chain, Generic[T_co]):
         """
         check_function("flat_map", function)
         label = name or describe("flat_map", function)
-        return self._inline(label, name, partial(operators.flat_map, function=function, label=label, open_link=_open))
+        return self._inline(label, name, partial(operators.flat_map, function=function, label=label, open_source=_open))
 
     def batch(
         self,
@@ -153,7 +159,7 @@ class Flow(Chain, Generic[T_co]):
         if weigh is not None:
             check_function("weigh", weigh)
         return self._stage(
-            "batch", name, lambda label, up, _: TimedBatcher(label, up, size, timeout or inf, weigh).link()
+            "batch", name, lambda label, up, _: TimedBatcher(label, up, size, timeout or inf, weigh).output()
         )
 
     def pipe(
@@ -167,12 +173,9 @@ class Flow(Chain, Generic[T_co]):
         if iscoroutinefunction(stage):
             raise TypeError("pipe takes a stage that yields items; for an async function of one item, use map")
 
-        def build(label: str, upstream: Link, wiring: Wiring) -> Link:
-            with Blaming(label):
-                inner = wiring.connect(stage(upstream), label)
-            link = Link(label, inner.items, inner, upstream)
-            link.poll, link.depth, link.reads_through = inner.poll, inner.depth, (inner,)
-            return link
+        def build(label: str, upstream: StageOutput, wiring: Wiring) -> StageOutput:
+            with StageGuard(label):
+                return wiring.connect(stage(upstream), label).through(label, upstream)
 
         return self._stage(describe("pipe", stage), name, build)
 
@@ -189,7 +192,7 @@ class Flow(Chain, Generic[T_co]):
     def buffer(self, size: int, *, name: str | None = None) -> Flow[T_co]:
         """Run the stages so far in a task of their own, up to `size` items ahead of those that follow."""
         check_count("size", size)
-        return self._stage("buffer", name, lambda label, upstream, _: Buffer(label, upstream, capacity=size).link())
+        return self._stage("buffer", name, lambda label, upstream, _: Buffer(label, upstream, capacity=size).output())
 
     def throttle(self, rate: float | RateLimiter, *, name: str | None = None) -> Flow[T_co]:
         """Pass `rate` items a second, evenly spaced. A `RateLimiter` can allow bursts and be shared."""
@@ -200,12 +203,17 @@ class Flow(Chain, Generic[T_co]):
     def merge(self, *others: Source[U], name: str | None = None) -> Flow[T_co | U]:
         """Interleave with `others` as items arrive, keeping each one's order. Holds up to 16 items of each."""
         return self._combine(
-            "merge", name, others, lambda label, links: Buffer(label, *links, capacity=1, burst=MERGE_BURST).link()
+            "merge",
+            name,
+            others,
+            lambda label, outputs: Buffer(label, *outputs, capacity=1, burst=MERGE_BURST).output(),
         )
 
     def concat(self, *others: Source[U], name: str | None = None) -> Flow[T_co | U]:
         """Go on with each of `others`, which starts once the one before has ended and been closed."""
-        return self._combine("concat", name, others, lambda label, links: Link(label, operators.concat(links), *links))
+        return self._combine(
+            "concat", name, others, lambda label, outputs: StageOutput(label, operators.concat(outputs), *outputs)
+        )
 
     @overload
     def zip(self, a: Source[U], /, *, name: str | None = None) -> Flow[tuple[T_co, U]]: ...
@@ -215,15 +223,18 @@ class Flow(Chain, Generic[T_co]):
     def zip(self, *others: Source[Any], name: str | None = None) -> Flow[tuple[Any, ...]]: ...
     def zip(self, *others: Source[Any], name: str | None = None) -> Flow[Any]:
         """Make tuples of one item from each, read in turn, until the shortest ends."""
-        return self._combine("zip", name, others, lambda label, links: Link(label, operators.zip_rows(links), *links))
+        return self._combine(
+            "zip", name, others, lambda label, outputs: StageOutput(label, operators.zip_rows(outputs), *outputs)
+        )
 
-    def open(self, *, token: CancelToken | None = None) -> RunningFlow[T_co]:
+    def open(self, *, token: CancelToken | None = None, drain: CancelToken | None = None) -> RunningFlow[T_co]:
         """Run the Flow: `async with flow.open() as items: async for item in items: ...`.
 
         Leaving the block, by any route, cancels and awaits every task, closes every source and raises any failure
-        that has not been seen yet. Cancelling `token` interrupts the block with `AbortedError`.
+        that has not been seen yet. Cancelling `token` interrupts the block with `AbortedError`. Cancelling `drain` ends
+        the sources instead, so that what has been read comes through and the Flow ends normally.
         """
-        return RunningFlow(self, token)
+        return RunningFlow(self, token, drain)
 
     async def collect(self, *, token: CancelToken | None = None) -> list[T_co]:
         """Run to the end and return the items."""
@@ -273,7 +284,14 @@ class Flow(Chain, Generic[T_co]):
         await self.pipe(broadcast.deal).merge(finished).filter(bool).take(count).drain(token=token)
         return tuple(broadcast.results)
 
-    def _then(self, stage: Step | Stage, *, replacing: bool = False) -> Flow[Any]:
+    def _map(self, kind: Kind, function: Call, options: MapOptions) -> Flow[Any]:
+        flow = self._then(MapSpec(kind, function, **options))
+        if options.get("executor") is not None and "concurrency" not in options:
+            advice = "give concurrency=N to use N of its workers, or concurrency=1 if that is meant"
+            warnings.warn(f"this {kind.value} gives its executor one item at a time: {advice}", stacklevel=3)
+        return flow
+
+    def _then(self, stage: MapSpec | Stage, *, replacing: bool = False) -> Flow[Any]:
         if stage.name is not None and not (isinstance(stage.name, str) and stage.name):
             raise ConfigError(f"name must be a non-empty string, not {stage.name!r}")
         flow: Flow[Any] = Flow.__new__(Flow)
@@ -281,26 +299,33 @@ class Flow(Chain, Generic[T_co]):
         flow._stages = (*(self._stages[:-1] if replacing else self._stages), stage)
         return flow
 
-    def _stage(self, operator: str, name: str | None, build: Callable[[str, Link, Wiring], Link]) -> Flow[Any]:
+    def _stage(
+        self, operator: str, name: str | None, build: Callable[[str, StageOutput, Wiring], StageOutput]
+    ) -> Flow[Any]:
         return self._then(Stage(name or operator, name, build))
 
-    def _inline(self, operator: str, name: str | None, generate: Callable[[Link], operators.Items]) -> Flow[Any]:
-        return self._stage(operator, name, lambda label, upstream, _: Link(label, generate(upstream), upstream))
+    def _inline(self, operator: str, name: str | None, generate: Callable[[StageOutput], operators.Items]) -> Flow[Any]:
+        return self._stage(operator, name, lambda label, upstream, _: StageOutput(label, generate(upstream), upstream))
 
     def _combine(
-        self, operator: str, name: str | None, others: Sequence[object], join: Callable[[str, list[Link]], Link]
+        self,
+        operator: str,
+        name: str | None,
+        others: Sequence[object],
+        join: Callable[[str, list[StageOutput]], StageOutput],
     ) -> Flow[Any]:
         for other in others:
             check_iterable(f"each argument of {operator}", other)
-        return self._stage(operator, name, lambda label, up, wiring: join(label, [up, *map(wiring.connect, others)]))
+        sources = [*map(single_use, others)]
+        return self._stage(operator, name, lambda label, up, wiring: join(label, [up, *map(wiring.connect, sources)]))
 
     def _wrap(self, operator: str, kinds: Sequence[Kind], on: object, wrapper: Callable[[Call], Call]) -> Flow[Any]:
         check_error_types(on)
         step = self._stages[-1] if self._stages else None
-        if not isinstance(step, Step) or step.kind not in kinds:
+        if not isinstance(step, MapSpec) or step.kind not in kinds:
             raise ConfigError(f"{operator} must come straight after a {' or '.join(kind.value for kind in kinds)}")
         return self._then(replace(step, wrappers=(*step.wrappers, wrapper)), replacing=True)
 
 
-def _open(source: object, label: str) -> Awaitable[Link]:
+def _open(source: object, label: str) -> Awaitable[StageOutput]:
     return Wiring().open(source, label)

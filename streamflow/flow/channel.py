@@ -1,15 +1,17 @@
-"""`Channel`: a source that is pushed to."""
+"""`Channel`, a source that is pushed to, and the broadcast that is built on it."""
 
 import asyncio
 import sys
 from collections import deque
-from typing import Generic, Self, TypeVar
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Sequence
+from typing import Any, Generic, Self, TypeVar
 
 from streamflow.errors import StreamflowError
 from streamflow.flow.checks import check_count
 from streamflow.flow.limiters import ConcurrencyLimiter
 
 T = TypeVar("T")
+Consumer = Callable[[AsyncIterable[Any]], Awaitable[Any]]
 
 
 class ChannelClosedError(StreamflowError):
@@ -85,3 +87,34 @@ class Channel(Generic[T]):
         error, self._error = self._error, None
         if error is not None:
             raise error
+
+
+class Broadcast:
+    """Gives every item to several consumers, through a channel for each."""
+
+    def __init__(self, consumers: Sequence[Consumer], capacity: int) -> None:
+        self._consumers = consumers
+        self._channels = [Channel[Any](capacity) for _ in consumers]
+        self.results: list[Any] = [None] * len(consumers)
+
+    async def deal(self, items: AsyncIterable[Any]) -> AsyncIterator[bool]:
+        """Send every item to each consumer that is still reading. Yields False, once, at the end."""
+        listening = self._channels
+        async for item in items:
+            for channel in listening:
+                try:
+                    if not channel.try_send(item):
+                        await channel.send(item)
+                except ChannelClosedError:
+                    listening = [other for other in listening if other is not channel]
+            if not listening:
+                break
+        for channel in listening:
+            channel.close()
+        yield False
+
+    async def consume(self, index: int) -> bool:
+        """Run one consumer to its end, and return True."""
+        self.results[index] = await self._consumers[index](self._channels[index])
+        self._channels[index].close()
+        return True

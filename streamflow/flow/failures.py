@@ -1,18 +1,18 @@
 """Which of several failures is raised, and how each is attributed to its stage."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from streamflow.errors import StreamflowError
 
 _NOTE = "in Flow stage "
 _ALSO = "the Flow also failed with "
-_OVERTAKEN = "_flow_failures"
+_SUPPRESSED = "_flow_failures"
 _STRAY = "stray_cancellation"
 _MOST_NOTED = 10
 
 
-def blame(error: BaseException, stage: str) -> BaseException:
+def add_stage_note(error: BaseException, stage: str) -> BaseException:
     """Return `error` with a note naming `stage`, unless an earlier stage has claimed it.
 
     A cancellation that nobody asked of this task, such as that of a future which it awaited, becomes a failure.
@@ -24,22 +24,30 @@ def blame(error: BaseException, stage: str) -> BaseException:
     return error
 
 
-class Blaming:
-    """A context manager that passes whatever is raised inside it through `blame`, and remembers a cancellation."""
+class StageGuard:
+    """A context manager that notes its stage on any error raised inside it, and reports a cancellation."""
 
-    __slots__ = ("cancelled", "stage")
+    __slots__ = ("_callbacks", "_stage")
 
     def __init__(self, stage: str) -> None:
-        self.stage = stage
-        self.cancelled = False
+        self._stage = stage
+        self._callbacks: list[Callable[[], None]] = []
+
+    def on_cancel(self, callback: Callable[[], None]) -> None:
+        self._callbacks.append(callback)
+
+    def forget(self, callback: Callable[[], None]) -> None:
+        self._callbacks.remove(callback)
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self.cancelled |= isinstance(error, asyncio.CancelledError)
-        if error is not None and (blamed := blame(error, self.stage)) is not error:
-            raise blamed
+        if isinstance(error, asyncio.CancelledError):
+            for callback in self._callbacks:
+                callback()
+        if error is not None and (noted := add_stage_note(error, self._stage)) is not error:
+            raise noted
 
 
 def stray(cancellation: asyncio.CancelledError) -> StreamflowError:
@@ -54,7 +62,7 @@ def is_stray(error: Exception) -> bool:
 
 def raise_first(errors: Iterable[BaseException]) -> None:
     """Raise the first of `errors`, if any, with notes on the others. A cancellation or an exit goes first."""
-    distinct = {id(each): each for error in errors for each in (error, *overtaken(error))}.values()
+    distinct = {id(each): each for error in errors for each in (error, *suppressed_errors(error))}.values()
     if not distinct:
         return
     first, *rest = sorted(distinct, key=lambda error: isinstance(error, Exception))
@@ -67,7 +75,7 @@ def raise_first(errors: Iterable[BaseException]) -> None:
     if len(others) > _MOST_NOTED:
         _add_note(first, f"{_ALSO}{len(others) - _MOST_NOTED} more errors")
     if isinstance(first, asyncio.CancelledError):
-        vars(first)[_OVERTAKEN] = others
+        vars(first)[_SUPPRESSED] = others
     context = first.__context__
     try:
         raise first
@@ -75,9 +83,9 @@ def raise_first(errors: Iterable[BaseException]) -> None:
         first.__context__ = context  # `raise` replaces it with whatever is being handled now
 
 
-def overtaken(error: BaseException) -> list[Exception]:
+def suppressed_errors(error: BaseException) -> list[Exception]:
     """Remove and return the failures that a cancellation went ahead of. Whoever stops it must deal with them."""
-    failures: list[Exception] = vars(error).pop(_OVERTAKEN, [])
+    failures: list[Exception] = vars(error).pop(_SUPPRESSED, [])
     return failures
 
 

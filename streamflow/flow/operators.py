@@ -6,19 +6,19 @@ from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
 from streamflow.flow.cancel import CancelToken
-from streamflow.flow.failures import Blaming
+from streamflow.flow.failures import StageGuard
 from streamflow.flow.limiters import RateLimiter
-from streamflow.flow.link import Link, adopt
-from streamflow.flow.steps import is_awaitable
-from streamflow.flow.tasks import Turn
+from streamflow.flow.mapping import is_awaitable
+from streamflow.flow.stage_output import StageOutput, adopt
+from streamflow.flow.tasks import Checkpoint
 
 Items = AsyncGenerator[Any, None]
 
-# These need no closing once they have run to their end, which saves flat_map a link for each item.
+# These need no closing once they have run to their end, which saves flat_map an output for each item.
 _COMMON = frozenset({list, tuple, range, str, set, dict, GeneratorType, AsyncGeneratorType})
 
 
-async def take(upstream: Link, count: int) -> Items:
+async def take(upstream: StageOutput, count: int) -> Items:
     async with upstream as items:
         if count:
             async for item in items:
@@ -27,7 +27,7 @@ async def take(upstream: Link, count: int) -> Items:
                     break
 
 
-async def skip(upstream: Link, count: int) -> Items:
+async def skip(upstream: StageOutput, count: int) -> Items:
     async for item in upstream.items:
         if count:
             count -= 1
@@ -35,7 +35,7 @@ async def skip(upstream: Link, count: int) -> Items:
             yield item
 
 
-async def batch(upstream: Link, size: int) -> Items:
+async def batch(upstream: StageOutput, size: int) -> Items:
     gathered = []
     try:
         async for item in upstream.items:
@@ -52,9 +52,9 @@ async def batch(upstream: Link, size: int) -> Items:
         yield gathered
 
 
-async def throttle(upstream: Link, rate: float | RateLimiter) -> Items:
+async def throttle(upstream: StageOutput, rate: float | RateLimiter) -> Items:
     limiter = rate if isinstance(rate, RateLimiter) else RateLimiter(rate)
-    with upstream.blaming:
+    with upstream.guard:
         async for read in upstream.runs or upstream.items:
             for item in read if upstream.runs else (read,):
                 if not limiter.try_acquire(1.0):
@@ -63,16 +63,19 @@ async def throttle(upstream: Link, rate: float | RateLimiter) -> Items:
 
 
 async def flat_map(
-    upstream: Link, function: Callable[[Any], Any], label: str, open_link: Callable[[Any, str], Awaitable[Link]]
+    upstream: StageOutput,
+    function: Callable[[Any], Any],
+    label: str,
+    open_source: Callable[[Any, str], Awaitable[StageOutput]],
 ) -> Items:
-    turn, countdown = Turn(), 1
-    with upstream.blaming, Blaming(label):
+    checkpoint, countdown = Checkpoint(), 1
+    with upstream.guard, StageGuard(label):
         async for item in upstream.items:
             parts = function(item)
             if type(parts) not in _COMMON and is_awaitable(type(parts)):
                 parts = await parts
             if type(parts) not in _COMMON:
-                async with await open_link(parts, label) as parts:
+                async with await open_source(parts, label) as parts:
                     async for part in parts:
                         yield part
             elif type(parts) is AsyncGeneratorType:
@@ -80,32 +83,32 @@ async def flat_map(
                     async for part in parts:
                         yield part
                         if not (countdown := countdown - 1):
-                            countdown = await turn.give_way()
+                            countdown = await checkpoint.maybe_yield()
                 except BaseException as error:
-                    await Link(label, parts).aclose(error)
+                    await StageOutput(label, parts).aclose(error)
                     raise
             else:
                 try:
                     for part in parts:
                         yield part
                         if not (countdown := countdown - 1):
-                            countdown = await turn.give_way()
+                            countdown = await checkpoint.maybe_yield()
                 except BaseException as error:
                     await adopt(parts, label).aclose(error)
                     raise
 
 
-async def concat(links: Sequence[Link]) -> Items:
-    for link in links:
-        with link.blaming:
-            async with link as items:
+async def concat(outputs: Sequence[StageOutput]) -> Items:
+    for output in outputs:
+        with output.guard:
+            async with output as items:
                 async for item in items:
                     yield item
 
 
-async def zip_rows(links: Sequence[Link]) -> Items:
-    first, *others = links
-    reads = [link.items.__anext__ for link in others]
+async def zip_rows(outputs: Sequence[StageOutput]) -> Items:
+    first, *others = outputs
+    reads = [output.items.__anext__ for output in others]
     async for item in first.items:
         row = [item]
         try:
@@ -116,7 +119,7 @@ async def zip_rows(links: Sequence[Link]) -> Items:
         yield tuple(row)
 
 
-async def until_cancelled(upstream: Link, token: CancelToken) -> Items:
+async def until_cancelled(upstream: StageOutput, token: CancelToken) -> Items:
     """Notice the token at the very next item, though no await may suspend until much later."""
     token.raise_if_cancelled()
     async for item in upstream.items:

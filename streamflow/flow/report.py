@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from streamflow.flow.link import Link
+from streamflow.flow.stage_output import StageOutput
 from streamflow.flow.tasks import loop_clock
 
 
@@ -65,14 +65,13 @@ class FlowReport:
         return "\n".join([f"{'stage':{width}}{titles}", *rows, f"bottleneck: {self.bottleneck}"])
 
 
-class Probe(Link):
-    """A link that counts the items passing through it and the time that its reader waits for them."""
+class Probe(StageOutput):
+    """An output that counts the items passing through it and the time that its reader waits for them."""
 
     __slots__ = ("_clock", "_ended", "_since", "_started", "_waited", "count")
 
-    def __init__(self, upstream: Link) -> None:
-        super().__init__(upstream.label, self._watch(upstream.items), upstream)
-        self.depth = upstream.depth
+    def __init__(self, upstream: StageOutput) -> None:
+        super().__init__(upstream.label, self._watch(upstream.items), upstream, depth=upstream.depth)
         self.count = 0
         self._clock = loop_clock()
         self._waited = 0.0

@@ -1,35 +1,38 @@
-"""Turns the description of a chain into links, and owns them while the Flow is open."""
+"""Turns the description of a chain into outputs, and owns them while the Flow is open."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
-from streamflow.errors import AbortedError
+from streamflow.errors import AbortedError, StreamflowError
+from streamflow.flow.buffers import Buffer
 from streamflow.flow.cancel import CancelToken
-from streamflow.flow.failures import Blaming, is_stray, overtaken
-from streamflow.flow.link import Link, adopt
+from streamflow.flow.concurrent_map import ConcurrentMap
+from streamflow.flow.failures import StageGuard, is_stray, suppressed_errors
+from streamflow.flow.mapping import Frontier, MapSpec, run_inline
 from streamflow.flow.operators import until_cancelled
-from streamflow.flow.pool import Pool
 from streamflow.flow.report import FlowReport, Probe, StageReport
-from streamflow.flow.steps import Step, run_inline
+from streamflow.flow.stage_output import StageOutput, adopt
 
 T_co = TypeVar("T_co", covariant=True)
+
+_SOURCE = "source"  # the label of a source that is no stage's result
 
 
 @dataclass(frozen=True, slots=True)
 class Stage:
-    """Any operator that is not a `Step`. `build` gets its label, its input and the wiring."""
+    """Any operator that is not a `MapSpec`. `build` gets its label, its input and the wiring."""
 
     label: str
     name: str | None
-    build: Callable[[str, Link, Wiring], Link]
+    build: Callable[[str, StageOutput, Wiring], StageOutput]
 
 
 class Chain:
@@ -37,47 +40,79 @@ class Chain:
 
     __slots__ = ("_source", "_stages")
     _source: object
-    _stages: tuple[Step | Stage, ...]
+    _stages: tuple[MapSpec | Stage, ...]
+
+
+class _SingleUse:
+    """An iterator as a source. The Flow that reads it also closes it, so a second run would find nothing."""
+
+    def __init__(self, iterator: object) -> None:
+        self._iterator = iterator
+
+    def take(self) -> object:
+        iterator, self._iterator = self._iterator, None
+        if iterator is None:
+            raise StreamflowError(
+                "this Flow's source is an iterator, which an earlier run has used up; "
+                "make a new Flow on a new iterator, or give it a collection",
+                code="source_used",
+            )
+        return iterator
+
+
+def single_use(source: object) -> object:
+    """`source` as a chain keeps it: an iterator is marked, so that a second run raises."""
+    return _SingleUse(source) if isinstance(source, Iterator | AsyncIterator) else source
 
 
 class Wiring:
-    """Builds links. Nothing starts until the last is read, and closing that one closes them all."""
+    """Builds outputs. Nothing starts until the last is read, and closing that one closes them all."""
 
-    def __init__(self) -> None:
+    def __init__(self, drain: CancelToken | None = None) -> None:
+        self._drain = drain
         self.reporters: list[Callable[[], StageReport]] = []
-        self._links: list[Link] = []
+        self._outputs: list[StageOutput] = []
 
-    def connect(self, source: object, label: str = "source") -> Link:
+    def connect(self, source: object, label: str = _SOURCE) -> StageOutput:
+        if isinstance(source, _SingleUse):
+            source = source.take()
+        if isinstance(source, StageOutput):
+            return self._keep(source)
         if not isinstance(source, Chain):
-            with Blaming(label):
-                return self._keep(source if isinstance(source, Link) else adopt(source, label))
-        link = self.connect(source._source, label)
-        for fused, stages in groupby(source._stages, lambda s: isinstance(s, Step) and s.inline and s.name is None):
+            with StageGuard(label):
+                return self._keep(adopt(source, label, self._drain if label == _SOURCE else None))
+        output = self.connect(source._source, label)
+        for fused, stages in groupby(source._stages, lambda s: isinstance(s, MapSpec) and s.inline and s.name is None):
             if fused:
-                link = self._keep(run_inline(link, [stage for stage in stages if isinstance(stage, Step)]))
+                output = self._keep(run_inline(output, [stage for stage in stages if isinstance(stage, MapSpec)]))
             else:
                 for stage in stages:
-                    link = self._keep(self._attach(stage, link))
-        return link
+                    output = self._keep(self._attach(stage, output))
+        return output
 
-    async def open(self, source: object, label: str = "source") -> Link:
+    async def open(self, source: object, label: str = _SOURCE) -> StageOutput:
         """Connect `source`. If that fails halfway, close whatever has been built."""
         try:
             return self.connect(source, label)
         except BaseException as error:
-            await Link(label, adopt((), label), *reversed(self._links)).aclose(error)
+            await StageOutput(label, adopt((), label), *reversed(self._outputs)).aclose(error)
             raise
 
-    def _keep(self, link: Link) -> Link:
-        self._links.append(link)
-        return link
+    def _keep(self, output: StageOutput) -> StageOutput:
+        self._outputs.append(output)
+        return output
 
-    def _attach(self, stage: Step | Stage, upstream: Link) -> Link:
-        if isinstance(stage, Step) and not stage.inline:
-            pool = Pool(upstream, stage)
+    def _attach(self, stage: MapSpec | Stage, upstream: StageOutput) -> StageOutput:
+        if isinstance(stage, MapSpec) and not stage.inline:
+            if stage.follow is not None:
+                frontier = Frontier(stage.follow)
+                seeds = StageOutput(upstream.label, frontier.count_seeds(upstream.items), upstream)
+                upstream = Buffer(stage.label, seeds, self.connect(frontier.followed()), capacity=1).output()
+                stage = replace(stage, wrappers=(*stage.wrappers, frontier.wrap))
+            concurrent = ConcurrentMap(upstream, stage)
             if stage.name is not None:
-                self.reporters.append(pool.report)
-            return pool.link()
+                self.reporters.append(concurrent.report)
+            return concurrent.output()
         if stage.name is None:
             return self._build(stage, upstream)
         inlet = upstream if isinstance(upstream, Probe) else Probe(upstream)
@@ -85,21 +120,22 @@ class Wiring:
         self.reporters.append(partial(outlet.report, stage.name, inlet))
         return outlet
 
-    def _build(self, stage: Step | Stage, upstream: Link) -> Link:
-        return run_inline(upstream, [stage]) if isinstance(stage, Step) else stage.build(stage.label, upstream, self)
+    def _build(self, stage: MapSpec | Stage, upstream: StageOutput) -> StageOutput:
+        return run_inline(upstream, [stage]) if isinstance(stage, MapSpec) else stage.build(stage.label, upstream, self)
 
 
 class RunningFlow(Generic[T_co]):
     """An open Flow: an async iterator over its items, inside the `async with` that owns its tasks and sources."""
 
-    def __init__(self, chain: Chain, token: CancelToken | None) -> None:
-        if token is not None and not isinstance(token, CancelToken):
-            raise TypeError(f"token must be a CancelToken, not {type(token).__name__}")
+    def __init__(self, chain: Chain, token: CancelToken | None, drain: CancelToken | None) -> None:
+        for name, given in (("token", token), ("drain", drain)):
+            if given is not None and not isinstance(given, CancelToken):
+                raise TypeError(f"{name} must be a CancelToken, not {type(given).__name__}")
         self._chain = chain
         self._token = token
-        self._wiring = Wiring()
+        self._wiring = Wiring(drain)
         self._scope = ExitStack()
-        self._link: Link | None = None
+        self._output: StageOutput | None = None
         self._clock: Callable[[], float] = float
         self._opened = 0.0
         self._closed: float | None = None
@@ -110,17 +146,17 @@ class RunningFlow(Generic[T_co]):
         return FlowReport(tuple(report() for report in self._wiring.reporters), elapsed)
 
     async def __aenter__(self) -> Self:
-        if self._link is not None:
+        if self._output is not None:
             raise RuntimeError("this Flow has been entered before: call flow.open() again")
         self._clock = asyncio.get_running_loop().time
         self._opened = self._clock()
-        self._link = link = await self._wiring.open(self._chain)
+        self._output = output = await self._wiring.open(self._chain)
         if self._token is not None:
-            self._link = Link(link.label, until_cancelled(link, self._token), link)
+            self._output = StageOutput(output.label, until_cancelled(output, self._token), output)
             try:
                 self._scope.enter_context(self._token.scope())
             except AbortedError as error:
-                await self._link.aclose(error)
+                await self._output.aclose(error)
                 raise
         return self
 
@@ -141,20 +177,19 @@ class RunningFlow(Generic[T_co]):
         finally:
             self._closed = self._clock()
             # A program that ends cancels every task, so its stages' cancellations were not stray after all.
-            if error is not None and (failures := [each for each in overtaken(error) if not is_stray(each)]):
+            if error is not None and (failures := [each for each in suppressed_errors(error) if not is_stray(each)]):
                 # A cancellation has to pass through, and nobody reads its notes.
                 context = {"message": "A Flow failed while it was being cancelled", "exception": failures[0]}
                 asyncio.get_running_loop().call_exception_handler(context)
 
     def __aiter__(self) -> AsyncIterator[T_co]:
-        link = self._entered()
-        # The bare generator saves a call for each item, but cannot say why it has ended.
-        return link if link.interrupted else link.items
+        return self._entered()
 
     def __anext__(self) -> Coroutine[Any, Any, T_co]:
-        return self._entered().__anext__()
+        read: Coroutine[Any, Any, T_co] = self._entered().__anext__()
+        return read
 
-    def _entered(self) -> Link:
-        if self._link is None:
+    def _entered(self) -> StageOutput:
+        if self._output is None:
             raise TypeError("enter it first: `async with flow.open() as items: async for item in items: ...`")
-        return self._link
+        return self._output

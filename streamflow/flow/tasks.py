@@ -1,16 +1,18 @@
-"""What Flow asks of the event loop. This is the one place that starts tasks."""
+"""The one place that starts tasks, and the ways to wait for their end."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from time import monotonic, perf_counter
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 STRIDE = 32
-"""The most items that a loop which may never suspend handles before it considers giving way."""
+"""The most items that a loop which may never suspend handles before it considers yielding to other tasks."""
 
-SLICE = 0.002  # seconds after which it gives way
+SLICE = 0.002  # seconds after which it yields
 TOO_LONG = 0.01  # seconds after which its items count as slow
 
 
@@ -20,12 +22,29 @@ def loop_clock() -> Callable[[], float]:
     return monotonic if getattr(loop.time, "__func__", None) is asyncio.BaseEventLoop.time else loop.time
 
 
-async def outlast(event: asyncio.Event) -> None:
+def start_task(coroutine: Coroutine[Any, Any, T], name: str) -> asyncio.Task[T]:
+    """Start a named task, which the caller must await or pass to `cancel_all`. None of it runs before this returns."""
+    # Not create_task: under an eager task factory the coroutine would run before its owner has recorded it.
+    return asyncio.Task(coroutine, loop=asyncio.get_running_loop(), name=name)
+
+
+@asynccontextmanager
+async def background(coroutine: Coroutine[Any, Any, T], name: str) -> AsyncIterator[asyncio.Task[T]]:
+    """Run a task for the length of a block, then cancel and await it. Its result is for the block to read."""
+    task = start_task(coroutine, name)
+    try:
+        yield task
+    finally:
+        await cancel_all(task)
+
+
+async def wait_shielded(event: asyncio.Event) -> None:
     """Wait for `event` even if cancelled meanwhile, and only then pass the cancellation on."""
     cancellation = None
     while not event.is_set():
         try:
-            await event.wait()
+            with nullcontext() if cancellation is None else _anyio_shield():
+                await event.wait()
         except asyncio.CancelledError as error:
             cancellation = error
     if cancellation is not None:
@@ -36,7 +55,7 @@ async def finish(work: Awaitable[T]) -> T:
     """Await `work` to its end. A cancellation meanwhile is passed on only then."""
     task, done = asyncio.ensure_future(work), asyncio.Event()
     task.add_done_callback(lambda _: done.set())
-    await outlast(done)
+    await wait_shielded(done)
     return task.result()
 
 
@@ -44,10 +63,17 @@ async def cancel_all(*tasks: asyncio.Task[Any]) -> None:
     """Cancel `tasks` and wait until they have ended, whatever they raise."""
     for task in tasks:
         task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)
+    with _anyio_shield():
+        await asyncio.gather(*tasks, return_exceptions=True)
 
 
-class Turn:
+def _anyio_shield() -> AbstractContextManager[object]:
+    """A cancelled anyio scope cancels its task again on every turn of the loop, so a wait in one would spin a core."""
+    anyio = sys.modules.get("anyio")
+    return nullcontext() if anyio is None else anyio.CancelScope(shield=True)
+
+
+class Checkpoint:
     """Keeps a loop that may never suspend from holding the event loop for more than a few milliseconds.
 
     Reading the clock costs as much as a quick item does, so it is read only once in a stride of items. The stride grows
@@ -60,9 +86,9 @@ class Turn:
         self._began = perf_counter()
         self._stride = 1
         self.due = 0.0
-        """Until `perf_counter` reads this, `give_way` would change nothing."""
+        """Until `perf_counter` reads this, `maybe_yield` would change nothing."""
 
-    async def give_way(self) -> int:
+    async def maybe_yield(self) -> int:
         """Let other tasks run if it is time, and return the next stride. Call it with no item in hand."""
         elapsed = perf_counter() - self._began
         if elapsed > SLICE:
@@ -73,7 +99,7 @@ class Turn:
         return self._stride
 
 
-class Crew:
+class TaskSet:
     """Tasks that are awaited together. Each must deal with its own exceptions."""
 
     def __init__(self, name: str, on_finished: Callable[[], object] = lambda: None) -> None:
@@ -83,15 +109,14 @@ class Crew:
         self._finished = asyncio.Event()
 
     def start(self, coroutine: Coroutine[Any, Any, None]) -> None:
-        # Not create_task: under an eager task factory the coroutine would run before it is on the list.
-        task = asyncio.Task(coroutine, loop=asyncio.get_running_loop(), name=self._name)
+        task = start_task(coroutine, self._name)
         self.tasks[task] = None
         task.add_done_callback(self._forget)
 
     async def join(self) -> None:
         if self.tasks:
             self._finished.clear()
-            await outlast(self._finished)
+            await wait_shielded(self._finished)
 
     def _forget(self, task: asyncio.Task[None]) -> None:
         del self.tasks[task]

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from streamflow.errors import StreamflowError
-from streamflow.flow.tasks import Crew, interrupt
+from streamflow.flow.tasks import TaskSet, interrupt
 from streamflow.llm.messages import AssistantMessage, FunctionCall, ToolCall, ToolMessage
 from streamflow.llm.model import Reply, Request
 from streamflow.llm.tools import ToolResult
@@ -42,7 +42,7 @@ class Session:
     @asynccontextmanager
     async def attached(self, process: Process) -> AsyncIterator[None]:
         """Read the process's output for the block."""
-        self._process, crew = process, Crew("streamflow pi")
+        self._process, crew = process, TaskSet("streamflow pi")
         crew.start(self._listen())
         try:
             yield

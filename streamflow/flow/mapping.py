@@ -1,9 +1,9 @@
-"""A `Step` calls a function on each item. Timeouts, retries and error handlers are wrappers around that function."""
+"""`map`, `filter` and `tap`: a function called on each item, wrapped in any timeout, retries and error handlers."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from enum import Enum
@@ -13,13 +13,13 @@ from types import CoroutineType
 from typing import Any
 
 from streamflow.errors import AbortedError, ConfigError
-from streamflow.flow.backoff import Backoff
+from streamflow.flow.backoff import Backoff, with_retries
 from streamflow.flow.checks import check_count, check_function, check_number
-from streamflow.flow.failures import Blaming
+from streamflow.flow.failures import StageGuard
 from streamflow.flow.limiters import ConcurrencyLimiter
-from streamflow.flow.link import Link
-from streamflow.flow.offload import Offloaded
-from streamflow.flow.tasks import Turn
+from streamflow.flow.stage_output import EMPTY, StageOutput
+from streamflow.flow.tasks import Checkpoint
+from streamflow.flow.threads import ExecutorCalls
 
 Call = Callable[[Any], Any]
 ErrorTypes = type[Exception] | tuple[type[Exception], ...]
@@ -48,11 +48,15 @@ def describe(operator: str, function: object) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class MapSpec:
+    """One `map`, `filter` or `tap`, as its Flow describes it. `wrappers` are its retries and error handlers."""
+
     kind: Kind
     function: Call
     concurrency: int | ConcurrencyLimiter = 1
     ordered: bool = True
+    key: Callable[[Any], Hashable] | None = None
+    follow: Callable[[Any], Iterable[Any]] | None = None
     window: int | None = None
     timeout: float | None = None
     executor: Executor | None = None
@@ -63,6 +67,11 @@ class Step:
         check_function(self.kind.value, self.function)
         if not isinstance(self.concurrency, ConcurrencyLimiter):
             check_count("concurrency", self.concurrency)
+        for name, function in (("key", self.key), ("follow", self.follow)):
+            if function is not None:
+                check_function(name, function)
+        if self.follow is not None and self.kind is not Kind.MAP:
+            raise ConfigError(f"follow is given the results of a map, and a {self.kind.value} has none")
         if self.window is not None:
             check_count("window", self.window, self.concurrency if isinstance(self.concurrency, int) else 1)
         if self.timeout is not None:
@@ -80,13 +89,13 @@ class Step:
     @property
     def inline(self) -> bool:
         """Whether it runs in its reader's task, one item at a time."""
-        return self.concurrency == 1 and self.window is None
+        return self.concurrency == 1 and self.window is None and self.follow is None
 
-    def prepare(self, offloaded: list[Offloaded]) -> Call:
+    def prepare(self, offloaded: list[ExecutorCalls]) -> Call:
         """Return the whole call for one run, adding to `offloaded` what that run must close."""
         call = self.function
         if self.executor is not None:
-            call = Offloaded(call, self.executor)
+            call = ExecutorCalls(call, self.executor)
             offloaded.append(call)
         if self.timeout is not None:
             call = partial(_call_within, self.timeout, call)
@@ -95,18 +104,18 @@ class Step:
         return call
 
 
-def run_inline(upstream: Link, steps: Sequence[Step]) -> Link:
+def run_inline(upstream: StageOutput, steps: Sequence[MapSpec]) -> StageOutput:
     """Run consecutive inline steps in a single loop."""
-    offloaded: list[Offloaded] = []
+    offloaded: list[ExecutorCalls] = []
     plan = [(step.prepare(offloaded), step.kind is Kind.MAP, step.kind is Kind.FILTER, step.label) for step in steps]
-    return Link(steps[-1].label, _apply(upstream, plan), upstream, owns=offloaded)
+    return StageOutput(steps[-1].label, _apply(upstream, plan), upstream, owns=offloaded)
 
 
-async def _apply(upstream: Link, plan: list[tuple[Call, bool, bool, str]]) -> AsyncGenerator[Any, None]:
+async def _apply(upstream: StageOutput, plan: list[tuple[Call, bool, bool, str]]) -> AsyncGenerator[Any, None]:
     plain: set[type] = set()  # types of result that need no second look
     in_runs = upstream.runs is not None
-    turn, countdown = Turn(), 1
-    with upstream.blaming:
+    checkpoint, countdown = Checkpoint(), 1
+    with upstream.guard:
         async for read in upstream.runs or upstream.raw:
             for item in read if in_runs else (read,):
                 for call, maps, filters, label in plan:
@@ -125,12 +134,17 @@ async def _apply(upstream: Link, plan: list[tuple[Call, bool, bool, str]]) -> As
                         elif filters and not result:
                             break
                     except BaseException:
-                        with Blaming(label):
+                        with StageGuard(label):
                             raise
                 else:
                     yield item
             if not (in_runs or (countdown := countdown - 1)):  # runs give way by themselves
-                countdown = await turn.give_way()
+                countdown = await checkpoint.maybe_yield()
+
+
+async def _awaited(call: Call, item: Any) -> Any:
+    result = call(item)
+    return await result if is_awaitable(type(result)) else result
 
 
 async def _call_within(seconds: float, call: Call, item: Any) -> Any:
@@ -140,19 +154,11 @@ async def _call_within(seconds: float, call: Call, item: Any) -> Any:
 
 
 def retrying(attempts: int, on: ErrorTypes, backoff: Backoff, call: Call) -> Call:
-    async def retried(item: Any) -> Any:
-        attempt = 1
-        while True:
-            try:
-                result = call(item)
-                return await result if is_awaitable(type(result)) else result
-            except on as error:
-                if attempt == attempts or _is_stopping(error):
-                    raise
-            await asyncio.sleep(backoff.delay(attempt))
-            attempt += 1
+    def delay(error: Exception, failures: int) -> float | None:
+        again = failures < attempts and isinstance(error, on) and not _is_stopping(error)
+        return backoff.delay(failures) if again else None
 
-    return retried
+    return lambda item: with_retries(partial(_awaited, call, item), delay)
 
 
 def handling(handler: Callable[[Any, Any], Any], on: ErrorTypes, drop: bool, call: Call) -> Call:
@@ -181,6 +187,50 @@ def handling(handler: Callable[[Any, Any], Any], on: ErrorTypes, drop: bool, cal
         return finish(result, item) if is_awaitable(type(result)) else result
 
     return handled
+
+
+class Frontier:
+    """The items that a map's results have led to and that it has yet to read.
+
+    They are kept as iterators, and the newest is read first, so memory grows with the depth of the search.
+    """
+
+    def __init__(self, follow: Callable[[Any], Iterable[Any]]) -> None:
+        self._follow = follow
+        self._stack: list[Iterator[Any]] = []
+        self._unfinished = 1  # items that may yet lead to more, and 1 until the input has ended
+        self._changed = asyncio.Event()
+
+    async def count_seeds(self, seeds: AsyncIterator[Any]) -> AsyncGenerator[Any, None]:
+        async for seed in seeds:
+            self._unfinished += 1
+            yield seed
+        self._finish_one()
+
+    async def followed(self) -> AsyncGenerator[Any, None]:
+        while self._stack or self._unfinished:
+            if not self._stack:
+                self._changed.clear()
+                await self._changed.wait()
+            elif (item := next(self._stack[-1], EMPTY)) is EMPTY:
+                self._stack.pop()
+            else:
+                self._unfinished += 1
+                yield item
+
+    def wrap(self, call: Call) -> Call:
+        async def following(item: Any) -> Any:
+            result = await _awaited(call, item)
+            if result is not DROPPED:
+                self._stack.append(iter(self._follow(result)))
+            self._finish_one()
+            return result
+
+        return following
+
+    def _finish_one(self) -> None:
+        self._unfinished -= 1
+        self._changed.set()
 
 
 async def _drop_after(pending: Awaitable[object]) -> _Dropped:

@@ -2,18 +2,19 @@
 
 import asyncio
 import sys
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Hashable
 from types import CoroutineType
 from typing import Any
 
-from streamflow.flow.failures import blame
+from streamflow.flow.buffers import BufferedStage
+from streamflow.flow.failures import add_stage_note
 from streamflow.flow.limiters import ConcurrencyLimiter
-from streamflow.flow.link import EMPTY, Link
-from streamflow.flow.offload import Offloaded
-from streamflow.flow.pumps import Pump
+from streamflow.flow.mapping import DROPPED, Kind, MapSpec, is_awaitable
 from streamflow.flow.report import StageReport
-from streamflow.flow.steps import DROPPED, Kind, Step, is_awaitable
-from streamflow.flow.tasks import STRIDE, Crew, interrupt, loop_clock
+from streamflow.flow.stage_output import EMPTY, StageOutput
+from streamflow.flow.tasks import STRIDE, TaskSet, interrupt, loop_clock
+from streamflow.flow.threads import ExecutorCalls
 
 # Default windows, per worker. In order, workers stay busy behind an item that takes this many times the mean.
 ORDERED_WINDOW = 32
@@ -23,7 +24,7 @@ UNORDERED_WINDOW = 2
 _GRAIN = 0.0001
 
 
-class Pool(Pump):
+class ConcurrentMap(BufferedStage):
     """Holds at most a window of items, from before each is read until it is taken.
 
     The feeder reads an item only when a worker is free for it. A worker that finishes takes its next item itself
@@ -31,21 +32,23 @@ class Pool(Pump):
     failure upstream they finish.
     """
 
-    def __init__(self, upstream: Link, step: Step) -> None:
-        super().__init__(step.label, upstream)
-        self._step = step
-        self._offloaded: list[Offloaded] = []
-        self._call = step.prepare(self._offloaded)
+    def __init__(self, upstream: StageOutput, spec: MapSpec) -> None:
+        super().__init__(spec.label, upstream)
+        self._spec = spec
+        self._offloaded: list[ExecutorCalls] = []
+        self._call = spec.prepare(self._offloaded)
         self._limiter: ConcurrencyLimiter | None = None
         self._poll: Callable[[], Any] | None = None
-        if isinstance(step.concurrency, int):
-            self._most_busy = step.concurrency
+        if isinstance(spec.concurrency, int):
+            self._most_busy = spec.concurrency
         else:
-            self._limiter, self._most_busy = step.concurrency, sys.maxsize
+            self._limiter, self._most_busy = spec.concurrency, sys.maxsize
         self._window = self._current_window()
-        self._workers = Crew(f"Flow {step.label} worker")
+        self._workers = TaskSet(f"Flow {spec.label} worker")
         self._idle: list[asyncio.Future[Any]] = []
         self._early: dict[int, Any] = {}  # results that wait for an earlier one
+        self._keys: dict[int, Hashable] = {}  # of the items that are running
+        self._queued: dict[Hashable, deque[tuple[int, Any]]] = {}  # for each of those keys, the items that wait for it
         self._busy = 0
         self._held = 0
         self._read = 0
@@ -62,13 +65,14 @@ class Pool(Pump):
 
     def _current_window(self) -> int:
         workers = self._most_busy if self._limiter is None else self._limiter.limit
-        return self._step.window or workers * (ORDERED_WINDOW if self._step.ordered else UNORDERED_WINDOW)
+        waits_its_turn = self._spec.ordered or self._spec.key is not None
+        return self._spec.window or workers * (ORDERED_WINDOW if waits_its_turn else UNORDERED_WINDOW)
 
-    async def _feed(self, upstream: Link) -> None:
-        limiter, read, idle = self._limiter, upstream.items.__anext__, self._idle
-        if limiter is None:
+    async def _feed(self, upstream: StageOutput) -> None:
+        limiter, read, idle, key = self._limiter, upstream.items.__anext__, self._idle, self._spec.key
+        if limiter is None and key is None:
             self._poll = upstream.poll
-        if self._step.name is not None:
+        if self._spec.name is not None:
             self._clock = loop_clock()
             self._stamp = self._clock()
         limit = 0
@@ -90,6 +94,8 @@ class Pool(Pump):
                 return
             if self._stopped:
                 return
+            if key is not None and self._queue_behind(key(item), item):
+                continue
             if limiter is not None and not limiter.try_acquire():
                 await limiter.acquire()
             if self._clock is not None and (now := self._clock()) - self._stamp > _GRAIN:
@@ -101,9 +107,28 @@ class Pool(Pump):
                 self._workers.start(self._work(self._read, item))
             self._read += 1
 
+    def _queue_behind(self, key: Hashable, item: Any) -> bool:
+        """Leave `item` to the worker that is running its key, if there is one. Otherwise claim the key for it."""
+        if key not in self._queued:
+            self._keys[self._read], self._queued[key] = key, deque()
+            return False
+        self._queued[key].append((self._read, item))
+        self._read += 1
+        return True
+
+    def _next_of_key(self, index: int) -> tuple[int, Any]:
+        """The next item with the key of the finished item `index`, or EMPTY, in which case the key is forgotten."""
+        key = self._keys.pop(index)
+        if not self._queued[key]:
+            del self._queued[key]
+            return index, EMPTY
+        index, item = self._queued[key].popleft()
+        self._keys[index] = key
+        return index, item
+
     async def _work(self, index: int, item: Any) -> None:
         call, limiter, ready, early = self._call, self._limiter, self._ready, self._early
-        ordered, maps, taps = self._step.ordered, self._step.kind is Kind.MAP, self._step.kind is Kind.TAP
+        ordered, maps, taps = self._spec.ordered, self._spec.kind is Kind.MAP, self._spec.kind is Kind.TAP
         create_future = asyncio.get_running_loop().create_future
         streak = 0
         try:
@@ -131,14 +156,18 @@ class Pool(Pump):
                         self._next += 1
                         result = early.pop(self._next, EMPTY) if early else EMPTY
                 item = result = EMPTY
+                if self._keys:
+                    index, item = self._next_of_key(index)
+                    if item is not EMPTY:
+                        continue
 
-                # Consecutive indexes suggest a function that never suspends, so that worker sits out a turn.
+                # Consecutive indexes suggest a function that never suspends, so that worker sits out a checkpoint.
                 streak = streak + 1 if self._read == index + 1 else 0
                 if self._poll is not None and self._held < self._window and streak < STRIDE:
                     try:
                         item = self._poll()
                     except BaseException as error:
-                        self._fail(blame(error, self._inputs[0].label))
+                        self._fail(add_stage_note(error, self._inputs[0].label))
                     if item is not EMPTY:
                         index = self._read
                         self._read += 1
@@ -188,7 +217,7 @@ class Pool(Pump):
             self._idle.clear()
             interrupt(self._workers.tasks)
 
-    async def _clean_up(self, upstream: Link) -> None:
+    async def _clean_up(self, upstream: StageOutput) -> None:
         self._stop_reading()
         for waiter in self._idle:
             if not waiter.cancelled():
@@ -200,6 +229,7 @@ class Pool(Pump):
             await self._join_calls()
         finally:
             self._early.clear()
+            self._queued.clear()
             self._free_slots()
 
     async def _join_calls(self) -> None:

@@ -10,32 +10,37 @@ from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
-from streamflow.flow.failures import Blaming, blame, overtaken, raise_first, stray
-from streamflow.flow.link import EMPTY, Link
-from streamflow.flow.tasks import Crew, Turn, interrupt
+from streamflow.flow.failures import StageGuard, add_stage_note, raise_first, stray, suppressed_errors
+from streamflow.flow.stage_output import EMPTY, StageOutput
+from streamflow.flow.tasks import Checkpoint, TaskSet, interrupt
 
 
-class Pump(ABC):
+class BufferedStage(ABC):
     """Moves items from its inputs to `_ready`. A failure stops it, and is raised after the items that are ready."""
 
-    def __init__(self, label: str, *inputs: Link) -> None:
+    def __init__(self, label: str, *inputs: StageOutput) -> None:
         self._label = label
         self._inputs = inputs
-        self._blaming = Blaming(label)
+        self._guard = StageGuard(label)
         self._ready: deque[Any] = deque()
         self._arrived = asyncio.Event()
         self._room = asyncio.Event()
-        self._feeders = Crew(f"Flow {label}", self._arrived.set)
+        self._feeders = TaskSet(f"Flow {label}", self._arrived.set)
         self._reading: dict[asyncio.Task[Any] | None, None] = {}  # feeders that are not yet cleaning up
         self._stopped = False
         self._errors: list[BaseException] = []
 
-    def link(self) -> Link:
-        link = Link(self._label, self._emit(), *self._inputs, owns=[self])
-        link.poll = self._take
-        link.depth = self._ready.__len__
-        link.blaming, link.reads_through = self._blaming, ()
-        return link
+    def output(self) -> StageOutput:
+        return StageOutput(
+            self._label,
+            self._emit(),
+            *self._inputs,
+            owns=[self],
+            guard=self._guard,
+            own_tasks=True,
+            depth=self._ready.__len__,
+            poll=self._take,
+        )
 
     async def aclose(self) -> None:
         """Stop and await every task. Raises any failure that the consumer has not seen."""
@@ -48,7 +53,7 @@ class Pump(ABC):
         self._raise_failure()
 
     @abstractmethod
-    async def _feed(self, upstream: Link) -> None:
+    async def _feed(self, upstream: StageOutput) -> None:
         """Read `upstream` until it ends or this stage is stopped."""
 
     @abstractmethod
@@ -58,20 +63,20 @@ class Pump(ABC):
     async def _emit(self) -> AsyncGenerator[Any, None]:
         for upstream in self._inputs:
             self._feeders.start(self._run_feeder(upstream))
-        take, turn, countdown = self._take, Turn(), 1
-        with self._blaming:
+        take, checkpoint, countdown = self._take, Checkpoint(), 1
+        with self._guard:
             while True:
                 while (item := take()) is not EMPTY:
                     yield item
                     if not (countdown := countdown - 1):
-                        countdown = await turn.give_way()
+                        countdown = await checkpoint.maybe_yield()
                 if not self._feeders.tasks:
                     break
                 self._arrived.clear()
                 await self._arrived.wait()
         self._raise_failure()
 
-    async def _run_feeder(self, upstream: Link) -> None:
+    async def _run_feeder(self, upstream: StageOutput) -> None:
         task = asyncio.current_task()
         self._reading[task] = None
         try:
@@ -82,16 +87,16 @@ class Pump(ABC):
         del self._reading[task]
         await self._clean_up(upstream)
 
-    async def _clean_up(self, upstream: Link) -> None:
+    async def _clean_up(self, upstream: StageOutput) -> None:
         for error in await upstream.release():
             self._fail(error)
 
     def _fail(self, error: BaseException, *, requested: bool = False) -> None:
-        self._errors += overtaken(error)
+        self._errors += suppressed_errors(error)
         if not isinstance(error, asyncio.CancelledError):
-            self._errors.append(blame(error, self._label))
+            self._errors.append(add_stage_note(error, self._label))
         elif not requested:
-            self._errors.append(blame(stray(error), self._label))
+            self._errors.append(add_stage_note(stray(error), self._label))
         self._stop_reading()
 
     def _stop_reading(self) -> None:
@@ -107,15 +112,15 @@ class Pump(ABC):
         raise_first(errors)
 
 
-class Buffer(Pump):
+class Buffer(BufferedStage):
     """Reads each input `burst` items at a time, while fewer than `capacity` are queued."""
 
-    def __init__(self, label: str, *inputs: Link, capacity: int, burst: int = 1) -> None:
+    def __init__(self, label: str, *inputs: StageOutput, capacity: int, burst: int = 1) -> None:
         super().__init__(label, *inputs)
         self._capacity = capacity
         self._burst = burst
 
-    async def _feed(self, upstream: Link) -> None:
+    async def _feed(self, upstream: StageOutput) -> None:
         ready, left = self._ready, self._burst
         async for item in upstream.items:
             if self._stopped:
@@ -138,11 +143,11 @@ class Buffer(Pump):
         return self._ready.popleft()
 
 
-class TimedBatcher(Pump):
+class TimedBatcher(BufferedStage):
     """Offers what it has gathered once that weighs `size`, or is `timeout` seconds old, or is all there is."""
 
     def __init__(
-        self, label: str, upstream: Link, size: int, timeout: float, weigh: Callable[[Any], float] | None
+        self, label: str, upstream: StageOutput, size: int, timeout: float, weigh: Callable[[Any], float] | None
     ) -> None:
         super().__init__(label, upstream)
         self._size = size
@@ -151,7 +156,7 @@ class TimedBatcher(Pump):
         self._timer: asyncio.TimerHandle | None = None
         self._due = False
 
-    async def _feed(self, upstream: Link) -> None:
+    async def _feed(self, upstream: StageOutput) -> None:
         loop, ready, size, weigh = asyncio.get_running_loop(), self._ready, self._size, self._weigh
         try:
             async for item in upstream.items:
