@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from streamflow.errors import StreamflowError
 from streamflow.llm.messages import Content, Message, SystemMessage
+from streamflow.llm.model import ToolSpec
 
 
 class InputError(StreamflowError):
@@ -18,6 +19,8 @@ class Prompt(Struct, frozen=True):
     """What to ask: `turns` are the user's messages, the first and its follow-ups, sent after any `messages`.
 
     A line that could not be read is a prompt with an `error`, so that it fails one row and keeps its place.
+    `tools` and `parameters` are the row's own, which add to the pipeline's. `cells` is the row as it was read, in
+    MessagePack, if the reader was asked to keep it for a table output.
     """
 
     turns: tuple[Content, ...] = ()
@@ -27,6 +30,9 @@ class Prompt(Struct, frozen=True):
     source: str = "<prompt>"
     line: int = 1
     error: InputError | None = None
+    tools: tuple[ToolSpec, ...] = ()
+    parameters: dict[str, Any] | None = None
+    cells: bytes | None = None
 
     @property
     def place(self) -> str:
