@@ -13,7 +13,7 @@ from streamflow.errors import ConfigError
 from streamflow.jobs.environments.options import EnvironmentOptions
 from streamflow.jobs.inputs.options import InputOptions
 from streamflow.jobs.options import JobOptions
-from streamflow.jobs.pipelines.base import ChatPipeline
+from streamflow.jobs.pipelines.chat import ChatPipeline
 from streamflow.jobs.usercode import load_module
 from streamflow.llm.options import LoopOptions
 from streamflow.options import about

@@ -14,7 +14,7 @@ from streamflow.atomic import StrPath, beside, check_replaceable, create
 from streamflow.errors import AbortedError, ConfigError
 from streamflow.flow import CancelToken
 from streamflow.jobs.budget import Spend
-from streamflow.jobs.environments.options import take_environment
+from streamflow.jobs.environments.factory import take_environment
 from streamflow.jobs.files import JobFiles, folder_for, locked
 from streamflow.jobs.job import Job
 from streamflow.jobs.journal.output import claim

@@ -1,31 +1,25 @@
-"""Pipelines: what is done with one prompt."""
+"""`Pipeline`: the base of everything that makes records of prompts."""
 
-import sys
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack
-from inspect import getfullargspec, iscoroutinefunction, signature
-from pathlib import Path
-from typing import Any
+from copy import copy
+from typing import Any, Self
 
 import msgspec
 
 from streamflow.errors import ConfigError
 from streamflow.flow import CancelToken
 from streamflow.jobs.environments import Environment
-from streamflow.jobs.environments.options import EnvironmentOptions, take_environment
-from streamflow.jobs.errors import RecordError
+from streamflow.jobs.environments.factory import take_environment
+from streamflow.jobs.environments.options import EnvironmentOptions
 from streamflow.jobs.inputs import to_prompt
-from streamflow.jobs.pipelines.records import Transcript, from_custom, from_loop
+from streamflow.jobs.pipelines.records import Transcript
 from streamflow.jobs.pipelines.runner import Runner
 from streamflow.jobs.rows import Row
 from streamflow.llm.config import LoopConfig
 from streamflow.llm.context import RunContext
-from streamflow.llm.hooks import resolved
-from streamflow.llm.loop import run_loop
 from streamflow.llm.messages import Record
-from streamflow.llm.model import Listener, ManagedModel, Model, ProviderTool, Reply, Request
-from streamflow.llm.options import LoopOptions
+from streamflow.llm.model import ManagedModel, Model, ProviderTool
 from streamflow.llm.resource import Resource
 from streamflow.llm.usage import current_meter
 from streamflow.masking import hide_credentials
@@ -95,6 +89,12 @@ class Pipeline(Resource, ABC):
         tools = [each.execute for each in self.config.tools if not isinstance(each, ProviderTool)]
         return [*tools, *self.config.hook_objects, *filter(None, (self.config.approver, self.config.redact))]
 
+    def with_model(self, model: str | Model) -> Self:
+        """A copy of this pipeline that calls `model`."""
+        other = copy(self)
+        other.model = get_model(model)
+        return other
+
     def capacity(self) -> int:
         """How many rows it would best have under way now."""
         return (self.model and self.model.load().capacity) or USUAL_CONCURRENCY
@@ -125,114 +125,3 @@ class Pipeline(Resource, ABC):
             assert outcome.error is not None
             raise outcome.error
         return outcome.record
-
-
-class ChatPipeline(Pipeline):
-    """Sends each prompt and its follow-ups through the loop. `options` are the fields of `LoopOptions`."""
-
-    def __init__(
-        self,
-        model: str | Model,
-        name: str = "chat",
-        *,
-        tools: Iterable[Any] = (),
-        hooks: Any = (),
-        output_schema: Any = None,
-        approver: Callable[..., Any] | None = None,
-        redact: Callable[[str], str] | None = None,
-        **options: Any,
-    ) -> None:
-        parts = {"hooks": hooks, "output_schema": output_schema, "approver": approver, "redact": redact}
-        super().__init__(name, get_model(model), LoopConfig(LoopOptions.parse(options), tools=tools, **parts))
-
-    @property
-    def reads_metadata(self) -> bool:
-        return self.config.reads_context
-
-    async def respond(self, context: RunContext) -> Transcript:
-        return from_loop(await run_loop(context))
-
-
-class FunctionPipeline(Pipeline):
-    """What `as_pipeline` makes."""
-
-    def __init__(
-        self,
-        function: Callable[[RunContext], Awaitable[Any]],
-        name: str,
-        model: str | Model | None,
-        config: LoopConfig,
-        close: Callable[[], Any] | None,
-    ) -> None:
-        if not (iscoroutinefunction(function) and _takes_one(function)):
-            raise ConfigError(f"the pipeline {name!r} must be an `async def` of one argument, the context")
-        super().__init__(name, model, config)
-        self.function, self._close = function, close
-
-    def __getstate__(self) -> dict[str, Any]:
-        # As a decorator, this has taken the name under which pickle would look for the function.
-        if getattr(sys.modules.get(self.function.__module__), getattr(self.function, "__qualname__", ""), None) is self:
-            self.function.__qualname__ += ".function"
-        return self.__dict__
-
-    @property
-    def user_code(self) -> list[object]:
-        return [self.function, *super().user_code]
-
-    async def open(self, stack: AsyncExitStack) -> None:
-        await super().open(stack)
-        if (close := self._close) is not None:
-            stack.push_async_callback(lambda: resolved(close()))
-
-    async def respond(self, context: RunContext) -> Transcript:
-        if self.model is None:
-            context.model = _NoModel()
-        try:
-            returned = await self.function(context)
-        except SystemExit as error:  # it would end the whole job, and perhaps with the exit code of success
-            raise RuntimeError(f"the pipeline called sys.exit({error.code!r})") from error
-        try:
-            return from_custom(returned, context)
-        except RecordError as error:
-            code = getattr(self.function, "__code__", None)
-            place = f" ({Path(code.co_filename).name}:{code.co_firstlineno})" if code else ""
-            raise RecordError(f"pipeline {self.name!r}{place}: {error}") from None
-
-
-class _NoModel:
-    async def complete(self, request: Request, listen: Listener | None = None) -> Reply:
-        raise ConfigError("this pipeline has no model to call: give it one, as in @as_pipeline(name, model)")
-
-
-def _takes_one(function: Callable[..., Any]) -> bool:
-    try:
-        signature(function).bind(None)
-    except TypeError:
-        return False
-    return True
-
-
-def as_pipeline(
-    name: str,
-    model: str | Model | None = None,
-    tools: Iterable[Any] = (),
-    close: Callable[[], Any] | None = None,
-    *,
-    environment: str | Environment = Pipeline.environment,
-    **options: Any,
-) -> Callable[[Callable[[RunContext], Awaitable[Any]]], Pipeline]:
-    """Make a pipeline of an `async def (context)`, in which `run_loop(context)` uses these tools and options.
-
-    `options` are those of `ChatPipeline`. `close` is called when the pipeline closes, before its model does.
-    """
-    if callable(name):
-        raise ConfigError('as_pipeline needs a name: write @as_pipeline("name", model)')
-    parts = {part: options.pop(part) for part in getfullargspec(ChatPipeline).kwonlyargs if part in options}
-    config = LoopConfig(LoopOptions.parse(options), tools=tools, **parts)
-
-    def make(function: Callable[[RunContext], Awaitable[Any]]) -> Pipeline:
-        pipeline = FunctionPipeline(function, name, model, config, close)
-        pipeline.environment = environment
-        return pipeline
-
-    return make

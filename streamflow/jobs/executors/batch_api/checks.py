@@ -6,7 +6,8 @@ from streamflow.jobs.executors.batch_api.saved import Batch, Table, read_note
 from streamflow.jobs.journal.reader import JournalReader
 from streamflow.jobs.journal.resume import Plan
 from streamflow.jobs.options import JobOptions
-from streamflow.jobs.pipelines.base import ChatPipeline, Pipeline
+from streamflow.jobs.pipelines.base import Pipeline
+from streamflow.jobs.pipelines.chat import ChatPipeline
 from streamflow.providers.batches import BatchService, service_for
 
 

@@ -19,7 +19,8 @@ from ray import cloudpickle
 from streamflow.errors import ConfigError
 from streamflow.jobs.environments import Environment
 from streamflow.jobs.executors.ray import sources
-from streamflow.jobs.pipelines.base import FunctionPipeline, Pipeline
+from streamflow.jobs.pipelines.base import Pipeline
+from streamflow.jobs.pipelines.function import FunctionPipeline
 from streamflow.llm.tools import Tool
 from streamflow.providers.credentials import Credentials
 from streamflow.providers.options import ModelOptions
