@@ -1,9 +1,7 @@
 """Conversations, the tools of MCP servers, and the Explainer."""
 
-from streamflow.chat.domains import render_template
-from streamflow.chat.evidence import Evidence, trim_evidence
-from streamflow.chat.explainer import explain_payload
-from streamflow.chat.explanation import INSUFFICIENT_EVIDENCE, Explanation
+from streamflow.chat.evidence import INSUFFICIENT_EVIDENCE, Evidence, Explanation, trim_evidence
+from streamflow.chat.explainer import explain_payload, render_template
 from streamflow.chat.mcp import open_mcp
 from streamflow.chat.session import ApprovalNeededError
 from streamflow.llm.tokens import estimate_tokens

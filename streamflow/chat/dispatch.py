@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from streamflow.errors import ConfigError
+from streamflow.flow.threads import without_blocking
 from streamflow.llm.config import LoopConfig
-from streamflow.llm.threads import without_blocking
 from streamflow.llm.tools import Tool, ToolContext
 
 ExecuteTool = Callable[[str, dict[str, Any], str], Any]

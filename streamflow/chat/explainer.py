@@ -1,24 +1,30 @@
 """`Explainer`: an answer drawn only from numbered evidence, with its citations checked."""
 
 import secrets
+import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
-from functools import partial
+from functools import cache, lru_cache, partial
+from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from streamflow.chat.domains import Domains, all_domains, render_template
-from streamflow.chat.evidence import Evidence, as_evidence, show, trim_evidence
-from streamflow.chat.explanation import (
+from streamflow.atomic import StrPath
+from streamflow.chat.evidence import (
     INSUFFICIENT_EVIDENCE,
     OPENING,
     Answer,
+    Evidence,
     Explanation,
     ExplanationMeta,
+    as_evidence,
     cited_text,
     references,
+    show,
+    trim_evidence,
     unfounded,
 )
 from streamflow.errors import ConfigError
@@ -31,11 +37,17 @@ from streamflow.llm.model import ManagedModel, Model
 from streamflow.llm.options import LoopOptions
 from streamflow.llm.redaction import Redact, Redactor, map_text
 from streamflow.llm.resource import Resource, logger
+from streamflow.llm.templates import compile_template
 from streamflow.llm.tokens import estimate_message, estimate_tokens
 from streamflow.llm.usage import Meter, current_meter
 from streamflow.options import Count
 from streamflow.providers.factory import first_endpoint, get_model
 from streamflow.wire.chat import ChatCodec
+
+Domains = Mapping[str, str] | StrPath | None
+"""More templates by name, or a TOML file of them. Each is one line that says what to look for."""
+
+_compiled = lru_cache(maxsize=256)(compile_template)
 
 _TASKS = {
     "explain": "Explain what happened and why.",
@@ -68,7 +80,7 @@ class Explainer(Resource):
         greedy = _greedy(self.model) if deterministic else {}
         self._parameters = greedy | dict(parameters or {})
         self.deterministic = deterministic and self._parameters["temperature"] == 0
-        self._domains = all_domains(domains)
+        self._domains = _all_domains(domains)
         self._config = LoopConfig(output_schema=Answer, redact=redact)
         self._redact = Redactor(redact or str).text
 
@@ -201,3 +213,35 @@ async def explain_payload(
     plain: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(result))
     plain["meta"]["tokensUsed"] = result.meta.usage and result.meta.usage.total_tokens
     return plain
+
+
+def render_template(domain: str, variables: Mapping[str, Any] | None = None, domains: Domains = None) -> str:
+    """The line for `domain`, filled in with `variables`. `domains` add to the built-in ones, or replace them."""
+    known = _all_domains(domains)
+    if domain not in known:
+        raise ConfigError(f"there is no domain {domain!r}; add it to domains, or use one of {', '.join(known)}")
+    return _compiled(known[domain])(variables or {})
+
+
+def _all_domains(own: Domains) -> dict[str, str]:
+    given = {} if own is None else own if isinstance(own, Mapping) else _read(Path(own))
+    for name, template in given.items():
+        if not isinstance(template, str):
+            raise ConfigError(f"the template of domain {name!r} must be a string")
+        try:
+            _compiled(template)
+        except ConfigError as error:
+            raise ConfigError(f"domain {name!r}: {error}") from None
+    return {**_built_in(), **given}
+
+
+@cache
+def _built_in() -> dict[str, Any]:
+    return tomllib.loads(files("streamflow.chat").joinpath("domains.toml").read_text("utf-8"))
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text("utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise ConfigError(f'{path} must be a TOML file of lines like name = "template": {error}') from None

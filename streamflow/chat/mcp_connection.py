@@ -13,6 +13,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, RequestTimeoutError, SessionNotFoundError
 
 from streamflow.errors import ConfigError, StreamflowError
+from streamflow.flow.tasks import start_task
 from streamflow.llm.resource import logger
 from streamflow.llm.tools import ToolError, ToolResult
 from streamflow.masking import mask_secrets
@@ -37,7 +38,7 @@ class Connection:
     def start(self) -> None:
         self._ready: asyncio.Future[Client | str] = asyncio.get_running_loop().create_future()
         self._leave = asyncio.Event()
-        holder = asyncio.create_task(self._hold(self._ready, self._leave), name=f"mcp {self.name}")
+        holder = start_task(self._hold(self._ready, self._leave), f"mcp {self.name}")
         self._holders.add(holder)
         holder.add_done_callback(self._holders.discard)
 

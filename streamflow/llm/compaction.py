@@ -2,11 +2,16 @@
 
 from collections.abc import Sequence
 
+from msgspec import Struct
+
+from streamflow.llm.config import LoopConfig
+from streamflow.llm.context import RunContext
 from streamflow.llm.errors import ContextOverflowError, EmptyAnswerError, TruncatedError
-from streamflow.llm.events import CompactionCompleted
+from streamflow.llm.events import CompactionCompleted, Emitter
 from streamflow.llm.messages import AssistantMessage, Message, SystemMessage, ToolMessage, UserMessage, text_of
-from streamflow.llm.model import OUTPUT_CAPS, Reply, Request, context_window_of
-from streamflow.llm.run import Run
+from streamflow.llm.model import OUTPUT_CAPS, Model, Reply, Request, context_window_of
+from streamflow.llm.redaction import Redactor
+from streamflow.llm.state import LoopState, Memory
 from streamflow.llm.tokens import estimate_message, estimate_request, estimate_tokens
 
 # Shares of the window: when to summarise, what is kept word for word, and what one summary is made from.
@@ -32,120 +37,122 @@ _SUMMARY = "Summary of the conversation so far:\n\n{}"
 _BRIDGE = AssistantMessage("Understood.")
 
 
-def compacted(run: Run) -> Sequence[Message]:
-    """The transcript as it is sent."""
-    messages, memory = run.context.messages, run.state.memory
-    if memory.summary is None:
-        return messages
+def with_summary(messages: Sequence[Message], memory: Memory) -> list[Message]:
+    """The transcript as it is sent, once there is a summary."""
     head = _head(messages)
     recent = messages[head + memory.summarised :]
     bridge = [_BRIDGE] if recent and isinstance(recent[0], UserMessage) else []
     return [*messages[:head], UserMessage(_SUMMARY.format(memory.summary)), *bridge, *recent]
 
 
-def summarised(run: Run) -> list[Message]:
+def summarised(messages: list[Message], memory: Memory) -> list[Message]:
     """The messages that the summary stands for."""
-    head = _head(run.context.messages)
-    return run.context.messages[head : head + run.state.memory.summarised]
+    head = _head(messages)
+    return messages[head : head + memory.summarised]
 
 
-def plan(run: Run, request: Request, *, overflowed: bool = False) -> bool:
-    """Choose what to summarise, if `request` is too long. Returns whether there is anything."""
-    state, memory = run.state, run.state.memory
-    window = _window(run)
-    if not (window or overflowed):
-        return False
-    size = estimate_request(request)
-    if window and not overflowed and size + memory.uncounted < _FULL * window:
-        return False
-    room = min(size, window or size)
-    messages = run.context.messages[_head(run.context.messages) :]
-    cut, kept = len(messages), 0
-    for index in range(len(messages) - 1, memory.summarised - 1, -1):
-        kept += estimate_message(messages[index])
-        if kept > _KEPT * room and cut < len(messages):
-            break
-        if not isinstance(messages[index], ToolMessage):  # a result stays with its call
-            cut = index
-    if not memory.summarised < cut < len(messages):
-        return False
-    state.compact_to, state.compact_by = cut, max(int(room * _PART), _SMALLEST_PART)
-    return True
+class Compactor(Struct, frozen=True):
+    """Decides when one run's older messages are summarised, and has it done. `model` replaces the context's."""
 
+    context: RunContext
+    config: LoopConfig
+    state: LoopState
+    events: Emitter | None
+    redactor: Redactor | None
+    model: Model | None
 
-def calibrate(run: Run, request: Request, reply: Reply) -> None:
-    """Learn from the provider's count how far the estimate falls short."""
-    if reply.usage and reply.usage.prompt_tokens and _window(run):
-        run.state.memory.uncounted = max(0, reply.usage.prompt_tokens - estimate_request(request))
+    def plan(self, request: Request, *, overflowed: bool = False) -> bool:
+        """Choose what to summarise, if `request` is too long. Returns whether there is anything."""
+        memory, window = self.state.memory, context_window_of(self.context.model)
+        if not (window or overflowed):
+            return False
+        size = estimate_request(request)
+        if window and not overflowed and size + memory.uncounted < _FULL * window:
+            return False
+        room = min(size, window or size)
+        messages = self.context.messages[_head(self.context.messages) :]
+        cut, kept = len(messages), 0
+        for index in range(len(messages) - 1, memory.summarised - 1, -1):
+            kept += estimate_message(messages[index])
+            if kept > _KEPT * room and cut < len(messages):
+                break
+            if not isinstance(messages[index], ToolMessage):  # a result stays with its call
+                cut = index
+        if not memory.summarised < cut < len(messages):
+            return False
+        self.state.plan_compaction(cut, max(int(room * _PART), _SMALLEST_PART))
+        return True
 
+    def calibrate(self, request: Request, reply: Reply) -> None:
+        """Learn from the provider's count how far the estimate falls short."""
+        if reply.usage and reply.usage.prompt_tokens and context_window_of(self.context.model):
+            self.state.memory.set_uncounted(max(0, reply.usage.prompt_tokens - estimate_request(request)))
 
-async def compact(run: Run) -> None:
-    """Summarise as planned, in parts that fit the window. The run can pause between any two.
+    async def compact(self) -> None:
+        """Summarise as planned, in parts that fit the window. The run can pause between any two.
 
-    A summary is taken only if it is whole. One that is cut off is asked for again, from half as much.
-    """
-    state, memory = run.state, run.state.memory
-    while memory.summarised < state.compact_to:
-        text, count = _next_part(run)
-        try:
-            reply = await (run.model or run.context.model).complete(_summary_request(run, text))
-        except ContextOverflowError:
-            if state.compact_by <= _SMALLEST_PART:
-                raise
-            state.compact_by //= 2
-            continue
-        run.spend(reply.usage)
-        if reply.stop_reason == "length":
-            run.repair(TruncatedError("the conversation is too long for the model, whose summary of it was cut off"))
-            state.compact_by = max(state.compact_by // 2, _SMALLEST_PART)
-            continue
-        if not reply.text.strip() or reply.stop_reason != "stop":
-            raise EmptyAnswerError("the conversation is too long for the model, which gave no summary of it")
-        run.forgive(TruncatedError)
-        memory.summary, memory.summarised = reply.text, memory.summarised + count
-        state.compact_from = 0 if count else state.compact_from + len(text)
-    state.compact_to = memory.uncounted = 0
-    state.compactions += 1
-    if run.events:
-        await run.events.emit(CompactionCompleted, memory.summarised, memory.summary)
+        A summary is taken only if it is whole. One that is cut off is asked for again, from half as much.
+        """
+        state, memory = self.state, self.state.memory
+        while memory.summarised < state.compact_to:
+            text, count = self._next_part()
+            try:
+                reply = await (self.model or self.context.model).complete(self._summary_request(text))
+            except ContextOverflowError:
+                if state.compact_by <= _SMALLEST_PART:
+                    raise
+                self._halve_parts()
+                continue
+            state.spend(reply.usage)
+            if reply.stop_reason == "length":
+                cut_off = TruncatedError("the conversation is too long for the model, whose summary of it was cut off")
+                state.repair(cut_off, self.config.options.max_repairs)
+                self._halve_parts()
+                continue
+            if not reply.text.strip() or reply.stop_reason != "stop":
+                raise EmptyAnswerError("the conversation is too long for the model, which gave no summary of it")
+            state.reset_repairs(TruncatedError)
+            state.take_summary(reply.text, count, len(text))
+        state.end_compaction()
+        if self.events:
+            await self.events.emit(CompactionCompleted, memory.summarised, memory.summary)
 
+    def _halve_parts(self) -> None:
+        self.state.plan_compaction(self.state.compact_to, max(self.state.compact_by // 2, _SMALLEST_PART))
 
-def _next_part(run: Run) -> tuple[str, int]:
-    """The next text to summarise, and how many messages it completes: none, if it is a slice of a very long one."""
-    state = run.state
-    part, count, room = "", 0, state.compact_by
-    for group in _groups(run):
-        # Redacted before it is sliced, which could cut a secret in two.
-        shown = run.redactor.messages(group) if run.redactor else group
-        text = "".join(map(_render, shown))[0 if count else state.compact_from :]
-        size = estimate_tokens(text)
-        if size > room:
-            return part or text[: len(text) * room // size], count
-        part, count, room = part + text, count + len(group), room - size
-    return part, count
+    def _next_part(self) -> tuple[str, int]:
+        """The next text to summarise, and how many messages it completes: none, for a slice of a very long one."""
+        part, count, room = "", 0, self.state.compact_by
+        for group in self._groups():
+            # Redacted before it is sliced, which could cut a secret in two.
+            shown = self.redactor.messages(group) if self.redactor else group
+            text = "".join(map(_render, shown))[0 if count else self.state.compact_from :]
+            size = estimate_tokens(text)
+            if size > room:
+                return part or text[: len(text) * room // size], count
+            part, count, room = part + text, count + len(group), room - size
+        return part, count
 
+    def _groups(self) -> list[list[Message]]:
+        """The messages still to be summarised, each in a group with the results of its calls."""
+        head = _head(self.context.messages)
+        groups: list[list[Message]] = []
+        for message in self.context.messages[head + self.state.memory.summarised : head + self.state.compact_to]:
+            if groups and isinstance(message, ToolMessage):
+                groups[-1].append(message)
+            else:
+                groups.append([message])
+        return groups
 
-def _groups(run: Run) -> list[list[Message]]:
-    """The messages still to be summarised, each in a group with the results of its calls."""
-    head = _head(run.context.messages)
-    groups: list[list[Message]] = []
-    for message in run.context.messages[head + run.state.memory.summarised : head + run.state.compact_to]:
-        if groups and isinstance(message, ToolMessage):
-            groups[-1].append(message)
-        else:
-            groups.append([message])
-    return groups
-
-
-def _summary_request(run: Run, text: str) -> Request:
-    state = run.state
-    if summary := state.memory.summary:
-        text = f"{_SUMMARY.format(run.redactor.text(summary) if run.redactor else summary)}\n\n{text}"
-    instructions = _INSTRUCTIONS + _SHORTER if TruncatedError.code in state.strikes else _INSTRUCTIONS
-    given = run.config.parameters | (state.parameters or {})
-    parameters = {name: value for name, value in given.items() if name not in _NOT_FOR_SUMMARIES}
-    messages = (SystemMessage(instructions), UserMessage(text))
-    return Request(messages, parameters=parameters, stream=run.config.options.stream)
+    def _summary_request(self, text: str) -> Request:
+        state = self.state
+        if summary := state.memory.summary:
+            text = f"{_SUMMARY.format(self.redactor.text(summary) if self.redactor else summary)}\n\n{text}"
+        instructions = _INSTRUCTIONS + _SHORTER if TruncatedError.code in state.repair_attempts else _INSTRUCTIONS
+        given = self.config.parameters | (state.parameters or {})
+        parameters = {name: value for name, value in given.items() if name not in _NOT_FOR_SUMMARIES}
+        messages = (SystemMessage(instructions), UserMessage(text))
+        return Request(messages, parameters=parameters, stream=self.config.options.stream)
 
 
 def _render(message: Message) -> str:
@@ -153,10 +160,6 @@ def _render(message: Message) -> str:
     speaker = f"result of {message.name}" if isinstance(message, ToolMessage) else message.role
     lines = (text_of(message.content), *(f"calls {call.function.name}({call.function.arguments})" for call in calls))
     return f"[{speaker}]\n" + "\n".join(filter(None, lines)) + "\n\n"
-
-
-def _window(run: Run) -> int | None:
-    return context_window_of(run.context.model)
 
 
 def _head(messages: Sequence[Message]) -> int:

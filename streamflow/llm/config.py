@@ -12,7 +12,7 @@ from streamflow.llm.messages import Content, Message, SystemMessage, UserMessage
 from streamflow.llm.model import ProviderTool, Request, ToolSpec
 from streamflow.llm.options import ChatOptions, LoopOptions
 from streamflow.llm.redaction import Redact, Redactor
-from streamflow.llm.tools import Call, Tool, ToolResult, tool
+from streamflow.llm.tools import Call, RunningTools, Tool, ToolResult, tool
 from streamflow.masking import hide_credentials
 
 Decision = bool | ToolResult
@@ -76,8 +76,18 @@ class LoopConfig:
             raise ConfigError("the parameter n would pay for answers that are never read; use --samples for several")
         self.system = SystemMessage(options.system) if options.system else None
         self.may_pause = bool(self.client_tools) or self._has_approvals
-        self.tools_running = 0
-        """How many runs are inside their tools now."""
+        self.call_repairs = 0 if options.on_invalid_call == "raise" else options.max_repairs
+        self.running_tools = RunningTools()
+
+    @property
+    def tools_running(self) -> int:
+        return self.running_tools.runs + self._tools_elsewhere
+
+    @tools_running.setter
+    def tools_running(self, runs: int) -> None:
+        self._tools_elsewhere = runs
+
+    _tools_elsewhere = 0
 
     @property
     def needs_approver(self) -> bool:

@@ -16,6 +16,9 @@ class RunContext(Struct):
     `prompt` is the text of the run's first new user message. `environment` is the run's workspace lease, if it has one.
     `turns` are the user messages not yet sent, and `config` is the pipeline's `LoopConfig`: `run_loop(context)` takes
     both from here. `sample` counts the runs of one prompt from 0, and is added to any `seed` parameter.
+
+    `watched` is for whoever runs many rows under one token, and cancels their tasks with it: while it is also `token`,
+    the loop saves itself the cost of watching that.
     """
 
     job_id: str | None
@@ -31,3 +34,9 @@ class RunContext(Struct):
     turns: tuple[Content, ...] = ()
     config: Any = None
     sample: int = 0
+    watched: CancelToken | None = None
+
+    def take_turns(self) -> tuple[Content, ...]:
+        """Remove the user messages not yet sent, and return them."""
+        turns, self.turns = self.turns, ()
+        return turns

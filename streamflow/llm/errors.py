@@ -71,6 +71,9 @@ class LoopError(StreamflowError):
     code = "loop"
     usage: Usage | None = None
 
+    def set_usage(self, usage: Usage | None) -> None:
+        self.usage = usage
+
 
 class StepLimitError(LoopError):
     code = "step_limit"
@@ -78,6 +81,12 @@ class StepLimitError(LoopError):
 
 class ToolCallLimitError(LoopError):
     code = "tool_call_limit"
+
+
+class ToolTimeoutError(LoopError):
+    """A tool gave no result within `tool_timeout`."""
+
+    code = "tool_timeout"
 
 
 class TruncatedError(LoopError):

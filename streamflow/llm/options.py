@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from streamflow.options import Count, Natural, Options, about
+from streamflow.options import Count, Natural, Options, Positive, about
 
 Parameters = Annotated[
     dict[str, Any], about("A request parameter, as KEY=JSON, such as temperature=0.2.", flag="--param")
@@ -22,6 +22,7 @@ class LoopOptions(Options, frozen=True, kw_only=True):
     max_tool_calls: MaxToolCalls = 64
     max_repairs: Annotated[Natural, about("How often the model may try an invalid call or answer again.")] = 2
     parallel_tools: Annotated[bool, about("Run the tool calls of one reply together.")] = False
+    tool_timeout: Annotated[Positive | None, about("The seconds that one tool call may take.")] = 1800.0
     on_invalid_call: Annotated[
         Literal["repair", "raise"], about("Tell the model what is wrong with a tool call, or fail at once.")
     ] = "repair"

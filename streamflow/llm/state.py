@@ -1,13 +1,17 @@
-"""Where a run stands, as data, and what it comes to."""
+"""Where a run stands, and its result. Saved chats and journals hold this JSON, so its keys do not change."""
 
+from collections.abc import Iterable
 from typing import Any, Literal, Self
 
 import msgspec
-from msgspec import UNSET, Struct
+from msgspec import UNSET, Struct, field
+from msgspec.structs import replace
 
 from streamflow.errors import ConfigError
+from streamflow.llm.errors import EmptyAnswerError, InvalidToolCallError, LoopError
 from streamflow.llm.messages import Content, Message, ToolCall
-from streamflow.llm.model import Reply
+from streamflow.llm.model import ProviderTool, Reply, ToolSpec
+from streamflow.llm.request import RequestOverrides
 from streamflow.llm.usage import Usage
 
 
@@ -30,14 +34,25 @@ class Memory(Struct, omit_defaults=True, gc=False):
     uncounted: int = 0
     """The tokens by which the last request was longer than its estimate."""
 
+    def next_turn(self) -> None:
+        self.turn += 1
 
-class Amendments(Struct, frozen=True, omit_defaults=True):
-    """What `prepare_step` changed in a request. The rest, which may hold credentials, comes from the config."""
+    def next_seq(self) -> int:
+        self.seq += 1
+        return self.seq
 
-    messages: tuple[Message, ...] | None = None
-    fields: dict[str, Any] = {}
-    parameters: dict[str, Any] = {}
-    removed_parameters: tuple[str, ...] = ()
+    def approve(self, tool: str) -> None:
+        if tool not in self.approved:
+            self.approved += (tool,)
+
+    def mark_unsupported(self, tools: tuple[str, ...]) -> None:
+        self.unsupported += tools
+
+    def set_summary(self, summary: str | None, messages: int) -> None:
+        self.summary, self.summarised = summary, messages
+
+    def set_uncounted(self, tokens: int) -> None:
+        self.uncounted = tokens
 
 
 class LoopState(Struct, omit_defaults=True):
@@ -62,12 +77,13 @@ class LoopState(Struct, omit_defaults=True):
     usage: Usage | None = None
     provider_calls: tuple[ToolCall, ...] = ()
     stop_reason: str = "stop"
-    strikes: tuple[str, ...] = ()
-    """The code of each error that has been repaired, and not yet got right, in this turn."""
+    repair_attempts: tuple[str, ...] = field(default=(), name="strikes")
+    """An error's code for each repair in this turn that no valid reply has followed yet."""
 
     # The step in progress.
     phase: Literal["between_turns", "between_steps", "request", "calls"] = "between_turns"
-    amendments: Amendments | None = None
+    overrides: RequestOverrides | None = field(default=None, name="amendments")
+    """Not None once the step's request is fixed, after which neither a hook nor compaction changes it."""
     offered: frozenset[str] | None = None
     """The names of the tools in the request, if `prepare_step` changed them."""
     compact_to: int = 0
@@ -78,7 +94,7 @@ class LoopState(Struct, omit_defaults=True):
     """The characters that it has already shown of a message too long for that."""
     calls: tuple[ToolCall, ...] = ()
     """The reply's calls that have no result yet."""
-    struck: bool = False
+    repair_counted: bool = field(default=False, name="struck")
     """Whether an invalid call in this reply has already used up a repair."""
     step_usage: Usage | None = None
 
@@ -91,6 +107,119 @@ class LoopState(Struct, omit_defaults=True):
             return msgspec.json.decode(text, type=cls)
         except msgspec.DecodeError as error:
             raise ConfigError(f"this is not a paused run that this version of streamflow saved: {error}") from None
+
+    def queue_turns(self, turns: tuple[Content, ...]) -> None:
+        self.turns = turns
+
+    def start_turn(self) -> Content | None:
+        """Returns the user's message that is to be sent, or None if the conversation is answered as it stands."""
+        self.memory.next_turn()
+        self.phase, self.answer, self.repair_attempts = "between_steps", "", ()
+        turns, self.turns = self.turns, self.turns[1:]
+        return turns[0] if turns else None
+
+    def end_turn(self, stop_reason: str) -> None:
+        self.phase = "between_turns"
+        if stop_reason != "stop":
+            self.stop_reason = stop_reason  # a later turn does not hide that this one was cut short
+
+    def start_step(self) -> None:
+        self.steps += 1
+        self.phase = "request"
+
+    def fix_request(self, overrides: RequestOverrides | None) -> None:
+        self.overrides = overrides
+
+    def offer(self, tools: Iterable[ToolSpec | ProviderTool], usual: frozenset[str]) -> None:
+        """Note which tools the step's request has, since only those may be called."""
+        names = frozenset(spec.name for spec in tools if isinstance(spec, ToolSpec))
+        self.offered = None if names == usual else names
+
+    def spend(self, usage: Usage | None) -> None:
+        self.usage = usage if self.usage is None else self.usage + usage
+
+    def take_reply(self, reply: Reply) -> bool:
+        """Count the step's reply. Returns whether it has any text, which then is the answer so far."""
+        self.overrides, self.step_usage = None, reply.usage
+        self.spend(reply.usage)
+        if reply.provider_calls:
+            self.provider_calls += reply.provider_calls
+        text = reply.message.content
+        if not text or text.isspace():
+            return False
+        self.answer = text
+        return True
+
+    def end_request(self) -> None:
+        self.phase = "calls" if self.calls else "between_steps"
+
+    def queue_calls(self, calls: tuple[ToolCall, ...]) -> None:
+        self.calls = calls
+        self.tool_calls += len(calls)
+
+    def hold_calls(self, left: tuple[ToolCall, ...], pending: tuple[ToolCall, ...]) -> None:
+        """Pause with the calls that are `left`, of which the `pending` ones need a decision."""
+        self.calls, self.pending = left, pending
+
+    def end_calls(self) -> None:
+        if self.repair_attempts:
+            self.reset_repairs(EmptyAnswerError)
+            if not self.repair_counted:
+                self.reset_repairs(InvalidToolCallError)
+        self.phase, self.calls, self.repair_counted = "between_steps", (), False
+
+    def count_invalid_call(self) -> None:
+        self.invalid_calls += 1
+
+    def repair(self, error: LoopError, allowed: int) -> None:
+        """Count another try at what `error` describes, or raise it if the `allowed` tries are used up."""
+        if self.repair_attempts.count(error.code) >= allowed:
+            raise error
+        self.repair_attempts += (error.code,)
+        self.repairs += 1
+
+    def repair_calls(self, error: InvalidToolCallError, allowed: int) -> None:
+        """As `repair`, but once for all the invalid calls of a reply."""
+        if not self.repair_counted:
+            self.repair(error, allowed)
+            self.repair_counted = True
+
+    def reset_repairs(self, kind: type[LoopError]) -> None:
+        """Reset the repair count for one kind of error, after a reply that does not have it."""
+        self.repair_attempts = tuple(code for code in self.repair_attempts if code != kind.code)
+
+    def plan_compaction(self, messages: int, part_tokens: int) -> None:
+        self.compact_to, self.compact_by = messages, part_tokens
+
+    def take_summary(self, summary: str, messages: int, characters: int) -> None:
+        """`summary` now also stands for that many more `messages` or, if none, `characters` of a very long one."""
+        self.memory.set_summary(summary, self.memory.summarised + messages)
+        self.compact_from = 0 if messages else self.compact_from + characters
+
+    def end_compaction(self) -> None:
+        self.memory.set_uncounted(0)
+        self.compact_to = 0
+        self.compactions += 1
+
+    def result(
+        self, messages: tuple[Message, ...], stop_reason: str, reply: Reply | None, output: Any, paused: bool
+    ) -> "LoopResult":
+        return LoopResult(
+            messages=messages,
+            answer=self.answer,
+            stop_reason=stop_reason,
+            steps=self.steps,
+            tool_calls=self.tool_calls,
+            invalid_calls=self.invalid_calls,
+            repairs=self.repairs,
+            compactions=self.compactions,
+            usage=self.usage,
+            provider_calls=self.provider_calls,
+            reply=reply,
+            memory=self.memory,
+            output=output,
+            state=replace(self, messages=messages, memory=replace(self.memory)) if paused else None,
+        )
 
 
 class LoopResult(Struct, frozen=True):

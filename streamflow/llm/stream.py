@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from streamflow.errors import AbortedError
-from streamflow.flow.tasks import cancel_all
+from streamflow.flow.tasks import cancel_all, start_task
 from streamflow.llm.config import LoopConfig
 from streamflow.llm.context import RunContext
 from streamflow.llm.events import Event
@@ -33,7 +33,7 @@ class EventStream:
         self._events: asyncio.Queue[Event | None] = asyncio.Queue()
 
     async def __aenter__(self) -> Self:
-        self._task = asyncio.create_task(run_loop(*self._run, **self._arguments))
+        self._task = start_task(run_loop(*self._run, **self._arguments), "run")
         self._task.add_done_callback(lambda _: self._events.put_nowait(None))
         return self
 

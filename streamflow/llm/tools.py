@@ -3,6 +3,7 @@
 import inspect
 import re
 import sys
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import partial, reduce
@@ -12,11 +13,11 @@ import msgspec
 from msgspec import Struct
 
 from streamflow.errors import ConfigError, StreamflowError
+from streamflow.flow.threads import in_thread, is_async
 from streamflow.llm.context import RunContext
 from streamflow.llm.messages import Message
 from streamflow.llm.model import ToolSpec
 from streamflow.llm.schema import MismatchError, PythonType, Schema
-from streamflow.llm.threads import in_thread, is_async
 from streamflow.options import refuse_unknown
 
 Approval = Literal["never", "once", "always"] | Callable[[dict[str, Any]], bool | Awaitable[bool]]
@@ -53,6 +54,51 @@ class ToolContext(Struct, frozen=True):
     call_id: str
     tool_name: str
     messages: tuple[Message, ...]
+
+
+class RunningTool(Struct, frozen=True):
+    """A tool call in progress. `run_id` and `prompt` are those of its run's context."""
+
+    name: str
+    run_id: str
+    prompt: str
+    seconds: float
+
+
+class RunningTools:
+    """The tool calls in progress under one config, for a job to size its pool by and to show."""
+
+    def __init__(self) -> None:
+        self._calls: dict[_Tracked, tuple[RunContext, str, float]] = {}
+
+    @property
+    def runs(self) -> int:
+        """How many runs are waiting for a tool or an approver."""
+        return len({id(context) for context, _, _ in self._calls.values()})
+
+    def oldest(self) -> RunningTool | None:
+        """The call that has been running for longest."""
+        for context, name, started in self._calls.values():
+            return RunningTool(name, context.run_id, context.prompt, time.monotonic() - started)
+        return None
+
+    def track(self, context: RunContext, name: str) -> "_Tracked":
+        """List a call until the `with` block that this opens is left."""
+        tracked = _Tracked(self._calls.pop)
+        self._calls[tracked] = context, name, time.monotonic()
+        return tracked
+
+
+class _Tracked:
+    # Not a generator, as contextlib assigns to an exception that passes through, which a frozen dataclass refuses.
+    def __init__(self, forget: Callable[["_Tracked"], object]) -> None:
+        self._forget = forget
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._forget(self)
 
 
 class Tool:

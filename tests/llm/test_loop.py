@@ -180,7 +180,7 @@ async def test_a_token_interrupts_a_tool():
     context, config = context_for([call("hang")]), configure(tools=[hang], preset="chat")
     with pytest.raises(AbortedError, match="enough"):
         await run_loop(context, config)
-    assert config.tools_running == 0
+    assert config.running_tools.runs == 0
 
 
 @pytest.mark.parametrize(

@@ -210,7 +210,7 @@ async def test_a_failed_parallel_call_cancels_the_others():
 
 async def test_each_row_gets_a_thread_with_its_context_variables():
     rows, row, counts = 100, contextvars.ContextVar("row"), []
-    everyone = threading.Barrier(rows, action=lambda: counts.append(config.tools_running), timeout=60)
+    everyone = threading.Barrier(rows, action=lambda: counts.append(config.running_tools.runs), timeout=60)
 
     def meet():
         everyone.wait()
@@ -222,7 +222,7 @@ async def test_each_row_gets_a_thread_with_its_context_variables():
 
     config = configure(tools=[meet])
     assert await asyncio.gather(*map(one, range(rows))) == [str(n) for n in range(rows)]
-    assert (counts, config.tools_running) == ([rows], 0)
+    assert (counts, config.running_tools.runs) == ([rows], 0)
 
 
 async def test_a_stuck_sync_tool_does_not_hold_up_cancellation():
