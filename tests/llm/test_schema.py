@@ -214,4 +214,4 @@ async def test_a_long_answer_is_checked_off_the_event_loop():
 
     result, _ = await run([f'{{"txt": "{"a" * 50_000}"}}', f'{{"text": "{"a" * 50_000}"}}'], output_schema=Essay)
     assert (len(result.output["text"]), result.repairs) == (50_000, 1)
-    assert [thread.name for thread in threads] == ["streamflow-tool"]
+    assert [thread.name for thread in threads] == ["streamflow"]
