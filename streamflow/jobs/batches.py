@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -16,9 +16,8 @@ from streamflow.flow import CancelToken
 from streamflow.jobs.executors.batch_api.outstanding import UNCONFIRMED, Ending, LostBatchError, Outstanding
 from streamflow.jobs.executors.batch_api.patience import TICK_SECONDS, patiently
 from streamflow.jobs.executors.batch_api.saved import Batch, BatchNote, read_note
-from streamflow.jobs.files import JobFiles, locked
-from streamflow.jobs.journal.schema import connect
-from streamflow.jobs.journal.store import Store
+from streamflow.jobs.files import JobFiles
+from streamflow.jobs.journal.opening import reopen_journal
 from streamflow.jobs.journal.writer import Journal, Worker
 from streamflow.jobs.ledger import Ledger
 from streamflow.jobs.options import JobOptions
@@ -78,14 +77,8 @@ async def cancel_batches(
 
 
 def _open(files: JobFiles, held: ExitStack, work: Worker) -> tuple[Journal, BatchNote]:
-    if not files.journal.is_file():
-        raise ConfigError(f"there is no journal at {files.journal}; name the job's output, or give its --journal")
-    for lock in files.locks:
-        held.enter_context(locked(lock))
-    store = Store(held.enter_context(closing(connect(files.journal, writable=True))))
-    if (job := store.job) is None:
-        raise ConfigError(f"{files.journal} holds no job")
-    return Journal(store, work, job, store.spend, store.last_answer()), read_note(store) or BatchNote(0, "", "")
+    journal = reopen_journal(files, held, work)
+    return journal, read_note(journal.store) or BatchNote(0, "", "")
 
 
 def _own_model(journal: Journal, note: BatchNote, options: dict[str, Any]) -> ManagedModel:

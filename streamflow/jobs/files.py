@@ -1,8 +1,9 @@
 """The files of a job, and the locks on them."""
 
 import os
+import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from msgspec import Struct
@@ -45,6 +46,18 @@ class JobFiles(Struct, frozen=True):
             for earlier in paths[:place]:
                 if same_file(earlier, path):
                     raise ConflictError(f"{earlier} would be overwritten as the job's {path.name}; choose another name")
+
+
+def job_files(output: StrPath, journal: StrPath | None, held: ExitStack) -> JobFiles:
+    """The files of the job that writes `output`. Their folders, or a temporary journal's, last as long as `held`."""
+    if output != "-":
+        files = JobFiles.of(output, journal)
+    else:
+        path = Path(journal or Path(held.enter_context(tempfile.TemporaryDirectory()), "journal")).absolute()
+        files = JobFiles(None, path, beside(path, ".errors"))
+    for path in filter(None, (files.output, files.journal)):
+        held.enter_context(folder_for(path))
+    return files
 
 
 @contextmanager

@@ -5,17 +5,13 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
-import msgspec
-
 from streamflow.errors import AbortedError, Disposition, StreamflowError
 from streamflow.flow import CancelToken
 from streamflow.flow.tasks import cancel_all
 from streamflow.jobs.environments import Environment
 from streamflow.jobs.errors import JobStoppedError
 from streamflow.jobs.files import JobFiles
-from streamflow.jobs.journal.matching import Matcher
 from streamflow.jobs.journal.output import Output
-from streamflow.jobs.journal.resume import Plan
 from streamflow.jobs.journal.writer import Journal
 from streamflow.jobs.ledger import Ledger
 from streamflow.jobs.options import JobOptions
@@ -38,7 +34,6 @@ class Job:
         files: JobFiles,
         options: JobOptions,
         journal: Journal,
-        start: Plan,
         pipeline: Pipeline,
         environment: Environment,
         logger: logging.Logger,
@@ -46,12 +41,11 @@ class Job:
         drain: CancelToken,
     ) -> None:
         self.files, self.options, self.journal, self.logger = files, options, journal, logger
-        self.id = start.note.job_id
+        self.id = journal.job_id
         self.token, self.draining = token.child(), drain.child()
         self.tally = Tally()
-        self.matcher = Matcher(journal.store.db, pipeline.reads_metadata)
         self.ledger = Ledger(journal, options, self.draining)
-        self.output = Output(files, journal, self.tally)
+        self.output = Output(files, journal, self.tally.count_left_out)
         self.pipeline, self.config = pipeline, pipeline.config  # the job may add hooks of its own
         self.environment = environment  # whoever runs the rows enters it
         self.keeps_answers = True  # before their verdicts; needless if no stage can delay or change them
@@ -60,7 +54,6 @@ class Job:
         self.load: Callable[[], Load] = pipeline.model.load if pipeline.model else Load
         self.waiting_for: str | None = None
         self.has_batch_rows = False  # whether the journal holds unfinished rows that batches have worked on
-        self._start: Plan | None = start
         self._result: JobResult | None = None
         self._tasks: list[asyncio.Task[None]] = []
         self.failure: BaseException | None = None
@@ -73,17 +66,10 @@ class Job:
 
     async def begin(self, source: str) -> None:
         """Make the journal's first change. Until an input has yielded a row, not even `overwrite` removes anything."""
-        start, journal = self._start, self.journal
-        if start is None:
-            return
-        journal.note.source = source
-        notes = journal.notes()
-        await journal.work(lambda: journal.store.begin(notes, afresh=start.afresh, revalidate=start.revalidate))
-        self._start = None
-        self.spawn(journal.keep_committing)
-        self.spawn(self.output.keep_copying)
-        if start.code_changed:
-            self.logger.warning("the tools, hooks, pipeline or validators have changed; finished rows stay as they are")
+        if not self.journal.begun:
+            await self.journal.begin(source, self.logger)
+            self.spawn(self.journal.keep_committing)
+            self.spawn(self.output.keep_copying)
 
     def spawn(self, work: Callable[[], Awaitable[None]]) -> None:
         """Run `work` until the job closes. If it raises, the job stops at once with that error."""
@@ -120,25 +106,21 @@ class Job:
         self.busy += 1  # a drain that finds every row finished lets the commit happen
         if journal.pending:
             raise JobStoppedError(
-                f"{len(journal.pending)} rows never reached write_ordered; a stage must pass on every outcome, and can "
+                f"{journal.pending} rows never reached write_ordered; a stage must pass on every outcome, and can "
                 "keep one out of the dataset with outcome.rejected(reason)"
             )
         if tally.failed and not (tally.written or tally.rejected) and self.output.replaces_rows:
             raise JobStoppedError(
                 f"every row failed, so {self.files.output} was left as it is; see {self.files.errors}"
             )
-        await journal.work(self.matcher.shelve, journal.horizon)
         await self.output.commit()
         errors = self.files.errors if tally.rejected or tally.failed else None
         if errors is not None and self.files.output is None and self.options.journal is None:
-            await journal.work(self._log_errors)
+            for message in await journal.work(self.output.error_messages):
+                self.logger.warning("%s", message)
             errors = None  # it is about to go, with the temporary journal
         counts = (tally.written, tally.rejected, tally.failed)
         self._result = JobResult(self.id, self.files.output, errors, *counts, journal.spend.usage)
-
-    def _log_errors(self) -> None:
-        for line in self.journal.store.error_lines():
-            self.logger.warning("%s", msgspec.json.decode(line)["message"])
 
     async def wind_down(self) -> None:
         """Once the job is draining, wait for the rows that are being paid for, then stop it."""
@@ -151,7 +133,7 @@ class Job:
             if getattr(reason, "code", None) not in _HOPELESS:
                 self.logger.warning("stopping when the rows under way have finished: %s", reason)
                 await self._until_idle()
-        if self._start is None:  # on stdout, rows that are not printed now may have no journal to wait in
+        if self.journal.begun:  # on stdout, rows that are not printed now may have no journal to wait in
             await self.journal.commit()
             await self.output.catch_up()
         raise reason if isinstance(reason, BaseException) else AbortedError(reason)
@@ -165,7 +147,7 @@ class Job:
     async def close(self) -> None:
         """Save what has finished. A failure here is logged, so that it hides no earlier error."""
         await cancel_all(*self._tasks)
-        if self._result is not None or self._start is not None:
+        if self._result is not None or not self.journal.begun:
             return
         try:
             out_of_room = getattr(self.failure, "code", None) == "storage"

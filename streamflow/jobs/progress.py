@@ -25,6 +25,18 @@ class Tally:
         self.batches: tuple[BatchProgress, ...] = ()
         self.changed = asyncio.Event()
 
+    def count_saved(self, written: int, rejected: int, failed: int) -> None:
+        """Count what earlier runs finished."""
+        self.written += written
+        self.rejected += rejected
+        self.failed += failed
+
+    def count_left_out(self, duplicates: int, surplus: int) -> None:
+        """Count accepted records that the output left out, as duplicates or as more than the target."""
+        self.written -= duplicates + surplus
+        self.rejected += duplicates
+        self.changed.set()
+
 
 class Progress(Struct, frozen=True):
     """A snapshot of a running job.

@@ -3,7 +3,7 @@
 import traceback
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from streamflow.errors import StreamflowError
@@ -15,24 +15,40 @@ from streamflow.masking import mask
 SCHEMA_VERSION = 1
 
 
-class Row(Struct, frozen=True):
-    """A prompt with its place in the dataset.
+class PlainRecord(Record, frozen=True):
+    """A row that is no conversation. It has no messages, and is written as its `fields` beside its metadata."""
 
-    `key` is a digest of what is asked. `state` is the journalled answer, if there is one that only awaits a verdict.
-    `serial` numbers the job's own rows without gaps, and is None for one that has failed before. `given` is the
-    prompt's metadata as JSON, taken before any user code can change it.
+    fields: dict[str, Any] = field(default_factory=dict)
+
+
+class Row(Struct, frozen=True):
+    """A prompt with its place in the dataset, and what the journal holds for it.
+
+    `key` is a digest of what is asked. `serial` numbers the job's own rows without gaps, and is None for one that has
+    failed before. `metadata_json` is the prompt's metadata, encoded before any user code can change it. `identity` is
+    the same for this row in every run, and differs between copies of one prompt; it is empty unless the pipeline has
+    user code, without which copies cannot be told apart.
+
+    `saved_record` is the journalled answer, if there is one that only awaits a verdict, and `saved_parts` is the same
+    for a pipeline that yields. `calls` are the row's saved calls. `retry` says that it failed when it last ran.
+    `earlier` is the record that other code or settings made of it, with those settings.
     """
 
     key: bytes
     index: int
     prompt: Prompt
     sample: int | None = None
-    state: Record | None = None
+    saved_record: Record | None = None
     serial: int | None = None
-    given: bytes = b"{}"
+    metadata_json: bytes = b"{}"
+    identity: bytes = b""
+    saved_parts: tuple[Record, ...] | None = None
+    calls: dict[bytes, bytes] | None = None
+    retry: bool = False
+    earlier: tuple[Record, dict[str, Any]] | None = None
 
     @property
-    def place(self) -> dict[str, Any]:
+    def position_metadata(self) -> dict[str, Any]:
         """The metadata that comes from the present input, whenever the row was answered."""
         if self.sample is None:
             return {"index": self.index, "input": self.prompt.metadata}
@@ -43,6 +59,7 @@ class Outcome(Struct, frozen=True):
     """How a row ended. A failure is a value: `error` says why, and `transcript` how far the row came.
 
     `encoded` stands in for `record` when it came from another process and no stage but the last will see it.
+    `parts` stand in for it when the pipeline yields: an outcome for each record, with its own verdict.
     """
 
     row: Row
@@ -52,6 +69,7 @@ class Outcome(Struct, frozen=True):
     usage: Usage | None = None
     transcript: tuple[Message, ...] = ()
     encoded: bytes | None = None
+    parts: tuple["Outcome", ...] | None = None
 
     def rejected(self, reason: str) -> "Outcome":
         """This outcome, kept out of the dataset. It is no failure, and is not bought again."""
@@ -64,7 +82,7 @@ class Outcome(Struct, frozen=True):
         """This outcome with more metadata on its record, if it has one."""
         if self.record is None:
             return self
-        return replace(self, record=Record(self.record.messages, self.record.metadata | metadata))
+        return replace(self, record=replace(self.record, metadata=self.record.metadata | metadata))
 
 
 class Reason(Struct, frozen=True, omit_defaults=True):

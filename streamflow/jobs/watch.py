@@ -52,7 +52,7 @@ class Watch:
 
     async def _report(self, pace: str | None) -> None:
         job, tally, load = self._job, self._job.tally, self._job.load()
-        running = min(job.busy, len(job.journal.pending))  # the commit keeps a job busy too
+        running = min(job.busy, job.journal.pending)  # the commit keeps a job busy too
         counts = (tally.read, tally.scheduled, tally.completed, tally.written, tally.rejected, tally.failed, running)
         seconds = time.monotonic() - self._started
         progress = Progress(

@@ -48,7 +48,7 @@ class Matcher:
     def __init__(self, db: sqlite3.Connection, by_metadata: bool) -> None:
         self._db = db
         self._by_metadata = by_metadata
-        self.judges = False  # set if validators, which can read a row's metadata, judge it anew when that changes
+        self._judges = False
         self._next = 0
         self._shelved: int | None = None  # None while positions still match
 
@@ -56,6 +56,10 @@ class Matcher:
     def exhausted(self) -> bool:
         """Whether every later row is new."""
         return self._shelved == 0
+
+    def rejudge_edited_rows(self) -> None:
+        """Have a saved answer judged again if its row's columns have changed, since validators can read them."""
+        self._judges = True
 
     def match(self, rows: list[Row]) -> list[Saved | None]:
         """Put each saved row in its present place. `rows` must follow on from those of the last call."""
@@ -79,7 +83,7 @@ class Matcher:
             position, _, _, digest, given, _, _ = place
             if position != row.index or digest != row.key:
                 break
-            if given != row.given and self._key(digest, given) != self._key(digest, row.given):
+            if given != row.metadata_json and self._key(digest, given) != self._key(digest, row.metadata_json):
                 break
             found.append(self._saved(row, place))
             self._next = position + 1
@@ -88,7 +92,7 @@ class Matcher:
     def _from_shelf(self, rows: list[Row]) -> list[Saved | None]:
         if self._shelved is None:
             self._shelved = self._index_shelf()
-        wanted = [(self._key(row.key, row.given), row.index, row.prompt.line, row.sample) for row in rows]
+        wanted = [(self._key(row.key, row.metadata_json), row.index, row.prompt.line, row.sample) for row in rows]
         insert(self._db, "wanted", wanted)
         places = {place[0]: place for place in self._places(rows[0].index, len(rows))}
         self._shelved -= len(places)
@@ -110,10 +114,10 @@ class Matcher:
     def _saved(self, row: Row, place: Place) -> Saved:
         """What `place` holds, once it is up to date with the input."""
         position, line, sample, _, given, status, answer = place
-        if given != row.given or line != row.prompt.line or sample != row.sample:
+        if given != row.metadata_json or line != row.prompt.line or sample != row.sample:
             update = "UPDATE places SET line = ?, sample = ?, input = ? WHERE position = ?"
-            self._db.execute(update, (row.prompt.line, row.sample, row.given, position))
-            if self.judges and answer is not None and given != row.given:
+            self._db.execute(update, (row.prompt.line, row.sample, row.metadata_json, position))
+            if self._judges and answer is not None and given != row.metadata_json:
                 status = Status.ANSWERED
                 update = "UPDATE places SET status = ?, result = NULL, problem = NULL WHERE position = ?"
                 self._db.execute(update, (status, position))

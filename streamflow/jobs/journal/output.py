@@ -3,10 +3,13 @@
 import asyncio
 import hashlib
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
+
+import msgspec
 
 from streamflow.atomic import atomic_write, beside, create, publish, sync
 from streamflow.errors import ConflictError
@@ -14,7 +17,6 @@ from streamflow.jobs.errors import JobStoppedError
 from streamflow.jobs.files import JobFiles
 from streamflow.jobs.journal.schema import JobNote
 from streamflow.jobs.journal.writer import Journal
-from streamflow.jobs.progress import Tally
 
 _BLOCK_BYTES = 2**20  # small, so that catching up never keeps a commit waiting
 
@@ -43,15 +45,20 @@ def claim(files: JobFiles, note: JobNote | None, overwrite: bool) -> list[str]:
 class Output:
     """Copies finished rows from the journal in input order. Rows behind a straggler wait there, not in memory."""
 
-    def __init__(self, files: JobFiles, journal: Journal, tally: Tally) -> None:
-        self.seen: set[bytes] | None = None  # set, to leave out duplicate answers
-        self._files, self._journal, self._tally = files, journal, tally
+    def __init__(self, files: JobFiles, journal: Journal, on_left_out: Callable[[int, int], None]) -> None:
+        """`on_left_out` hears how many accepted records were left out: as duplicates, and as more than the target."""
+        self._files, self._journal, self._on_left_out = files, journal, on_left_out
+        self._seen: set[bytes] | None = None
         self._old = _signature(files.output)
         self.replaces_rows = self._old is not None and self._old[0] > 0
         self._partial: BinaryIO | None = None
         self._digest = hashlib.sha256()
         self._next = 0
         self._turn = asyncio.Lock()
+
+    def drop_duplicates(self) -> None:
+        """Leave out each answer that an earlier row has word for word."""
+        self._seen = set()
 
     async def keep_copying(self) -> None:
         while True:
@@ -61,29 +68,29 @@ class Output:
 
     async def catch_up(self) -> None:
         async with self._turn:
-            while self._next < self._journal.frontier:
-                block, self._next, duplicates = await self._journal.work(self._copy, self._journal.frontier)
-                self._tally.written -= duplicates
-                self._tally.rejected += duplicates
-                self._tally.changed.set()
+            while self._next < self._journal.committed_upto:
+                block, self._next, duplicates = await self._journal.work(self._copy, self._journal.committed_upto)
+                self._on_left_out(duplicates, 0)
                 if self._files.output is None:
                     # Not in the journal's thread, where a slow reader would hold up commits.
                     await asyncio.to_thread(_print, block)
 
     async def commit(self) -> None:
         """Make the output appear, whole. A kill at any step leaves a state that the same command finishes."""
-        journal, note, output = self._journal, self._journal.note, self._files.output
+        journal, output = self._journal, self._files.output
+        await journal.shelve_unscheduled()
         await journal.commit()
         await self.catch_up()
         await journal.work(self.write_errors)
         if output is not None:
             await journal.work(lambda: sync(self._open()))
-            note.outputs.append(self._digest.hexdigest())
-            await journal.commit()
+            await journal.expect_output(self._digest.hexdigest())
             await journal.work(self._publish, output)
-            note.outputs = note.outputs[-1:]
-        note.finished, note.revalidating = True, False
-        await journal.commit()
+        await journal.finish()
+
+    def error_messages(self) -> list[str]:
+        """What went wrong with each row, for a job that leaves no errors file. It blocks."""
+        return [msgspec.json.decode(line)["message"] for line in self._journal.store.error_lines()]
 
     def write_errors(self) -> None:
         lines = self._journal.store.error_lines()
@@ -110,7 +117,9 @@ class Output:
         return self._partial
 
     def _copy(self, stop: int) -> tuple[bytes, int, int]:
-        block, stop, duplicates = self._journal.store.next_lines(self._next, stop, _BLOCK_BYTES, self.seen)
+        block, stop, duplicates = self._journal.store.next_lines(
+            self._next, stop, _BLOCK_BYTES, self._seen, self._journal.line_end
+        )
         if self._files.output is not None:
             self._digest.update(block)
             self._open().write(block)

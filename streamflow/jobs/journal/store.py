@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from streamflow.jobs.journal.bulk import insert
 from streamflow.jobs.journal.reader import JournalReader
-from streamflow.jobs.journal.schema import LINE_END, PASSED, Problem, Status, decode_record, output_line
+from streamflow.jobs.journal.schema import PASSED, Problem, Status, decode_record, output_line
 from streamflow.jobs.rows import Reason
 from streamflow.llm.messages import UserMessage
 
@@ -26,8 +26,6 @@ class Group(Struct):
 
 
 class Store(JournalReader):
-    line_end = LINE_END
-
     def last_answer(self) -> int:
         last: int = self.db.execute("SELECT coalesce(max(id), 0) FROM answers").fetchone()[0]
         return last
@@ -67,7 +65,9 @@ class Store(JournalReader):
             insert(self.db, "places", sorted(group.places.values()))
             insert(self.db, "notes", list(group.notes.items()))
 
-    def next_lines(self, start: int, stop: int, size: int, seen: set[bytes] | None) -> tuple[bytes, int, int]:
+    def next_lines(
+        self, start: int, stop: int, size: int, seen: set[bytes] | None, ending: bytes
+    ) -> tuple[bytes, int, int]:
         """About `size` bytes of the dataset from row `start`, the row to go on from, and the duplicates left out.
 
         `seen` holds a digest of each answer so far, or is None if duplicates may stay.
@@ -79,7 +79,7 @@ class Store(JournalReader):
             if seen is not None and (problem := _duplicate(body, seen)):
                 duplicates.append((Status.DUPLICATE, problem, position))
             else:
-                lines.append(output_line(position, sample, given, body, self.line_end))
+                lines.append(output_line(position, sample, given, body, ending))
             size -= len(body) + len(given)
             if size <= 0:
                 stop = position + 1

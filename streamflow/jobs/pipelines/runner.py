@@ -55,8 +55,8 @@ class Runner:
         prompt = row.prompt
         if prompt.error is not None:
             return Outcome(row, "failed", None, prompt.error)
-        if row.state is not None:
-            return Outcome(row, "accepted", row.state)
+        if row.saved_record is not None:
+            return Outcome(row, "accepted", row.saved_record)
         context, meter = self.context(row), Meter(self._account)
         bound = current_meter.set(meter)
         try:
@@ -74,7 +74,7 @@ class Runner:
     async def conclude(self, row: Row, context: RunContext, meter: Meter, started: float, made: Transcript) -> Outcome:
         """The outcome of a run that has `made` a transcript. It raises what `after_run` does."""
         messages, own = made
-        metadata = {**self._shared, **own, **row.place, "run_id": context.run_id}
+        metadata = {**self._shared, **own, **row.position_metadata, "run_id": context.run_id}
         metadata["created_at"] = _timestamp(int(started))
         metadata["duration_ms"] = int((time.time() - started) * 1000)
         if meter.usage is not None:

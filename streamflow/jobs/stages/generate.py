@@ -65,7 +65,7 @@ def _answer(runner: Runner, job: Job | None) -> Callable[[Row], Awaitable[Outcom
         if job is not None and job.draining.cancelled:
             await job.hold()
         outcome = await guarded(job, runner.run(row))
-        return job.journal.keep(outcome) if job is not None and job.keeps_answers else outcome
+        return job.journal.save_answer(outcome) if job is not None and job.keeps_answers else outcome
 
     return answer
 

@@ -36,11 +36,11 @@ def validate(
         if job is None:
             raise ConfigError("unique_answers needs a job, which knows the order of the rows")
         checks.remove(unique_answers)
-        job.output.seen = set()
+        job.output.drop_duplicates()
     if not checks:
         return lambda outcomes: outcomes
     if job is not None:
-        job.matcher.judges = True
+        job.journal.rejudge_edited_rows()
     width = concurrency or (job and job.ledger.concurrency) or _JUDGED_AT_ONCE
 
     async def stage(outcomes: AsyncIterable[Outcome]) -> AsyncIterator[Outcome]:

@@ -23,9 +23,9 @@ def write_ordered(job: Job) -> Callable[[AsyncIterable[Outcome]], AsyncIterator[
 
     async def write(outcomes: AsyncIterable[Outcome]) -> AsyncIterator[Outcome]:
         journal, tally, streaks = job.journal, job.tally, Streaks()
-        served = {journal.note.served_model}
+        served: set[str] = set()
         async for outcome in outcomes:
-            outcome = journal.settle(outcome)
+            outcome = journal.save_outcome(outcome)
             tally.completed += 1
             tally.changed.set()
             if outcome.status == "accepted":
@@ -94,7 +94,5 @@ def _located(outcome: Outcome) -> BaseException:
 
 
 def _note_served_model(job: Job, model: str) -> None:
-    note = job.journal.note
-    if note.served_model is not None:
-        job.logger.warning("the provider now serves %s, where earlier rows came from %s", model, note.served_model)
-    note.served_model = model
+    if (earlier := job.journal.note_served_model(model)) is not None:
+        job.logger.warning("the provider now serves %s, where earlier rows came from %s", model, earlier)

@@ -40,7 +40,7 @@ class Backlog:
         job, target = self._job, self._job.options.target
         if self._advancing or not self._more:
             return not self._advancing
-        enough = target is not None and job.tally.written + len(job.journal.pending) >= target
+        enough = target is not None and job.tally.written + job.journal.pending >= target
         calm = time.monotonic() - self._grew_at
         return calm >= (3 * TICK_SECONDS if enough else _LINGER_SECONDS) and not job.busy
 
@@ -53,7 +53,7 @@ class Backlog:
 
     async def _finish(self, outcome: Outcome) -> None:
         job = self._job
-        await self.outcomes.send(job.journal.keep(outcome) if job.keeps_answers else outcome)
+        await self.outcomes.send(job.journal.save_answer(outcome) if job.keeps_answers else outcome)
         self._held -= 1
         self._close_if_done()
 
@@ -111,4 +111,4 @@ class Backlog:
 
 
 def needs_model(row: Row) -> bool:
-    return row.prompt.error is None and row.state is None
+    return row.prompt.error is None and row.saved_record is None

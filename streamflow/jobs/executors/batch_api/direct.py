@@ -49,7 +49,7 @@ def after_batches(job: Job, generate: Stage) -> Stage:
         async def finish(entry: Entry) -> Outcome:
             outcome = await stepper.step(entry)
             assert isinstance(outcome, Outcome)
-            return journal.keep(outcome) if job.keeps_answers else outcome
+            return journal.save_answer(outcome) if job.keeps_answers else outcome
 
         finished = Flow(begun).map(finish, concurrency=stepper.width, ordered=False)
         async with pipeline, in_chunks(rows).pipe(others).pipe(generate).merge(finished).open() as outcomes:

@@ -100,7 +100,7 @@ class Outstanding:
 
         async def committing(uploaded: str | None) -> None:
             batch.sent_at, batch.file = time.time(), uploaded
-            self._journal.note.finished = False
+            self._journal.mark_unfinished()
             await self._save()
 
         self._budget.hold(batch.reserved)

@@ -60,7 +60,7 @@ class Driver:
             finally:
                 # Answers that no later stage will see in this run are not bought again in the next.
                 for outcome in () if job.keeps_answers else finished:
-                    job.journal.keep(outcome)
+                    job.journal.save_answer(outcome)
 
     async def _employ(self) -> None:
         await self._workers_needed.wait()  # a job with nothing to buy never needs Ray
@@ -71,7 +71,7 @@ class Driver:
         async with Flow(rows).open() as opened:
             async for row in opened:
                 self._unfinished += 1
-                if row.state is not None or row.prompt.error is not None:  # no model is needed
+                if row.saved_record is not None or row.prompt.error is not None:  # no model is needed
                     self._finished.append(await runner.run(row))
                     self._news.set()
                 else:
@@ -131,9 +131,9 @@ class Driver:
                 finished.append(Outcome(row, "accepted", encoded=body))
                 continue
             self._served, record = served, decode_record(body)
-            record.metadata.update(row.place)
+            record.metadata.update(row.position_metadata)
             outcome = Outcome(row, "accepted", record, None, decode_usage(usage))
-            finished.append(job.journal.keep(outcome) if job.keeps_answers else outcome)
+            finished.append(job.journal.save_answer(outcome) if job.keeps_answers else outcome)
 
     def _take_back(self, link: Link, indexes: list[int]) -> None:
         self._waiting.extendleft(map(link.rows.pop, reversed(indexes)))
