@@ -11,11 +11,11 @@ from msgspec.structs import replace
 
 from streamflow.errors import ConfigError
 from streamflow.masking import MASK, register_secret
+from streamflow.providers.http.transport import check_headers
 
 _PUBLIC_QUERY = ("api-version",)
 # Their values are ordinary words, which masking would blank out of errors.
 _PUBLIC_HEADERS = ("accept", "content-type", "user-agent", "http-referer", "x-title", "anthropic-version")
-_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
 class Credentials(Struct, frozen=True, kw_only=True):
@@ -53,10 +53,7 @@ class Credentials(Struct, frozen=True, kw_only=True):
             if name not in _PUBLIC_QUERY:
                 register_secret(value, name)
         register_secret(unquote(parts.password or parts.username or ""), "password")
-        for name, value in self.headers.items():
-            if not _HEADER_NAME.fullmatch(name):
-                raise ConfigError("a header's name may hold only letters, digits and dashes; give it as NAME=VALUE")
-            _check_value(value, f"the header {name}")
+        check_headers(self.headers)
 
     def url(self, path: str) -> str:
         """The URL of `path`, with the base URL's query and without its credentials."""
@@ -75,7 +72,8 @@ class Credentials(Struct, frozen=True, kw_only=True):
         if not key and self.key_env and not self.key_optional:
             raise ConfigError(f"{self.key_env} is not set: put the key for {self.shown()} in it", code="missing_key")
         register_secret(key)
-        _check_value(key, "the key")
+        if not key.isprintable():
+            raise ConfigError("the key holds a line break or another control character; remove it")
         return key or None
 
     def headers_with(self, key: str | None, fixed: Mapping[str, str]) -> dict[str, str]:
@@ -90,8 +88,3 @@ class Credentials(Struct, frozen=True, kw_only=True):
             register_secret(basic)
             headers["authorization"] = f"Basic {basic}"
         return headers | {name.lower(): value for name, value in self.headers.items()}
-
-
-def _check_value(value: str, what: str) -> None:
-    if not value.isprintable():
-        raise ConfigError(f"{what} holds a line break or another control character; remove it")

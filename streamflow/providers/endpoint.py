@@ -1,11 +1,11 @@
 """One URL and one key, as a model that makes exactly one attempt at each request."""
 
 import asyncio
-from contextlib import AsyncExitStack
-from functools import partial
+from collections.abc import Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from math import inf
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
@@ -17,15 +17,13 @@ from streamflow.providers.base import Endpoint
 from streamflow.providers.credentials import Credentials
 from streamflow.providers.deadlines import Deadline, Deadlines
 from streamflow.providers.ephemeral import EphemeralKey
+from streamflow.providers.http.direct import DirectTransport
+from streamflow.providers.http.proxies import proxy_for, through
+from streamflow.providers.http.transport import Response, Target, Transport
 from streamflow.providers.options import ModelOptions
 from streamflow.wire.codec import Codec
 from streamflow.wire.errors import refused
 from streamflow.wire.stream import Stream
-
-if TYPE_CHECKING:
-    from aiohttp import ClientSession
-
-    from streamflow.providers.http.route import Response, Route
 
 # How long a finished stream may take to end its body, which is what lets the connection be used again.
 _LINGER = 1.0
@@ -33,12 +31,59 @@ _SHAPING = ("provider_order", "provider_only", "provider_sort", "pin_provider")
 
 
 class _OpenEndpoint(msgspec.Struct):
-    """What an open endpoint holds. `route` is None until an ephemeral key has been made."""
+    """What an open endpoint holds. `target` is None until an ephemeral key has been made."""
 
-    session: "ClientSession"
+    transport: Transport
+    proxy: str | None
     deadlines: Deadlines
     key: str | EphemeralKey | None
-    route: "Route | None" = None
+    target: Target | None = None
+
+
+class _Attempt(Response):
+    """Receives one reply. An event stream is decoded as it arrives, and anything else is kept whole."""
+
+    codec: Codec
+    request: Request
+    listen: Listener | None
+    deadline: Deadline
+    idle_timeout: float
+    stream: Stream[Any] | None = None
+
+    def on_sent(self, at: float) -> None:
+        if self.listen is not None:
+            self.listen.sent(at)
+
+    def on_head(self, status: int, headers: Mapping[str, str]) -> None:
+        # A server may answer a streamed request with plain JSON, above all to report an error.
+        kind = headers.get("content-type", "")
+        is_events = "event-stream" in kind or (self.request.stream and "json" not in kind and "html" not in kind)
+        if is_events and status < 300:
+            self.status, self.headers = status, headers
+            self.stream = self.codec.stream(self.request, self.listen, headers)
+        else:
+            Response.on_head(self, status, headers)
+
+    def on_body(self, data: bytes, at: float) -> None:
+        if (stream := self.stream) is None:
+            Response.on_body(self, data, at)
+            return
+        if stream.feed(data, at):
+            self.deadline.quiet_until = at + self.idle_timeout
+        if stream.done:
+            self.deadline.quiet_until = min(self.deadline.quiet_until, at + _LINGER)
+
+    def reply(self) -> Reply:
+        """What the whole reply says. Raises a `ProviderError` if that is no answer."""
+        if self.stream is not None:
+            return self.stream.finish()
+        assert self.status is not None
+        if self.status >= 300:
+            raise refused(self.status, self.body(), self.request, self.headers)
+        reply = self.codec.decode(self.body(), self.request, self.headers)
+        if self.request.stream and self.listen is not None:
+            self.listen.chunk(perf_counter(), reply.text, reply.message.thinking or "")
+        return reply
 
 
 class HTTPEndpoint(Endpoint):
@@ -68,29 +113,25 @@ class HTTPEndpoint(Endpoint):
 
     def preview(self, request: Request) -> dict[str, Any]:
         """The URL and the body that `request` would be sent with. It needs no key, and sends nothing."""
-        codec = type(self.codec)(
-            self.codec.model, self.codec.dialect
-        )  # a fresh one, since a codec remembers what it sent
+        codec = type(self.codec)(self.codec.model, self.codec.dialect)  # fresh, since a codec remembers what it sent
         return {
             "url": self.credentials.shown(codec.path),
             "body": hide_credentials(msgspec.json.decode(codec.encode(request))),
         }
 
     async def open(self, stack: AsyncExitStack) -> None:
-        from streamflow.providers.http.session import open_session
-
         self.credentials.check()  # this may be another process, which knows none of the secrets yet
         key: str | EphemeralKey | None = self.credentials.read_key()
-        session = await stack.enter_async_context(open_session(self.credentials.url(self.codec.path)))
+        proxy = proxy_for(self.credentials.url(self.codec.path))
+        transport = await stack.enter_async_context(_default_transport(proxy, self.credentials.headers))
         deadlines = Deadlines(min(self._timeout, self._idle_timeout))
         stack.callback(deadlines.close)
         if self._key_hours is not None:
-            key = EphemeralKey(session, self.credentials, self._key_hours)
+            key = EphemeralKey(transport, self.credentials, self._key_hours)
             stack.push_async_callback(key.delete)
-        link = self._link = _OpenEndpoint(session, deadlines, key)
+        target = None if isinstance(key, EphemeralKey) else self._target(key)
+        self._link = _OpenEndpoint(transport, proxy, deadlines, key, target)
         stack.callback(delattr, self, "_link")
-        if not isinstance(key, EphemeralKey):
-            self._route(link, key)
 
     async def key(self) -> str | None:
         key = self._opened_link().key
@@ -102,81 +143,58 @@ class HTTPEndpoint(Endpoint):
     async def complete(self, request: Request, listen: Listener | None = None) -> Reply:
         """Make one attempt, raising a `ProviderError` if it fails. Cancelling it closes its connection."""
         link = self._link or self._opened_link()
-        route = link.route or self._route(link, await self.key())
-        codec = self.codec
-        body = codec.encode(request)
+        if (target := link.target) is None:
+            target = link.target = self._target(await self.key())
+        body = self.codec.encode(request)
         now = perf_counter()
         deadline = link.deadlines.start(now + self._timeout, now + self._idle_timeout if request.stream else inf)
-        on_sent = None if listen is None else listen.sent
-        response = stream = None
+        attempt = _Attempt(self.codec, request, listen, deadline, self._idle_timeout)
         try:
-            response = await route.post(body, on_sent)
-            headers = response.headers
-            if response.status >= 300:
-                raise self._refusal(response, await response.read(), request)
-            # A server may answer a streamed request with plain JSON, above all to report an error.
-            kind = headers.get("Content-Type", "")
-            if "event-stream" in kind or (request.stream and "json" not in kind and "html" not in kind):
-                stream = codec.stream(request, listen, headers)
-                await response.stream(partial(self._take, stream, deadline))
-                return stream.finish()
-            body = await response.read()
-            reply = codec.decode(body, request, headers)
-            if listen is not None and request.stream:
-                listen.chunk(perf_counter(), reply.text, reply.message.thinking or "")
-            return reply
-        except BaseException as error:
-            if (failure := self._failure(error, deadline)) is None:
+            await link.transport.send(target, body, attempt)
+            return attempt.reply()
+        except ProviderError as error:
+            failure = error
+        except asyncio.CancelledError:
+            if not deadline.timed_out():
                 raise
+            failure = self._timeout_error(deadline)
         finally:
             link.deadlines.stop(deadline)
-            if response is not None:
-                response.release()
-        if stream is not None:
+        if (stream := attempt.stream) is not None:
             if stream.done and failure.code in ("connection_lost", "timeout", "idle_timeout"):
                 return stream.finish()  # only the end of the HTTP body is missing
             failure.usage = failure.usage or stream.usage
-        if response is not None:
-            failure.status = response.status
-            failure.limits = {k.lower(): v for k, v in response.headers.items() if "ratelimit" in k.lower()}
+        if attempt.status is not None:
+            failure.status = attempt.status
+            failure.limits = {name: value for name, value in attempt.headers.items() if "ratelimit" in name}
+            if failure.code == "auth" and link.key is None:
+                failure.args = (f"{failure}; none was sent to {self.url}, so name its variable with --api-key-env",)
+            if link.proxy and attempt.status >= 300 and self.url.startswith("http:"):  # the proxy may have said it
+                failure.args = (f"{failure} (from {through(self.url, link.proxy)})",)
         raise failure
 
-    def _route(self, link: _OpenEndpoint, key: str | None) -> "Route":
-        from streamflow.providers.http.route import Route
-
+    def _target(self, key: str | None) -> Target:
         headers = self.credentials.headers_with(key, self.codec.headers)
-        link.route = link.route or Route(link.session, self.credentials.url(self.codec.path), headers)
-        return link.route
-
-    def _take(self, stream: Stream[Any], deadline: Deadline, data: bytes, at: float) -> None:
-        if stream.feed(data, at):
-            deadline.quiet_until = at + self._idle_timeout
-        if stream.done:
-            deadline.quiet_until = min(deadline.quiet_until, at + _LINGER)
+        return Target("POST", self.credentials.url(self.codec.path), headers, self.url)
 
     def _opened_link(self) -> _OpenEndpoint:
         if self._link is None:
             raise ConfigError(f"{self.name} is not open: call it inside `async with model:`")
         return self._link
 
-    def _refusal(self, response: "Response", body: bytes, request: Request) -> ProviderError:
-        error = refused(response.status, body, request, response.headers)
-        if error.code == "auth" and self._opened_link().key is None:
-            error.args = (f"{error}; none was sent to {self.url}, so name its variable with --api-key-env",)
-        return error
-
-    def _failure(self, error: BaseException, deadline: Deadline) -> ProviderError | None:
-        """What `error` means, if it is a failure of the attempt. A caller's cancellation is not."""
-        from streamflow.providers.http.session import BROKEN, translate
-
-        if isinstance(error, ProviderError):
-            return error
-        if isinstance(error, BROKEN):
-            return translate(error, self.credentials.url(self.codec.path), self.url)
-        if not (isinstance(error, asyncio.CancelledError) and deadline.timed_out()):
-            return None
+    def _timeout_error(self, deadline: Deadline) -> ProviderError:
         if deadline.until <= deadline.quiet_until:
             code, why = "timeout", f"gave no whole reply in {self._timeout:g} s; --timeout allows more"
         else:
             code, why = "idle_timeout", f"streamed no output for {self._idle_timeout:g} s; --idle-timeout allows more"
-        return ProviderError(f"{self.url} {why}", disposition=Disposition.RETRY, code=code)
+        where = through(self.url, self._link.proxy if self._link else None)
+        return ProviderError(f"{where} {why}", disposition=Disposition.RETRY, code=code)
+
+
+def _default_transport(proxy: str | None, headers: Mapping[str, str]) -> AbstractAsyncContextManager[Transport]:
+    """Direct connections, unless a proxy applies or the user's headers ask for compression."""
+    if proxy is None and "accept-encoding" not in map(str.lower, headers):
+        return DirectTransport()
+    from streamflow.providers.http.session import SessionTransport
+
+    return SessionTransport()

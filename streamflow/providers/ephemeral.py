@@ -3,7 +3,6 @@
 import asyncio
 from copy import copy
 from datetime import UTC, datetime, timedelta
-from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 import msgspec
@@ -15,10 +14,8 @@ from streamflow.llm.errors import ProviderError
 from streamflow.llm.usage import current_meter
 from streamflow.masking import register_secret
 from streamflow.providers.credentials import Credentials
+from streamflow.providers.http.transport import Response, Target, Transport
 from streamflow.wire.errors import UNREADABLE, refused
-
-if TYPE_CHECKING:
-    from aiohttp import ClientSession
 
 _SECONDS = 15
 _DELETE_DELAYS = (0.0, 0.2, 1.0)
@@ -36,8 +33,8 @@ class _Created(Struct):
 class EphemeralKey:
     """Made by the first call that needs it, however many race. `credentials` holds the management key."""
 
-    def __init__(self, session: "ClientSession", credentials: Credentials, hours: float) -> None:
-        self._session = session
+    def __init__(self, transport: Transport, credentials: Credentials, hours: float) -> None:
+        self._transport = transport
         self._credentials = credentials
         self._headers = credentials.headers_with(credentials.read_key(), {})
         self._lifetime = timedelta(hours=hours)
@@ -99,17 +96,13 @@ class EphemeralKey:
         raise ProviderError(f"the ephemeral key {created.data.hash} stays until it expires: {failure}")
 
     async def _call(self, method: str, path: str, body: bytes) -> bytes:
-        from streamflow.providers.http.session import BROKEN, read_body, translate
-
-        url = self._credentials.url(path)
-        request = self._session.request(method, url, data=body, headers=self._headers, allow_redirects=False)
+        target = Target(method, self._credentials.url(path), self._headers, self._credentials.shown(path))
+        response = Response()
         try:
-            async with asyncio.timeout(_SECONDS), request as response:
-                reply = await read_body(response.content, response.content_length)
-        except BROKEN as error:
-            raise translate(error, url, self._credentials.shown(path)) from None
+            async with asyncio.timeout(_SECONDS):
+                await self._transport.send(target, body, response)
         except TimeoutError:
             raise ProviderError(f"no reply in {_SECONDS} s", disposition=Disposition.RETRY, code="timeout") from None
-        if response.status >= 300:
-            raise refused(response.status, reply, None, response.headers)
-        return reply
+        if response.status is not None and response.status >= 300:
+            raise refused(response.status, response.body(), None, response.headers)
+        return response.body()

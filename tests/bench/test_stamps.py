@@ -6,9 +6,7 @@ import ssl
 import subprocess
 import time
 import zlib
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
@@ -17,7 +15,6 @@ from aiohttp.test_utils import RawTestServer
 from streamflow.llm.messages import UserMessage
 from streamflow.llm.model import Listener, Request
 from streamflow.providers.factory import get_model
-from streamflow.providers.http.tap import Tap
 
 WORD = b'data: {"choices":[{"delta":{"content":"word "}}]}\n\n'
 REQUEST = Request([UserMessage("hi")], stream=True)
@@ -89,7 +86,7 @@ async def test_it_reads_through_tls(tmp_path, monkeypatch):
     subprocess.run(make, check=True, capture_output=True)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(certificate, key)
-    monkeypatch.setattr("aiohttp.connector._SSL_CONTEXT_VERIFIED", ssl.create_default_context(cafile=certificate))
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
     async with serving([1, 30_000, 1], tls=tls) as (model, ports):
         assert [(await model.complete(REQUEST)).text.count("word") for _ in range(2)] == [30_002] * 2
     assert len(ports) == 1
@@ -119,19 +116,3 @@ async def test_reads_may_hold_any_part_of_the_chunks(chunked):
         async with get_model("m", base_url=url, max_retries=0) as model:
             reply = await model.complete(REQUEST)
     assert reply.text.split() == [str(n) for n, event in enumerate(events) if event.startswith(b"data")]
-
-
-def test_connections_that_move_to_other_threads_do_not_read_over_each_other():
-    """Two loops may be started in one thread, and then run side by side in two."""
-    heard = []
-    one, other = (Tap(SimpleNamespace(data_received=heard.append)) for _ in range(2))
-
-    def read_meanwhile():
-        other.get_buffer(-1)[:3] = b"two"
-        other.buffer_updated(3)
-
-    one.get_buffer(-1)[:3] = b"one"
-    with ThreadPoolExecutor() as pool:
-        pool.submit(read_meanwhile).result()
-    one.buffer_updated(3)
-    assert heard == [b"two", b"one"]

@@ -63,7 +63,7 @@ async def test_a_closed_port_is_a_failure_to_connect():
     assert (error.code, error.disposition, error.status) == ("connect", Disposition.RETRY, None)
 
 
-async def test_only_a_reused_socket_is_stale():
+async def test_a_request_that_the_server_has_read_is_never_called_stale():
     replies = iter([None, OK, None, OK, b"HTTP/1.1 200 OK\r\nA: b\r\n", OK[:-5], b"nonsense\r\n\r\n"])
 
     async def answer(request):
@@ -74,7 +74,7 @@ async def test_only_a_reused_socket_is_stale():
     async with raw_server(answer) as server, endpoint(base_url=server.url) as model:
         results = [(await asyncio.gather(model.complete(ASK), return_exceptions=True))[0] for _ in range(7)]
     codes = [getattr(result, "code", "ok") for result in results]
-    assert codes == ["connection_lost", "ok", "stale_connection", "ok", *["connection_lost"] * 3]
+    assert codes == ["connection_lost", "ok", "connection_lost", "ok", *["connection_lost"] * 3]
 
 
 async def test_streams_share_one_connection():

@@ -1,4 +1,5 @@
 import pickle
+import socket
 import subprocess
 import sys
 
@@ -6,7 +7,7 @@ import pytest
 
 from streamflow.errors import ConfigError
 from streamflow.llm.messages import AssistantMessage
-from streamflow.llm.model import Reply, Request
+from streamflow.llm.model import Listener, Reply, Request
 from streamflow.llm.usage import Meter, Usage, current_meter
 from streamflow.providers.factory import get_model
 from streamflow.testing import MockProvider
@@ -50,14 +51,19 @@ async def test_a_users_own_model_is_entered_and_metered():
 
 
 async def test_a_partial_stream_is_discarded_and_a_stale_socket_costs_no_retry():
-    bodies = iter([sse(delta(content="par"), delta(content="tial")), None, sse(delta("stop", content="whole")) + DONE])
+    bodies = iter([sse(delta(content="par"), delta(content="tial")), sse(delta("stop", content="whole")) + DONE])
 
     async def answer(request):
-        body = next(bodies)
-        return request.writer.close() if body is None else STREAM_HEAD + chunked(body) + chunked(b"")
+        return STREAM_HEAD + chunked(next(bodies)) + chunked(b"")
+
+    class HangUpAsTheRetryLeaves(Listener):
+        def sent(self, at):
+            if (len(server.requests), server.connections) == (1, 1):
+                server.requests[0].writer.write_eof()
+                server.requests[0].writer.get_extra_info("socket").shutdown(socket.SHUT_RD)
 
     async with raw_server(answer) as server, get_model("m", base_url=server.url, max_retries=1) as model:
-        assert (await model.complete(Request(ASK.messages, stream=True))).text == "whole"
+        assert (await model.complete(Request(ASK.messages, stream=True), HangUpAsTheRetryLeaves())).text == "whole"
         assert (model.load().retries, model.load().reconnects, server.connections) == (1, 1, 2)
 
 

@@ -52,8 +52,7 @@ def tls(certificate):
 
 @pytest.fixture
 def trusted(certificate, monkeypatch):
-    # aiohttp makes its context as it is imported, which is too early for SSL_CERT_FILE to be set here.
-    monkeypatch.setattr("aiohttp.connector._SSL_CONTEXT_VERIFIED", ssl.create_default_context(cafile=certificate))
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
 
 
 async def as_asked(request):
