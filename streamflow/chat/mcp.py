@@ -72,7 +72,8 @@ def _as_tool(connection: "Connection", spec: Any, shared: bool) -> Tool:
 
     name = re.sub(r"[^A-Za-z0-9_-]", "_", f"{connection.name}_{spec.name}" if shared else spec.name)[-64:]
     try:
-        return Tool(name, spec.description or "", spec.input_schema, execute, approval=connection.server.approval)
+        approval = connection.server.approval
+        return Tool(name, spec.description or "", spec.input_schema, execute, approval=approval, checks_itself=True)
     except ConfigError as error:
         raise ConfigError(f"MCP server {connection.name!r}: {error}") from None
 

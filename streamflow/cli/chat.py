@@ -31,6 +31,7 @@ _CUT_SHORT = {
     "max_steps": "the model used up its steps; --max-steps allows more",
     "max_tool_calls": "the model used up its tool calls; --max-tool-calls allows more",
     "content_filter": "the provider filtered the answer",
+    "incomplete": "the provider ended the answer early",
 }
 
 

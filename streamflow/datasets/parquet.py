@@ -33,7 +33,7 @@ _MESSAGE = pa.struct(
         "is_error": pa.bool_(),
     }
 )
-_USAGE = pa.struct({name: pa.int64() if name.endswith("tokens") else pa.float64() for name in Usage.__struct_fields__})
+_USAGE = pa.struct({name: pa.float64() if name == "cost_usd" else pa.int64() for name in Usage.__struct_fields__})
 _SCHEMA = pa.schema(
     {
         "index": pa.int64(),

@@ -1,7 +1,9 @@
 """Reading an answer's text: structured output, and tool calls that were written as text."""
 
+import json
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping
+from contextlib import suppress
 from os import PathLike
 from typing import Any
 
@@ -9,8 +11,36 @@ from streamflow.errors import ConfigError
 from streamflow.llm.schema import MismatchError, PythonType, Schema, parse_json
 
 _ANNOTATIONS = {"$schema", "$id", "$comment", "title", "description", "default", "examples"}
-_CALL_MARKER = re.compile(r"<tool_call>|<\|python_tag\|>|\[TOOL_CALLS\]")
-_TAGGED_NAME = re.compile(r'"name"\s*:\s*"([\w-]+)"|<function=([\w-]+)>')
+
+# The marks that open a list of calls, or one call. JSON with a "name" follows, or else the name and then its arguments.
+_CALL_OPENINGS = (
+    *("<tool_call>", "<tool_calls>", "<function_call>", "<function_calls>"),  # Qwen, GLM, Hermes, Hunyuan, OLMo
+    *("<|python_tag|>", "<|python_start|>", "[TOOL_CALLS]"),  # Llama 3, Llama 4, Mistral
+    *("<|tool_call|>", "<|tool_call_start|>", "<TOOLCALL>", "<|plugin|>"),  # Granite and Phi, LFM, Nemotron, InternLM
+    *("<longcat_tool_call>", "<|START_ACTION|>", "<|tools_prefix|>"),  # LongCat, Command, Apertus
+)
+# The marks that a call's name follows directly, as patterns. FULL stands for DeepSeek's full-width bar.
+_BEFORE_NAME = (
+    r"<function=",  # Qwen Coder, Llama, Seed
+    r"<FULLtool▁call▁beginFULL>\s*(?:function\s*<FULLtool▁sepFULL>)?",  # DeepSeek V3 and V3.1
+    r'<(?:FULL+\s?DSML\s?FULL+\s?|\w+:)?(?:invoke|function) name="?',  # DeepSeek V3.2 and V4, MiniMax, Step
+    r"<\|tool_call_begin\|>\s*(?:functions\.)?",  # Kimi K2
+    r'<\|open\|>call tool="',  # Kimi K3
+    r"(?:<\|tool_call>|<start_function_call>)\s*call:",  # Gemma 4, FunctionGemma
+    r"```tool_(?:code|call)\s+(?:print\()?(?:\w+\.)?",  # Gemma 3
+    r"to=functions\.",  # gpt-oss
+)
+_NAME = r"([\w-]{1,64})"
+# What is left of a call at the start of an answer, once a server has stripped its special tokens.
+_BARE_CALLS = (
+    rf"{_NAME}\s*(?:<arg_key>|\[ARGS\])",  # GLM, Mistral
+    rf"(?:call:|functions\.){_NAME}(?::\d+)?\s*\{{",  # Gemma 4, Kimi K2
+    rf"\[\s*{_NAME}\(\s*(?:\w+\s*=|\))",  # Llama 3.2 and 4
+)
+_OPENING = "|".join(map(re.escape, _CALL_OPENINGS))
+_NAME_MARK = "|".join(_BEFORE_NAME).replace("FULL", "[|\N{FULLWIDTH VERTICAL LINE}]")
+_MARKED_CALL = rf"(?<!`)(?:(?:{_NAME_MARK}){_NAME}|(?:{_OPENING})\s*\[?{_NAME}\s*(?:[<({{\[]|\Z))"
+_JSON_NAME = rf'"(?:tool_)?name"\s*:\s*"{_NAME}"'
 
 
 class OutputSchema:
@@ -38,22 +68,48 @@ class OutputSchema:
             self._type.convert(value)
         return value
 
+    def instance(self, value: Any) -> Any:
+        """A value that `parse` gave, as the user's type. For a JSON Schema it stays as it is."""
+        return value if self._type is None else self._type.convert(value)
+
 
 def call_in_text(text: str, names: Container[str] | None = None) -> str | None:
-    """The tool's name, if `text` is a call written as an answer: to one of `names`, or with None to any tool."""
-    if "{" not in text and "<" not in text:  # most answers are prose, and one character is the quickest to seek
+    """The tool's name, if `text` holds a call that a server failed to parse, in the marks of any open model.
+
+    It must name one of `names`, unless that is None or the text opens with the marks of a call.
+    """
+    if not ("{" in text or "<" in text or "[" in text or "`" in text):  # one character is the quickest to seek
         return None
+    for name, certain in _written_calls(text.strip()):
+        if certain or names is None or name in names:
+            return name
+    return None
+
+
+def is_json(text: str) -> bool:
+    """Whether `text` is one whole JSON value, in a code fence or bare."""
+    try:
+        parse_json(_unfenced(text), "the answer")
+    except MismatchError:
+        return False
+    return True
+
+
+def _written_calls(text: str) -> Iterator[tuple[str, bool]]:
+    """The name in each thing that looks like a call, and whether it can be nothing else."""
+    for found in re.finditer(_MARKED_CALL, text):
+        yield found[1] or found[2], found.start() == 0
     text = _unfenced(text)
-    name = None
-    if marker := _CALL_MARKER.search(text):
-        if tagged := _TAGGED_NAME.search(text, marker.end()):
-            name = tagged[1] or tagged[2]
-    elif text.startswith(("{", "[")):
-        try:
-            name = _called(parse_json(text, "the answer"))
-        except MismatchError:
-            return None
-    return name if name and (names is None or name in names) else None
+    if opening := re.search(_OPENING, text):
+        for found in re.finditer(f"{_JSON_NAME}|(?:{_NAME_MARK}){_NAME}", text[opening.end() :]):
+            yield found[1] or found[2], opening.start() == 0
+    for pattern in _BARE_CALLS:
+        if bare := re.match(pattern, text):
+            yield bare[1], False
+    if text.startswith(("{", "[")):
+        with suppress(ValueError, RecursionError):
+            if name := _called(json.JSONDecoder().raw_decode(text)[0]):  # more calls, or a closing tag, may follow
+                yield name, False
 
 
 def _called(value: Any) -> str | None:

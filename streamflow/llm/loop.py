@@ -51,6 +51,7 @@ _ALREADY_WATCHED = nullcontext()
 _NO_DECISIONS: Mapping[str, Decision] = {}
 _LIMITS = frozenset(("max_steps", "max_tool_calls"))
 _WHOLE = frozenset(("stop", "tool_calls", "pause"))
+_TRUNCATED = frozenset(("length", "incomplete"))
 _PARTING_SECONDS = 1.0
 _LONG_ANSWER = 20_000  # characters; checking more, with a problem in every value, would hold up other runs
 
@@ -315,16 +316,23 @@ class _Run:
     async def _cut_short(self, reply: Reply, spoke: bool) -> str:
         """Keep what the reply said and return its stop reason, if the settings allow that. Otherwise raise."""
         config, message, reason = self._config, reply.message, reply.stop_reason
-        if config.lenient or (reason == "length" and config.options.allow_truncated and spoke):
+        if config.lenient or (reason in _TRUNCATED and config.options.allow_truncated and spoke):
             if spoke:  # calls that will never have results would spoil the conversation
                 await self._append(replace(message, tool_calls=(), opaque=None) if message.tool_calls else message)
             if config.lenient or self._state.turns or not await self._problems(self._state.answer):
                 return reason
         else:
             await self._append(message)
+        can_keep = spoke and not config.options.allow_truncated
         if reason == "length":
-            advice = ", or keep such answers with allow_truncated" * (spoke and not config.options.allow_truncated)
+            advice = ", or keep such answers with allow_truncated" * can_keep
             raise errors.TruncatedError(f"the reply was cut off at the token limit; raise max_tokens{advice}")
+        if reason == "incomplete":
+            ending = repr(reply.finish_reason) if reply.finish_reason else "no finish reason"
+            advice = "; keep such answers with allow_truncated" * can_keep
+            raise errors.TruncatedError(
+                f"the reply may not be whole, since the provider ended it with {ending}{advice}"
+            )
         why = "the model refused" if reason == "refusal" else "the provider filtered the reply"
         raise errors.FilteredError(why, code=reason)
 

@@ -37,11 +37,28 @@ class ToolCall(Struct, frozen=True, tag="function", gc=False):
     function: FunctionCall
 
 
-class Opaque(Struct, frozen=True):
-    """Provider fields, such as signatures, that only the codec named by `format` reads and sends back."""
+class Opaque(Struct, frozen=True, omit_defaults=True):
+    """Provider fields, such as signatures, that only the codec named by `format` reads and sends back.
+
+    `prefix` is a digest of the conversation that came before, for a model whose signatures hold only after it.
+    """
 
     format: str
     data: Any
+    prefix: str | None = None
+
+
+class Logprob(Struct, frozen=True, omit_defaults=True, gc=False):
+    """A token and its log probability, with the likeliest tokens at its position if those were asked for.
+
+    `bytes` (its UTF-8, which may be part of a character) and `id` are there if the server gave them.
+    """
+
+    token: str
+    logprob: float | None
+    top_logprobs: "tuple[Logprob, ...]" = ()
+    bytes: tuple[int, ...] | None = None
+    id: int | None = None
 
 
 class _Message(Struct, frozen=True, tag_field="role", omit_defaults=True, gc=False):
@@ -59,11 +76,16 @@ class UserMessage(_Message, frozen=True, tag="user"):
 
 
 class AssistantMessage(_Message, frozen=True, tag="assistant"):
+    """`logprobs` and the token ids are there if they were asked for, and cover all that the server reported."""
+
     role: ClassVar[str] = "assistant"
     content: str | None
     thinking: str | None = None
     tool_calls: tuple[ToolCall, ...] = ()
     opaque: Opaque | None = None
+    logprobs: tuple[Logprob, ...] | None = None
+    token_ids: tuple[int, ...] | None = None
+    prompt_token_ids: tuple[int, ...] | None = None
 
 
 class ToolMessage(_Message, frozen=True, tag="tool"):

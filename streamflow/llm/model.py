@@ -1,21 +1,30 @@
 """The one method that every model has, and what goes in and out of it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, Protocol, runtime_checkable
 
 import msgspec
 from msgspec import Struct
 
+from streamflow.errors import ConfigError
+from streamflow.flow import Flow
 from streamflow.llm.messages import AssistantMessage, Message, SystemMessage, ToolCall, UserMessage
 from streamflow.llm.resource import Resource
 from streamflow.llm.usage import Usage
 
-StopReason = Literal["stop", "tool_calls", "length", "content_filter", "refusal", "pause"]
-"""Why a reply ended. After `pause` the provider wants the conversation sent again as it stands."""
+StopReason = Literal["stop", "tool_calls", "length", "content_filter", "refusal", "pause", "incomplete"]
+"""Why a reply ended.
+
+After `pause` the provider wants the conversation sent again as it stands. `incomplete` is any ending that is not known
+to mean a whole answer.
+"""
 
 OUTPUT_CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 """The parameters that cap a reply's tokens, in one API or another."""
+
+_EMBEDDING_REQUESTS = 16  # in flight at once for one call of `embed`
 
 
 class ToolSpec(Struct, frozen=True):
@@ -35,8 +44,9 @@ class ProviderTool(Struct, frozen=True):
 class Request(Struct, frozen=True):
     """One model call. A model never changes it.
 
-    `parameters` go to the provider as they are, but for `max_tokens` and `reasoning_effort`, which each format spells
-    in its own way. `will_continue` says that a later request will begin with these messages, so caching them pays.
+    `parameters` go to the provider as they are, except that those of OpenAI's chat format are respelt where the API
+    has other names, and a None is left out. `will_continue` says that a later request will begin with these messages,
+    so caching them pays. With `embed`, the reply is to hold a vector for each message's text, and no answer.
     """
 
     messages: Sequence[Message]
@@ -45,13 +55,15 @@ class Request(Struct, frozen=True):
     parameters: Mapping[str, Any] = {}
     stream: bool = False
     will_continue: bool = False
+    embed: bool = False
 
 
 class Reply(Struct, frozen=True):
     """What a model answered. A cut-off, filtered or refused reply says so in `stop_reason`.
 
     `provider_calls` are the tools that the vendor ran itself. `body` is the provider's own JSON, for a plain call, and
-    `headers` are the HTTP reply's.
+    `headers` are the HTTP reply's. `finish_reason` is the provider's own word for an `incomplete` ending, if it gave
+    one. Each of `embeddings` is a vector of packed 32-bit floats.
     """
 
     message: AssistantMessage
@@ -63,6 +75,8 @@ class Reply(Struct, frozen=True):
     provider_calls: tuple[ToolCall, ...] = ()
     body: bytes | None = None
     headers: Mapping[str, str] | None = None
+    finish_reason: str | None = None
+    embeddings: tuple[bytes, ...] = ()
 
     @property
     def text(self) -> str:
@@ -154,3 +168,31 @@ class ManagedModel(Resource, ABC):
         messages: list[Message] = [UserMessage(text)] if system is None else [SystemMessage(system), UserMessage(text)]
         async with self:
             return await self.complete(Request(messages, parameters=parameters))
+
+    async def embed(self, texts: Iterable[str], *, batch_size: int = 64, **parameters: Any) -> list[list[float]]:
+        """A vector for each of `texts`, in order. `parameters`, such as `dimensions`, go to the provider.
+
+        Each `batch_size` texts make one request, which is paced, retried, counted and saved like any other.
+        """
+        if isinstance(texts, str):
+            raise ConfigError("embed takes a list of texts: write embed([text])")
+        if batch_size < 1:
+            raise ConfigError(f"batch_size must be 1 or more, not {batch_size}")
+        messages = [UserMessage(text) for text in texts]
+        for index, message in enumerate(messages):
+            if not (isinstance(message.content, str) and message.content):
+                raise ConfigError(f"embed takes text that is not empty, and texts[{index}] is {message.content!r:.40}")
+
+        async def vectors_from(start: int) -> list[list[float]]:
+            batch = messages[start : start + batch_size]
+            reply = await self.complete(Request(batch, parameters=parameters, embed=True))
+            if len(reply.embeddings) != len(batch):
+                raise ConfigError(f"{self.name} gave {len(reply.embeddings)} embeddings for {len(batch)} texts")
+            return [array("f", packed).tolist() for packed in reply.embeddings]
+
+        async with self:
+            starts = range(0, len(messages), batch_size)
+            if len(starts) == 1:
+                return await vectors_from(0)
+            batches = await Flow(starts).map(vectors_from, concurrency=_EMBEDDING_REQUESTS).collect()
+        return [vector for batch in batches for vector in batch]

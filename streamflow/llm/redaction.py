@@ -67,8 +67,8 @@ def _message(message: Message, redact: Redact) -> Message:
             thinking=message.thinking and redact(message.thinking),
             tool_calls=tuple(_call(call, redact) for call in message.tool_calls),
         )
-        # Opaque fields may repeat the text that was removed, and a signature no longer fits it.
-        return message if clean == message else replace(clean, opaque=None)
+        # Opaque fields and tokens may repeat the text that was removed, and a signature no longer fits it.
+        return message if clean == message else AssistantMessage(clean.content, clean.thinking, clean.tool_calls)
     if isinstance(message, ToolMessage):
         return replace(message, content=redact(_inside_json(message.content, redact)))
     if isinstance(message.content, str):

@@ -18,6 +18,8 @@ _LONGEST_PROBLEM = 1000  # characters; each problem with an enum lists all its v
 _BRANCH = "<choice>"
 _FORMATS = {"uuid": r"^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}\Z"}
 
+_NAIVE_DATETIME = r"^\d{4}-\d{2}-\d{2}[T ]\d{2}:\d{2}(:\d{2}(\.\d+)?)?$"
+
 
 class MismatchError(Exception):
     """A value is not what was asked for."""
@@ -46,14 +48,15 @@ class _NoFetch(dict[str, Any]):
 class Schema:
     """A private copy of a JSON Schema, compiled when made. It can be pickled.
 
-    `owner` names the schema if it is refused, and `subject` names the value in its problems.
+    `owner` names the schema if it is refused, and `subject` names the value in its problems. A keyword that cannot be
+    enforced is refused, unless the schema need only be checked `partly`.
     """
 
-    def __init__(self, source: Mapping[str, Any], owner: str, subject: str) -> None:
+    def __init__(self, source: Mapping[str, Any], owner: str, subject: str, *, partly: bool = False) -> None:
         self._subject = subject
         try:
             self.json: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(dict(source)))
-            self._rewrite = Rewrite(self.json)
+            self._rewrite = Rewrite(self.json, partly)
             self.compile()
         except RecursionError:
             raise ConfigError(f"{owner} is nested too deeply; move its inner parts to $defs") from None
@@ -99,6 +102,8 @@ class Schema:
             reasons = [self._why_not(branch, error, depth - 1) for branch in error.definition["$comment"]]
             if all(reasons):
                 return ", or else ".join(reasons)
+        if error.rule == "pattern":  # as it was written, since its translation may be thousands of characters
+            return f"{error.name} must match pattern {self._rewrite.patterns[error.rule_definition]}"
         return str(error.message)
 
     def _why_not(self, branch: str, error: Any, depth: int) -> str:
@@ -143,7 +148,9 @@ class PythonType:
     def json_schema(self, owner: str) -> dict[str, Any]:
         try:
             schema: dict[str, Any] = (
-                self._pydantic.json_schema() if self._pydantic else msgspec.json.schema(self._annotation)
+                self._pydantic.json_schema(schema_generator=_pydantic_generator())
+                if self._pydantic
+                else msgspec.json.schema(self._annotation)
             )
         except (TypeError, NameError, RuntimeError) as error:
             raise ConfigError(f"{owner} has a type that JSON cannot hold, {self._annotation!r}: {error}") from None
@@ -169,6 +176,19 @@ class PythonType:
         except sys.modules["pydantic"].ValidationError as error:
             places = ((".".join(map(str, (self._subject, *e["loc"]))), e["msg"]) for e in error.errors())
             raise MismatchError(*(f"{place}: {problem}" for place, problem in places)) from None
+
+
+def _pydantic_generator() -> type:
+    """Pydantic calls a `NaiveDatetime` a date-time, a format that must have the very time zone which it refuses."""
+    from pydantic.json_schema import GenerateJsonSchema
+
+    class Generator(GenerateJsonSchema):
+        def datetime_schema(self, schema: Any) -> dict[str, Any]:
+            if schema.get("tz_constraint") == "naive":
+                return {"type": "string", "pattern": _NAIVE_DATETIME}
+            return super().datetime_schema(schema)
+
+    return Generator
 
 
 def _uses_pydantic(annotation: Any) -> bool:

@@ -4,6 +4,10 @@ The rewrite holds constraints only, and its references are resolved here, so the
 """
 
 import re
+import sys
+import unicodedata
+from functools import cache
+from itertools import groupby
 from typing import Annotated, Any
 from urllib.parse import unquote
 
@@ -39,17 +43,24 @@ _UNSUPPORTED = {
 }
 # The library nests a block of Python for each level, and Python allows 20. Deeper schemas become definitions.
 _DEEPEST = 6
-_CHARACTER_SET = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]")
+_PATTERN_PART = re.compile(r"\\[pPu]\{[^}]*\}|\\[pP]\w|\\k<\w+>|\\.|\(\?<(?![=!])|\[\^\]|\[(?:\\.|[^\]\\])*\]")
+_SET_PART = re.compile(r"\\[pPu]\{[^}]*\}|\\[pP]\w|\\.|\$")
+# What JavaScript's patterns, which schemas use, spell in another way than Python's.
+_RESPELT = {"(?<": "(?P<", "[^]": r"[\s\S]", r"\z": r"\Z"}
+_CATEGORIES = {"Letter": "L", "Mark": "M", "Number": "N", "Punctuation": "P", "Symbol": "S", "Separator": "Z"}
+_CATEGORIES |= {"Uppercase_Letter": "Lu", "Lowercase_Letter": "Ll", "Decimal_Number": "Nd"}
 
 
 class Rewrite:
     """`root` is the rewritten schema, and `definitions` what it refers to. Raises ValueError for a bad schema.
 
-    `branches` are those of every anyOf and oneOf, whose `$comment` lists the keys of its own.
+    `branches` are those of every anyOf and oneOf, whose `$comment` lists the keys of its own. `patterns` gives each
+    rewritten pattern's original. With `partly`, a keyword that cannot be enforced is left out instead of refused.
     """
 
-    def __init__(self, source: dict[str, Any]) -> None:
-        self._source = source
+    def __init__(self, source: dict[str, Any], partly: bool = False) -> None:
+        self._source, self._partly = source, partly
+        self.patterns: dict[str, str] = {}
         self._defining: dict[int, Any] = {}
         self.definitions: dict[str, Any] = {}
         self.branches: dict[str, Any] = {}
@@ -75,7 +86,13 @@ class Rewrite:
             try:
                 self._keyword(out, key, value, f"{at}/{key}")
             except (msgspec.ValidationError, re.error) as error:
-                raise ValueError(f"{at}/{key} is not valid: {error}") from None
+                if not self._partly:
+                    raise ValueError(f"{at}/{key} is not valid: {error}") from None
+            except ValueError:
+                if not self._partly:
+                    raise
+        if "patternProperties" in node and "patternProperties" not in out:
+            out.pop("additionalProperties", None)  # it would refuse the keys that the patterns allow
         self._depth -= 1
         if "prefixItems" in out:
             if isinstance(out.get("items"), list):
@@ -92,7 +109,8 @@ class Rewrite:
             out.setdefault("allOf", []).extend(schemas)
 
         if key in _VALUES:
-            out[key] = msgspec.convert(value, _VALUES[key])
+            whole = key.startswith(("min", "max")) and isinstance(value, float) and value.is_integer()
+            out[key] = msgspec.convert(int(value) if whole else value, _VALUES[key])
         elif key in _ONE_SCHEMA or (key == "items" and not isinstance(value, list)):
             out[key] = self._schema(value, at)
         elif key in ("items", "prefixItems"):
@@ -106,6 +124,7 @@ class Rewrite:
             self.branches |= branches
         elif key == "pattern":
             out[key] = _pattern(msgspec.convert(value, str))
+            self.patterns[out[key]] = value
         elif key in ("properties", "patternProperties"):
             members = msgspec.convert(value, dict[str, Any]).items()
             named = _pattern if key == "patternProperties" else str
@@ -142,6 +161,46 @@ class Rewrite:
 
 
 def _pattern(pattern: str) -> str:
-    re.compile(pattern)
-    # The library takes every bare $ for an anchor, even in a character set.
-    return _CHARACTER_SET.sub(lambda found: re.sub(r"(?<!\\)\$", r"\\$", found[0]), pattern)
+    """A schema's regular expression in Python's syntax. Raises `re.error` if it has none."""
+    translated = _PATTERN_PART.sub(_translated, pattern)
+    re.compile(translated)
+    return translated
+
+
+def _translated(found: re.Match[str]) -> str:
+    part = found[0]
+    if part in _RESPELT:
+        return _RESPELT[part]
+    if part.startswith("["):
+        return _SET_PART.sub(lambda inner: _in_set(inner[0]), part)
+    if part.startswith(r"\k<"):
+        return f"(?P={part[3:-1]})"
+    return f"[{_in_set(part)}]" if part.startswith((r"\p", r"\P", r"\u{")) else part
+
+
+def _in_set(part: str) -> str:
+    if part.startswith(r"\u{"):
+        return rf"\U{part[3:-1]:0>8}"
+    if part.startswith((r"\p", r"\P")):
+        return _category_ranges(part)
+    return r"\$" if part == "$" else part  # the library takes every bare $ for an anchor, even in a character set
+
+
+def _category_ranges(escape: str) -> str:
+    r"""The inside of a character set for one of Unicode's general categories, such as \p{L}."""
+    name = escape[2:].strip("{}").removeprefix("General_Category=").removeprefix("gc=")
+    name, runs = _CATEGORIES.get(name, name), _category_runs()
+    if not any(name in (category, category[0]) for category, _ in runs):
+        raise re.error(rf"{escape} is not supported; use a general category such as \p{{L}}, or list the characters")
+    return "".join(span for category, span in runs if category.startswith(name) == (escape[1] == "p"))
+
+
+@cache
+def _category_runs() -> list[tuple[str, str]]:
+    """Each run of code points in one category, as a range of a character set."""
+    runs, first = [], 0
+    for category, members in groupby(map(unicodedata.category, map(chr, range(sys.maxunicode + 1)))):
+        last = first + len(list(members)) - 1
+        runs.append((category, rf"\U{first:08x}-\U{last:08x}"))
+        first = last + 1
+    return runs

@@ -105,7 +105,8 @@ class Tool:
     """A tool made from a JSON Schema. `execute(arguments)` is sync or async, and may take a `ToolContext` second.
 
     With no `execute`, an `on_tool_call` hook must answer its calls. `approval` says when a call needs a yes first.
-    The calls of a `hidden` tool stay out of the action events.
+    The calls of a `hidden` tool stay out of the action events. A schema with a keyword that cannot be enforced here is
+    refused, unless the tool `checks_itself`, as an MCP server does.
     """
 
     def __init__(
@@ -117,6 +118,7 @@ class Tool:
         *,
         approval: Approval = "never",
         hidden: bool = False,
+        checks_itself: bool = False,
     ) -> None:
         if not (isinstance(name, str) and _NAME.fullmatch(name)):
             raise ConfigError(f"a tool's name must be 1 to 64 letters, digits, '_' or '-', not {name!r}")
@@ -130,7 +132,8 @@ class Tool:
             raise ConfigError(f"execute of tool {name!r} must be a function")
         if inspect.isgeneratorfunction(execute) or inspect.isasyncgenfunction(execute):
             raise ConfigError(f"tool {name!r} must return its result, not yield it")
-        self.schema = Schema({"type": "object", **input_schema}, f"the schema of tool {name!r}", "arguments")
+        owner = f"the schema of tool {name!r}"
+        self.schema = Schema({"type": "object", **input_schema}, owner, "arguments", partly=checks_itself)
         self.spec = ToolSpec(name, description, self.schema.json)
         self.name, self.execute, self.approval, self.hidden = name, execute, approval, hidden
         self._is_async = is_async(execute)

@@ -13,6 +13,7 @@ class Usage(Struct, frozen=True, omit_defaults=True, gc=False):
     """Token counts and cost. What is unknown is None, never zero.
 
     `prompt_tokens` includes the cached and cache-write tokens, and `completion_tokens` the reasoning tokens.
+    `web_searches` are those that the vendor ran itself, and charges for.
     """
 
     prompt_tokens: int | None = None
@@ -22,6 +23,7 @@ class Usage(Struct, frozen=True, omit_defaults=True, gc=False):
     cache_write_tokens: int | None = None
     reasoning_tokens: int | None = None
     cost_usd: float | None = None
+    web_searches: int | None = None
 
     def __add__(self, other: "Usage | None") -> "Usage":
         if other is None:

@@ -69,7 +69,7 @@ def test_constraints_of_every_draft_are_enforced(schema, good, bad):
         ({"$ref": "#anchor"}, "#anchor"),
         ({"$ref": "#/$defs/missing"}, "points to nothing"),
         ({"items": {"$id": "a", "items": {"$ref": "#"}}}, r"nested \$id"),
-        ({"pattern": r"\p{L}"}, "#/pattern"),
+        ({"pattern": r"\p{Script=Han}"}, "#/pattern"),
         ({"properties": {"a": {"required": True}}}, "#/properties/a/required"),
         ({"properties": {"a": "string"}}, "#/properties/a"),
     ],
