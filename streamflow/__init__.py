@@ -5,8 +5,9 @@ Each name is imported when it is first used, so that a program pays only for the
 
 from importlib import import_module
 
-with open(f"{__path__[0]}/__init__.pyi", encoding="utf-8") as _stub:  # noqa: PTH123 (pathlib is slow to import)
-    _MODULES = {words[-1]: words[1] for words in map(str.split, _stub) if words[:1] == ["from"]}
+# The loader also reads from a zip, and importlib.resources is slow to import.
+_STUB = __spec__.loader.get_data(f"{__file__.rpartition('.')[0]}.pyi").decode()
+_MODULES = {words[-1]: words[1] for words in map(str.split, _STUB.splitlines()) if words[:1] == ["from"]}
 
 __all__ = sorted(_MODULES)
 

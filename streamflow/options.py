@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
 from typing import Annotated, Any, Self
 
@@ -27,7 +27,7 @@ def about(text: str, *, flag: str | None = None, path: bool = False, secret: boo
 
 def refuse_unknown(names: Iterable[str], known: Iterable[str]) -> None:
     """Raise for the first of `names` that is not `known`, suggesting the nearest that is, or else all of them."""
-    known = list(known)
+    known = known if isinstance(known, Collection) else list(known)
     for name in names:
         if name not in known:
             near = get_close_matches(name, known, n=1)
@@ -42,7 +42,7 @@ class Options(Struct, frozen=True, kw_only=True):
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Check `values` against the fields, raising a `ConfigError` that names the wrong one."""
         refuse_unknown(values, cls.__struct_fields__)
-        plain = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in values.items()}
+        plain = {name: _without_paths(value) for name, value in values.items()}
         try:
             return msgspec.convert(plain, cls)
         except msgspec.ValidationError as error:
@@ -52,3 +52,10 @@ class Options(Struct, frozen=True, kw_only=True):
     def take(cls, values: dict[str, Any]) -> Self:
         """Remove this struct's fields from `values` and parse them."""
         return cls.parse({name: values.pop(name) for name in cls.__struct_fields__ if name in values})
+
+
+def _without_paths(value: object) -> object:
+    """`value` with text in place of a path, or of each path in a list."""
+    if isinstance(value, list | tuple):
+        return [_without_paths(each) for each in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from streamflow.errors import ConfigError
 from streamflow.llm.answers import OutputSchema
 from streamflow.llm.context import RunContext
-from streamflow.llm.hooks import Hooks
+from streamflow.llm.hooks import HookChain
 from streamflow.llm.messages import Content, Message, SystemMessage, UserMessage
 from streamflow.llm.model import ProviderTool, Request, ToolSpec
 from streamflow.llm.options import ChatOptions, LoopOptions
@@ -22,6 +22,7 @@ Approver = Callable[[RunContext, Call], Decision | Awaitable[Decision]]
 Problems = str | Sequence[str] | None
 Check = Callable[[RunContext, Any], Problems | Awaitable[Problems]]
 
+_NO_HOOKS = HookChain(())
 _PRESETS = {"job": LoopOptions(), "chat": ChatOptions()}
 
 
@@ -57,7 +58,7 @@ class LoopConfig:
         self.preset, self.lenient = preset, preset == "chat"
         self.approver, self.redact, self.check = approver, redact, check
         self.hook_objects = tuple(hooks) if isinstance(hooks, list | tuple) else () if hooks is None else (hooks,)
-        self.hooks = Hooks(self.hook_objects)
+        self.hooks = HookChain(self.hook_objects) if self.hook_objects else _NO_HOOKS
         self.tools = tuple(map(_as_tool, tools))
         self.client_tools = tuple(client_tools)
         self.specs = (*(t.spec if isinstance(t, Tool) else t for t in self.tools), *self.client_tools)

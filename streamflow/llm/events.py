@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -26,46 +26,48 @@ class _Event(Struct, frozen=True, omit_defaults=True):
     step: int
     seq: int
 
-    @property
-    def type(self) -> str:
-        return str(self.__struct_config__.tag)
-
 
 class TurnStarted(_Event, frozen=True, tag="turn.started"):
-    pass
+    type: ClassVar[Literal["turn.started"]] = "turn.started"
 
 
 class TurnEnded(_Event, frozen=True, tag="turn.ended"):
     """`stop_reason` is "error" if the run failed."""
 
+    type: ClassVar[Literal["turn.ended"]] = "turn.ended"
     stop_reason: str
 
 
 class StepStarted(_Event, frozen=True, tag="step.started"):
-    pass
+    type: ClassVar[Literal["step.started"]] = "step.started"
 
 
 class TextDelta(_Event, frozen=True, tag="text.delta"):
+    type: ClassVar[Literal["text.delta"]] = "text.delta"
     text: str
 
 
 class ReasoningDelta(_Event, frozen=True, tag="reasoning.delta"):
+    type: ClassVar[Literal["reasoning.delta"]] = "reasoning.delta"
     text: str
 
 
 class StepRetried(_Event, frozen=True, tag="step.retried"):
     """An attempt failed, so the step's deltas so far are void."""
 
+    type: ClassVar[Literal["step.retried"]] = "step.retried"
     code: str
     message: str
     delay: float
 
 
 class ActionsRequested(_Event, frozen=True, tag="actions.requested"):
+    type: ClassVar[Literal["actions.requested"]] = "actions.requested"
     calls: tuple[Call, ...]
 
 
 class ActionResult(_Event, frozen=True, tag="action.result"):
+    type: ClassVar[Literal["action.result"]] = "action.result"
     call_id: str
     name: str
     status: Literal["completed", "failed", "rejected"]
@@ -73,6 +75,7 @@ class ActionResult(_Event, frozen=True, tag="action.result"):
 
 
 class CallInvalid(_Event, frozen=True, tag="call.invalid"):
+    type: ClassVar[Literal["call.invalid"]] = "call.invalid"
     call: ToolCall
     problems: tuple[str, ...]
 
@@ -80,6 +83,7 @@ class CallInvalid(_Event, frozen=True, tag="call.invalid"):
 class InputRequested(_Event, frozen=True, tag="input.requested"):
     """The calls wait for approval, or for the results of client tools."""
 
+    type: ClassVar[Literal["input.requested"]] = "input.requested"
     reason: Literal["approval", "tool_calls"]
     calls: tuple[ToolCall, ...]
 
@@ -87,12 +91,14 @@ class InputRequested(_Event, frozen=True, tag="input.requested"):
 class StepCompleted(_Event, frozen=True, tag="step.completed"):
     """It follows the results of the step's calls. `text` is all that the reply said."""
 
+    type: ClassVar[Literal["step.completed"]] = "step.completed"
     finish_reason: str
     text: str
     usage: Usage | None = None
 
 
 class StepFailed(_Event, frozen=True, tag="step.failed"):
+    type: ClassVar[Literal["step.failed"]] = "step.failed"
     code: str
     message: str
 
@@ -100,6 +106,7 @@ class StepFailed(_Event, frozen=True, tag="step.failed"):
 class CompactionCompleted(_Event, frozen=True, tag="compaction.completed"):
     """From now on `summary` is sent in place of that many `messages`."""
 
+    type: ClassVar[Literal["compaction.completed"]] = "compaction.completed"
     messages: int
     summary: str
 

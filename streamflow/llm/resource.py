@@ -31,8 +31,10 @@ class Resource:
         return {name: value for name, value in vars(self).items() if name not in ("_entries", "_turn", "_opened")}
 
     async def __aenter__(self) -> Self:
-        turn = self._turn = self._turn or asyncio.Lock()
         self._entries += 1
+        if self.is_open:  # whoever closes it gives it up first, and only while it has no entries
+            return self
+        turn = self._turn = self._turn or asyncio.Lock()
         try:
             async with turn:
                 if not self.is_open:

@@ -38,12 +38,12 @@ def compile_template(text: str) -> Callable[[Mapping[str, Any]], str]:
     try:
         tree = _environment().parse(text)
         _guard(tree)
+        functions = _rename_functions(tree)
         template = _environment().from_string(tree)
     except TemplateSyntaxError as error:
         raise ConfigError(f"line {error.lineno} of the template is not valid Jinja2: {error.message}") from None
     except (RecursionError, SyntaxError):  # the second is Python's, for the code that Jinja2 made
         raise ConfigError("the template is nested too deeply; simplify it") from None
-    functions = _functions_called(tree)
 
     def render(values: Mapping[str, Any]) -> str:
         # Template.render merges its globals through a ChainMap, which costs more than most templates do.
@@ -61,19 +61,28 @@ def template_fields(text: str) -> set[str]:
     from jinja2 import meta, nodes
 
     tree = _environment().parse(text)
-    variables = meta.find_undeclared_variables(tree).difference(_functions_called(tree))
+    functions = _rename_functions(tree)
+    variables = meta.find_undeclared_variables(tree).difference(functions)
     keys = (item.arg.value for item in tree.find_all(nodes.Getitem) if isinstance(item.arg, nodes.Const))
     dotted = {item.attr for item in tree.find_all(nodes.Getattr) if item.node == nodes.Name("row", "load")}
     return variables | dotted | {key for key in keys if isinstance(key, str)}
 
 
-def _functions_called(tree: "Template") -> dict[str, Any]:
-    """Jinja2's own functions, such as `range`. A template that does not call one may have a field of that name."""
+def _rename_functions(tree: "Template") -> dict[str, Any]:
+    """Give the calls of Jinja2's own functions, such as `range`, new names, so that a field may have the old one.
+
+    Returns those functions by their new names.
+    """
     from jinja2 import defaults, nodes, sandbox
 
-    called = {call.node.name for call in tree.find_all(nodes.Call) if isinstance(call.node, nodes.Name)}
-    functions = {**defaults.DEFAULT_NAMESPACE, "range": sandbox.safe_range}
-    return {name: functions[name] for name in called & functions.keys()}
+    known = {**defaults.DEFAULT_NAMESPACE, "range": sandbox.safe_range}
+    macros = {macro.name for macro in tree.find_all(nodes.Macro)}
+    functions = {}
+    for call in tree.find_all(nodes.Call):
+        if isinstance(call.node, nodes.Name) and (name := call.node.name) in known.keys() - macros:
+            call.node = nodes.Name(f"jinja2_{name}", "load", lineno=call.lineno)
+            functions[call.node.name] = known[name]
+    return functions
 
 
 def _guard(tree: "Template") -> None:

@@ -1,5 +1,6 @@
 import asyncio
 from types import SimpleNamespace as Hook
+from typing import get_args
 
 import msgspec
 import pytest
@@ -163,3 +164,8 @@ async def test_leaving_the_iterator_closes_the_step_for_other_listeners_and_its_
     assert heard.types[-2:] == ["step.failed", "turn.ended"]
     with pytest.raises(AbortedError):
         await events.result()
+
+
+@pytest.mark.parametrize("kind", get_args(Event))
+def test_an_events_type_is_the_one_in_its_json(kind):
+    assert kind.type == kind.__struct_config__.tag

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from streamflow import Tool, ToolResult
 from streamflow.errors import ConfigError, StreamflowError
+from streamflow.llm.hooks import Hooks
 from streamflow.llm.messages import AssistantMessage, UserMessage
 from streamflow.providers.scripted import call
 from tests.llm.support import add, configure, roles, run
@@ -103,3 +104,19 @@ def test_unused_hooks_are_none():
 def test_a_hook_that_would_never_fire_is_refused(hooks, said):
     with pytest.raises(ConfigError, match=said):
         configure(hooks=hooks)
+
+
+async def test_a_subclass_of_the_protocol_has_only_the_hooks_that_it_overrides():
+    seen = []
+
+    class Roles(Hooks):
+        def on_message(self, context, message):
+            seen.append(message.role)
+
+    class Misspelt(Hooks):
+        def on_mesage(self, context, message): ...
+
+    await run(["hello"], hooks=Roles())
+    assert (seen, configure(hooks=Roles()).hooks.on_event) == (["user", "assistant"], None)
+    with pytest.raises(ConfigError, match="did you mean 'on_message'"):
+        configure(hooks=Misspelt())

@@ -67,3 +67,8 @@ def test_expressions_write_values_as_plain_output_does():
 def test_a_template_that_cannot_work_is_refused(text, advice):
     with pytest.raises(ConfigError, match=advice):
         compile_template(text)
+
+
+def test_one_template_can_both_call_range_and_read_a_column_named_range():
+    text = "{% for _ in range(2) %}{{ range }}{% endfor %}"
+    assert (compile_template(text)({"range": "1-5"}), template_fields(text)) == ("1-51-5", {"range"})
