@@ -1,5 +1,6 @@
 """Keeps secrets out of messages and data."""
 
+import json
 import re
 from typing import Any
 
@@ -19,6 +20,15 @@ _PASSWORD_NAME = re.compile(r"passw|(secret|token)$", re.IGNORECASE)
 _KEY_NAME = re.compile(r"(key|auth|authorization|cookie|credentials?)$", re.IGNORECASE)
 _GENERATED = re.compile(r"[a-z0-9]{20}|(?=[a-z]*[0-9])(?=[0-9]*[a-z])[a-z0-9]{12}", re.IGNORECASE)
 _WORD = re.compile(r"[A-Z]?[a-z]{1,15}|[A-Z]{1,15}|[0-9]{1,15}")
+_COUNTING = re.compile(r"(?<![0-9])(0?123(4(5(6(7(8(90?)?)?)?)?)?)?|0{3,}|1{3,})$")  # as in "test1234"
+_SAYS_IT_IS_NO_KEY = re.compile(
+    r"(sk|none|not|no|key|api|required|needed|dummy|empty|fake|placeholder|unused|your|here|x|[-_])++", re.IGNORECASE
+)
+# Words that can be spoken, with sizes and versions among them, as in "llama31instruct70b".
+_NAME = re.compile(
+    r"((?=[a-z]{4})(?![a-f]+[0-9])([^\Waeiouy0-9_]{0,4}[aeiouy]{1,2}){1,5}[a-z]{0,3}[0-9]{1,4}[a-z]?){1,3}"
+)
+_OPENING = 4  # a stream is held back once it has shown this many characters of a secret
 
 
 class _Secret:
@@ -29,6 +39,8 @@ class _Secret:
     def __init__(self, value: str) -> None:
         self.value = value
         self._longest_plain_part = max(_ESCAPABLE.split(value), key=len)
+        self.trace = self._longest_plain_part.encode()
+        """Bytes that every spelling of it holds."""
         # A stand-in key like "sk-local" is also the end of "task-local".
         self._start = "(?<![a-z]{2})" if re.fullmatch(r"sk(-[a-z]+)+", value) else ""
 
@@ -43,9 +55,11 @@ def _is_ordinary(value: str, name: str) -> bool:
     if _PASSWORD_NAME.search(name):  # "postgres"
         return bool(_WORD.fullmatch(value))
     if _KEY_NAME.search(name):  # "not-needed"
-        is_words = all(map(_WORD.fullmatch, re.findall(r"[^\W_]{8,}", value)))
-        return is_words and len(value) < 20 and not value.startswith("sk-")
-    return not _GENERATED.search(value)  # "customer-support-dataset"
+        stem = _COUNTING.sub("", value)
+        is_words = all(map(_WORD.fullmatch, re.findall(r"[^\W_]{8,}", stem)))
+        return bool(_SAYS_IT_IS_NO_KEY.fullmatch(stem)) or (is_words and len(value) < 20 and value[:3] != "sk-")
+    # "customer-support-dataset"
+    return all(_NAME.fullmatch(run) for run in re.findall(r"[^\W_]+", value) if _GENERATED.search(run))
 
 
 def _spellings(character: str) -> str:
@@ -79,6 +93,52 @@ def mask_secrets(text: str) -> str:
         if not secret.is_ordinary:
             text = secret.hide(text)
     return text
+
+
+def mask_json(data: bytes) -> bytes:
+    """Apply `mask_secrets` to every string in encoded JSON. If it holds no secret, the result is `data` itself."""
+    for secret in _secrets:
+        if not secret.is_ordinary and secret.trace in data:
+            masked = _mask_strings(value := json.loads(data))
+            return data if masked == value else json.dumps(masked, ensure_ascii=False, separators=(",", ":")).encode()
+    return data
+
+
+def _mask_strings(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {mask_secrets(key): _mask_strings(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [*map(_mask_strings, value)]
+    return mask_secrets(value) if isinstance(value, str) else value
+
+
+class StreamMask:
+    """`mask_secrets` for text that arrives in pieces. It holds back only what may be the start of a secret."""
+
+    __slots__ = ("_held", "_shown")
+
+    def __init__(self) -> None:
+        self._shown = ""  # the last few characters that were let through
+        self._held = ""
+
+    def feed(self, piece: str) -> str:
+        """The text that can be shown now."""
+        text = mask_secrets(self._shown + self._held + piece)
+        end = len(text)
+        for secret in _secrets:
+            if not secret.is_ordinary and (start := text.find(secret.value[:_OPENING])) >= 0:
+                while start >= 0 and not secret.value.startswith(text[start:]):
+                    start = text.find(secret.value[:_OPENING], start + 1)
+                end = end if start < 0 else min(end, start)
+        shown = len(self._shown) if text.startswith(self._shown) else text.index(MASK)
+        end = max(end, shown)
+        self._shown, self._held = text[max(0, end - _OPENING + 1) : end], text[end:]
+        return text[shown:end]
+
+    def flush(self) -> str:
+        """What is still held when the stream ends."""
+        held, self._held = self._held, ""
+        return held
 
 
 def mask(text: str) -> str:

@@ -1,7 +1,9 @@
+import re
+
 import pytest
 
 from streamflow import ProviderError, get_model
-from streamflow.masking import hide_credentials, mask, mask_secrets, register_secret
+from streamflow.masking import StreamMask, hide_credentials, mask, mask_json, mask_secrets, register_secret
 
 
 @pytest.fixture(autouse=True)
@@ -34,6 +36,11 @@ def test_a_secret_is_found_however_it_is_escaped(escaped):
     ("name", "value", "in_data"),
     [
         *(("key", value, False) for value in ["anything", "not-needed", "CHANGEME", "2024-01-01", "gpt-4o-mini"]),
+        *(("key", value, False) for value in ["sk-no-key-required", "test1234", "sk-xxxxxxxx"]),
+        *(("key", value, False) for value in ["sk-dummy-key", "token-abc123", "password123", "YOUR_API_KEY_HERE"]),
+        *(("X-Model", value, False) for value in ["llama31instruct70b", "mistral7binstruct03", "qwen25coder32b"]),
+        *(("X-Team", value, True) for value in ["k3j5h2l9qwer", "deadbeef12cafe34", "Zx81mQpL0aRt77"]),
+        *(("key", value, True) for value in ["hunter2026x", "sk-a8Kd92mQx123", "9f8a7b6c5d4e"]),
         ("SORT_KEY", "created_at", False),
         ("POSTGRES_PASSWORD", "postgres", False),
         ("KEYCLOAK_REALM", "production", False),
@@ -57,3 +64,23 @@ def test_the_settings_of_a_model_do_not_alter_data():
     hide_credentials({"metadata": {"key": "category"}})
     text = "a task-local category of OpenRouter's customer-support-dataset"
     assert mask_secrets(f"{text} sk-local") == f"{text} ***"
+
+
+def test_json_loses_a_secret_wherever_it_stands_and_stays_json():
+    register_secret("n0t/4f9a8c7e11d2")
+    clean = b'{"a": "4f9a8c7e11d2\\n0t/4f9a8c7e11d2"}'
+    assert mask_json(clean) is clean
+    leaky = b'{"n0t/4f9a8c7e11d2":["x n0t\\/4f9a8c7e11d2 \xc3\xa9",1.5,null]}'
+    assert mask_json(leaky) == '{"***":["x *** é",1.5,null]}'.encode()
+
+
+@pytest.mark.parametrize("size", range(1, 12))
+def test_a_stream_shows_no_more_than_the_first_letters_of_a_secret_that_is_split(size):
+    register_secret("sk-9f8a7b6c5d4e")
+
+    def streamed(text):
+        masker = StreamMask()
+        return "".join(masker.feed(text[at : at + size]) for at in range(0, len(text), size)) + masker.flush()
+
+    assert re.fullmatch(r"a (s|sk|sk-)?\*\*\*, (s|sk|sk-)?\*\*\*!", streamed("a sk-9f8a7b6c5d4e, sk-9f8a7b6c5d4e!"))
+    assert streamed(innocent := "tasks sk-9 sk-9f8a7 and sk-9f") == innocent
