@@ -15,7 +15,7 @@ from streamflow.providers.http.transport import check_headers
 
 _PUBLIC_QUERY = ("api-version",)
 # Their values are ordinary words, which masking would blank out of errors.
-_PUBLIC_HEADERS = ("accept", "content-type", "user-agent", "http-referer", "x-title", "anthropic-version")
+PUBLIC_HEADERS = ("accept", "content-type", "user-agent", "http-referer", "x-title", "anthropic-version")
 
 
 class Credentials(Struct, frozen=True, kw_only=True):
@@ -38,7 +38,7 @@ class Credentials(Struct, frozen=True, kw_only=True):
     def check(self) -> None:
         """Register the secrets, and refuse a URL or a header that cannot be sent."""
         for name, value in (("key", self.key or ""), *self.headers.items()):
-            if name.lower() not in _PUBLIC_HEADERS:
+            if name.lower() not in PUBLIC_HEADERS:
                 register_secret(value, name)
                 register_secret(value.strip().removeprefix("Bearer ").removeprefix("Basic "), name)
         try:

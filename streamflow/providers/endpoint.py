@@ -19,7 +19,8 @@ from streamflow.providers.deadlines import Deadline, Deadlines
 from streamflow.providers.ephemeral import EphemeralKey
 from streamflow.providers.http.direct import DirectTransport
 from streamflow.providers.http.proxies import proxy_for, through
-from streamflow.providers.http.transport import Response, Target, Transport
+from streamflow.providers.http.request_log import logging_to
+from streamflow.providers.http.transport import HTTPTarget, Response, Transport
 from streamflow.providers.options import ModelOptions
 from streamflow.wire.codec import Codec
 from streamflow.wire.errors import refused
@@ -31,13 +32,13 @@ _SHAPING = ("provider_order", "provider_only", "provider_sort", "pin_provider")
 
 
 class _OpenEndpoint(msgspec.Struct):
-    """What an open endpoint holds. `target` is None until an ephemeral key has been made."""
+    """What an open endpoint holds. `targets` are by path, each made at its first request."""
 
     transport: Transport
     proxy: str | None
     deadlines: Deadlines
     key: str | EphemeralKey | None
-    target: Target | None = None
+    targets: dict[str, HTTPTarget] = {}
 
 
 class _Attempt(Response):
@@ -94,7 +95,14 @@ class HTTPEndpoint(Endpoint):
     credentials: Credentials
     _link: _OpenEndpoint | None = None
 
-    def __init__(self, name: str, codec: Codec, credentials: Credentials, options: ModelOptions) -> None:
+    def __init__(
+        self,
+        name: str,
+        codec: Codec,
+        credentials: Credentials,
+        options: ModelOptions,
+        transport: Transport | None = None,
+    ) -> None:
         credentials.check()
         self.name = name
         self.vendor = codec.dialect.vendor
@@ -104,6 +112,8 @@ class HTTPEndpoint(Endpoint):
         self.routing = {key: value for key in _SHAPING if (value := getattr(options, key))}
         self.codec = codec
         self.credentials = credentials
+        self._transport = transport
+        self._log_path = options.log_requests
         self._timeout = options.timeout
         self._idle_timeout = options.idle_timeout
         self._key_hours = options.ephemeral_key_hours if options.ephemeral_key else None
@@ -121,16 +131,23 @@ class HTTPEndpoint(Endpoint):
 
     async def open(self, stack: AsyncExitStack) -> None:
         self.credentials.check()  # this may be another process, which knows none of the secrets yet
-        key: str | EphemeralKey | None = self.credentials.read_key()
-        proxy = proxy_for(self.credentials.url(self.codec.path))
-        transport = await stack.enter_async_context(_default_transport(proxy, self.credentials.headers))
+        given = self.credentials.read_key()
+        self._target(self.codec, given)  # what cannot be sent is refused now, and not at the first request
+        transport, proxy = self._transport, None
+        if transport is None:
+            proxy = proxy_for(self.credentials.url(self.codec.path))
+            transport = _default_transport(proxy, self.credentials.headers)
+        if isinstance(transport, AbstractAsyncContextManager):
+            await stack.enter_async_context(transport)
         deadlines = Deadlines(min(self._timeout, self._idle_timeout))
         stack.callback(deadlines.close)
+        key: str | EphemeralKey | None = given
         if self._key_hours is not None:
             key = EphemeralKey(transport, self.credentials, self._key_hours)
             stack.push_async_callback(key.delete)
-        target = None if isinstance(key, EphemeralKey) else self._target(key)
-        self._link = _OpenEndpoint(transport, proxy, deadlines, key, target)
+        if self._log_path:  # an ephemeral key's own requests stay out of the log, since a reply holds the key
+            transport = stack.enter_context(logging_to(self._log_path, transport))
+        self._link = _OpenEndpoint(transport, proxy, deadlines, key)
         stack.callback(delattr, self, "_link")
 
     async def key(self) -> str | None:
@@ -143,12 +160,13 @@ class HTTPEndpoint(Endpoint):
     async def complete(self, request: Request, listen: Listener | None = None) -> Reply:
         """Make one attempt, raising a `ProviderError` if it fails. Cancelling it closes its connection."""
         link = self._link or self._opened_link()
-        if (target := link.target) is None:
-            target = link.target = self._target(await self.key())
-        body = self.codec.encode(request)
+        codec = self.codec
+        if (target := link.targets.get(codec.path)) is None:
+            target = link.targets[codec.path] = self._target(codec, await self.key())
+        body = codec.encode(request)
         now = perf_counter()
         deadline = link.deadlines.start(now + self._timeout, now + self._idle_timeout if request.stream else inf)
-        attempt = _Attempt(self.codec, request, listen, deadline, self._idle_timeout)
+        attempt = _Attempt(codec, request, listen, deadline, self._idle_timeout)
         try:
             await link.transport.send(target, body, attempt)
             return attempt.reply()
@@ -173,9 +191,9 @@ class HTTPEndpoint(Endpoint):
                 failure.args = (f"{failure} (from {through(self.url, link.proxy)})",)
         raise failure
 
-    def _target(self, key: str | None) -> Target:
-        headers = self.credentials.headers_with(key, self.codec.headers)
-        return Target("POST", self.credentials.url(self.codec.path), headers, self.url)
+    def _target(self, codec: Codec, key: str | None) -> HTTPTarget:
+        headers = self.credentials.headers_with(key, codec.headers)
+        return HTTPTarget("POST", self.credentials.url(codec.path), headers, self.credentials.shown(codec.path))
 
     def _opened_link(self) -> _OpenEndpoint:
         if self._link is None:
@@ -191,7 +209,7 @@ class HTTPEndpoint(Endpoint):
         return ProviderError(f"{where} {why}", disposition=Disposition.RETRY, code=code)
 
 
-def _default_transport(proxy: str | None, headers: Mapping[str, str]) -> AbstractAsyncContextManager[Transport]:
+def _default_transport(proxy: str | None, headers: Mapping[str, str]) -> Transport:
     """Direct connections, unless a proxy applies or the user's headers ask for compression."""
     if proxy is None and "accept-encoding" not in map(str.lower, headers):
         return DirectTransport()

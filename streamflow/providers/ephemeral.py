@@ -14,7 +14,7 @@ from streamflow.llm.errors import ProviderError
 from streamflow.llm.usage import current_meter
 from streamflow.masking import register_secret
 from streamflow.providers.credentials import Credentials
-from streamflow.providers.http.transport import Response, Target, Transport
+from streamflow.providers.http.transport import HTTPTarget, Response, Transport
 from streamflow.wire.errors import UNREADABLE, refused
 
 _SECONDS = 15
@@ -96,7 +96,7 @@ class EphemeralKey:
         raise ProviderError(f"the ephemeral key {created.data.hash} stays until it expires: {failure}")
 
     async def _call(self, method: str, path: str, body: bytes) -> bytes:
-        target = Target(method, self._credentials.url(path), self._headers, self._credentials.shown(path))
+        target = HTTPTarget(method, self._credentials.url(path), self._headers, self._credentials.shown(path))
         response = Response()
         try:
             async with asyncio.timeout(_SECONDS):

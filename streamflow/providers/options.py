@@ -27,6 +27,9 @@ class ModelOptions(Options, frozen=True, kw_only=True):
     )
     timeout: Annotated[Positive, about("Seconds that one request may take.")] = 1800.0
     idle_timeout: Annotated[Positive, about("Seconds that a stream may go without output.")] = 600.0
+    log_requests: Annotated[
+        str | None, about("A file to which each raw request and reply is added, with secrets masked.", path=True)
+    ] = None
     max_retries: Annotated[Natural, about("Retries of a failed request. Throttling and outages spend none.")] = 5
     rpm: Annotated[Positive | None, about("Each endpoint's limit in requests a minute.")] = None
     tpm: Annotated[Positive | None, about("Each endpoint's limit in tokens a minute.")] = None

@@ -9,6 +9,7 @@ from streamflow.errors import ConfigError
 from streamflow.masking import register_secret
 from streamflow.providers.credentials import Credentials
 from streamflow.providers.endpoint import HTTPEndpoint
+from streamflow.providers.http.transport import Transport
 from streamflow.providers.options import ModelOptions
 from streamflow.providers.vendors import VENDORS, Api, Vendor
 from streamflow.wire.anthropic import MessagesCodec
@@ -29,7 +30,9 @@ _ONLY_FOR = {
 }
 
 
-def http_endpoints(name: str, prefix: str | None, model: str, options: ModelOptions) -> list[HTTPEndpoint]:
+def http_endpoints(
+    name: str, prefix: str | None, model: str, options: ModelOptions, transport: Transport | None = None
+) -> list[HTTPEndpoint]:
     """One endpoint for each URL or key. `prefix` is None for a server of no known vendor."""
     for option, prefixes in _ONLY_FOR.items():
         if getattr(options, option) and prefix not in prefixes:
@@ -46,7 +49,7 @@ def http_endpoints(name: str, prefix: str | None, model: str, options: ModelOpti
     )
     codec = _CODECS[api]
     return [
-        HTTPEndpoint(name, codec(model, dialect), credentials, options)
+        HTTPEndpoint(name, codec(model, dialect), credentials, options, transport)
         for credentials in _credentials(vendor, api, options)
     ]
 

@@ -31,8 +31,8 @@ def chunked(data):
 OK = http(completion(content="ok"))
 
 
-def endpoint(model="m", **options):
-    [only] = endpoints(model, ModelOptions.parse(options))
+def endpoint(model="m", transport=None, **options):
+    [only] = endpoints(model, ModelOptions.parse(options), transport)
     return only
 
 
@@ -43,7 +43,7 @@ async def failure(model, request=ASK):
 
 
 @asynccontextmanager
-async def raw_server(answer=OK, tls=None, largest=math.inf):
+async def raw_server(answer=OK, tls=None, largest=math.inf, host="127.0.0.1"):
     """`answer` is the bytes of every reply, or an async function of the request that may return some.
 
     A request over `largest` bytes gets a 413 at once, and nothing more is read from its connection.
@@ -69,8 +69,9 @@ async def raw_server(answer=OK, tls=None, largest=math.inf):
                     writer.write(reply)
         writer.transport.abort()
 
-    server = await asyncio.start_server(serve, "127.0.0.1", 0, backlog=2048, ssl=tls)
-    state.origin = f"{'https' if tls else 'http'}://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+    server = await asyncio.start_server(serve, host, 0, backlog=2048, ssl=tls)
+    state.port = server.sockets[0].getsockname()[1]
+    state.origin = f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{state.port}"
     state.url = f"{state.origin}/v1"
     try:
         yield state

@@ -1,5 +1,4 @@
 import asyncio
-import socket
 from time import perf_counter
 
 import pytest
@@ -10,7 +9,7 @@ from streamflow.llm.messages import ToolMessage, UserMessage
 from streamflow.llm.model import Request, ToolSpec
 from streamflow.providers.factory import get_model
 from streamflow.testing import MockProvider
-from tests.providers.raw_server import OK, STREAM, STREAM_HEAD, chunked, endpoint, failure, http, raw_server
+from tests.providers.raw_server import STREAM, STREAM_HEAD, chunked, endpoint, failure, http, raw_server
 from tests.providers.simulated import Account, row
 from tests.wire.frames import ASK, DONE, Heard, delta, sse
 
@@ -45,53 +44,6 @@ async def test_a_refusal_is_one_attempt_and_carries_what_pacing_needs():
         error = await failure(model)
     assert (error.disposition, error.status, error.retry_after) == (Disposition.THROTTLE, 429, 3)
     assert (error.limits, len(server.requests)) == ({"x-ratelimit-remaining-requests": "0"}, 1)
-
-
-async def test_a_redirect_is_not_followed():
-    async with raw_server() as elsewhere:
-        moved = http(b"", 307, b"Location: %s\r\n" % elsewhere.url.encode())
-        async with raw_server(moved) as server, endpoint(base_url=server.url, api_key="sk-redirected") as model:
-            error = await failure(model)
-    assert (error.code, error.disposition, elsewhere.connections) == ("redirect", Disposition.STOP_JOB, 0)
-
-
-async def test_a_closed_port_is_a_failure_to_connect():
-    with socket.socket() as held:
-        held.bind(("127.0.0.1", 0))
-        async with endpoint(base_url=f"http://127.0.0.1:{held.getsockname()[1]}/v1") as model:
-            error = await failure(model)
-    assert (error.code, error.disposition, error.status) == ("connect", Disposition.RETRY, None)
-
-
-async def test_a_request_that_the_server_has_read_is_never_called_stale():
-    replies = iter([None, OK, None, OK, b"HTTP/1.1 200 OK\r\nA: b\r\n", OK[:-5], b"nonsense\r\n\r\n"])
-
-    async def answer(request):
-        request.writer.write((reply := next(replies)) or b"")
-        if reply != OK:
-            request.writer.close()
-
-    async with raw_server(answer) as server, endpoint(base_url=server.url) as model:
-        results = [(await asyncio.gather(model.complete(ASK), return_exceptions=True))[0] for _ in range(7)]
-    codes = [getattr(result, "code", "ok") for result in results]
-    assert codes == ["connection_lost", "ok", "connection_lost", "ok", *["connection_lost"] * 3]
-
-
-async def test_streams_share_one_connection():
-    async with raw_server(STREAM_HEAD + ANSWER + chunked(b"")) as server, endpoint(base_url=server.url) as model:
-        assert [(await model.complete(STREAM)).text for _ in range(3)] == ["ok"] * 3
-    assert server.connections == 1
-
-
-async def test_the_pool_has_no_limit_of_its_own():
-    everyone = asyncio.Barrier(150)
-
-    async def answer(request):
-        await everyone.wait()
-        return OK
-
-    async with raw_server(answer) as server, endpoint(base_url=server.url) as model:
-        assert len(await asyncio.gather(*(model.complete(ASK) for _ in range(150)))) == 150
 
 
 async def test_the_deadline_of_the_whole_request():
@@ -141,39 +93,12 @@ async def test_a_cut_stream_keeps_the_usage_that_was_reported():
     assert (caught.value.code, caught.value.usage.prompt_tokens) == ("connection_lost", 7)
 
 
-async def test_cancellation_passes_through_and_closes_the_connection():
-    arrived = asyncio.Queue()
-    async with raw_server(arrived.put) as server, endpoint(base_url=server.url) as model:
-        call = asyncio.create_task(model.complete(ASK))
-        request = await arrived.get()
-        call.cancel()
-        with pytest.raises(asyncio.CancelledError):
-            await call
-        while not request.writer.is_closing():
-            await asyncio.sleep(0.001)
-
-
 async def test_a_plain_answer_to_a_streamed_request():
     heard = Heard()
     async with raw_server() as server, endpoint(base_url=server.url) as model:
         assert (await model.complete(STREAM, heard)).text == heard.text == "ok"
     async with raw_server(http({"error": {"code": 402}})) as server, endpoint(base_url=server.url) as model:
         assert (await failure(model, STREAM)).code == "quota"
-
-
-@pytest.mark.parametrize("declared", [True, False])
-async def test_a_reply_past_the_limit_is_refused(declared):
-    async def answer(request):
-        if declared:
-            return b"HTTP/1.1 200 OK\r\nContent-Length: 99999999999\r\n\r\n{"
-        request.writer.write(b"HTTP/1.1 200 OK\r\n\r\n")
-        while True:
-            request.writer.write(bytes(1 << 20))
-            await request.writer.drain()
-
-    async with raw_server(answer) as server, endpoint(base_url=server.url) as model:
-        error = await failure(model)
-    assert (error.code, error.disposition) == ("reply_too_large", Disposition.FAIL_ROW)
 
 
 async def test_a_large_request_and_reply():

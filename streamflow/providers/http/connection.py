@@ -14,7 +14,7 @@ from typing import cast
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
 from streamflow.providers.http.sockets import closed_before_reading
-from streamflow.providers.http.transport import Receiver, Target, connection_lost, stale_connection
+from streamflow.providers.http.transport import HTTPTarget, Receiver, connection_lost, stale_connection
 
 _LONGEST_HEAD = 1 << 18
 _LARGE_REQUEST = 1 << 16
@@ -28,7 +28,7 @@ class Connection(asyncio.BufferedProtocol):
     """
 
     socket: asyncio.Transport
-    _target: Target
+    _target: HTTPTarget
     _finished: asyncio.Future[None]
 
     def __init__(self, inbox: memoryview, on_closed: Callable[["Connection"], None]) -> None:
@@ -59,7 +59,7 @@ class Connection(asyncio.BufferedProtocol):
             lenient_headers=True, lenient_optional_cr_before_lf=True, lenient_spaces_after_chunk_size=True
         )
 
-    def request(self, target: Target, body: bytes, receiver: Receiver) -> asyncio.Future[None]:
+    def request(self, target: HTTPTarget, body: bytes, receiver: Receiver) -> asyncio.Future[None]:
         """Send a request. The future ends with its reply; a caller that gives up on it must call `close`."""
         self._target, self._receiver = target, receiver
         self._status = self._bytes_without_body = 0

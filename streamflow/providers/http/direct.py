@@ -15,7 +15,7 @@ from streamflow.llm.errors import ProviderError
 from streamflow.llm.resource import Resource
 from streamflow.providers.http.connection import Connection
 from streamflow.providers.http.sockets import IDLE_SECONDS, ReuseAfterStreams, default_tls, enable_keep_alive
-from streamflow.providers.http.transport import CONNECT_SECONDS, Receiver, Target, not_connected
+from streamflow.providers.http.transport import CONNECT_SECONDS, HTTPTarget, Receiver, not_connected
 
 _DNS_SECONDS = 10
 _NEXT_ADDRESS_SECONDS = 0.25
@@ -40,7 +40,7 @@ class DirectTransport(Resource):
         self._pools = {}
         stack.push_async_callback(self._close)
 
-    async def send(self, target: Target, body: bytes, receiver: Receiver) -> None:
+    async def send(self, target: HTTPTarget, body: bytes, receiver: Receiver) -> None:
         if self._pools is None:
             raise ConfigError("the transport is not open: use it inside `async with`")
         if (pool := self._pools.get(target.origin)) is None:

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from contextvars import ContextVar
+from io import BytesIO
 from math import inf
 from ssl import SSLContext
 from time import perf_counter
@@ -23,7 +24,7 @@ from streamflow.providers.http.sockets import (
     enable_keep_alive,
     is_quiet,
 )
-from streamflow.providers.http.transport import CONNECT_SECONDS, Receiver, Target, connection_lost, not_connected
+from streamflow.providers.http.transport import CONNECT_SECONDS, HTTPTarget, Receiver, connection_lost, not_connected
 from streamflow.wire.errors import MAX_REPLY_BYTES, refused, too_large
 
 BROKEN = aiohttp.ClientError
@@ -31,6 +32,7 @@ BROKEN = aiohttp.ClientError
 
 CONNECT_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS)
 _LONGEST_HEADER = 1 << 16
+_LARGE_BODY = 1 << 20  # aiohttp warns of more bytes than this in one piece
 _WATCH_SECONDS = 0.25
 _NOT_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError)
 
@@ -67,7 +69,7 @@ class SessionTransport(Resource):
         )
         stack.callback(delattr, self, "_open_session")
 
-    async def send(self, target: Target, body: bytes, receiver: Receiver) -> None:
+    async def send(self, target: HTTPTarget, body: bytes, receiver: Receiver) -> None:
         if self._open_session is None:
             raise ConfigError("the transport is not open: use it inside `async with`")
         if target.origin not in self._servers:
@@ -82,7 +84,7 @@ class SessionTransport(Resource):
             async with self._open_session.request(
                 target.method,
                 target.url,
-                data=body,
+                data=body if len(body) < _LARGE_BODY else BytesIO(body),
                 headers=target.headers,
                 proxy=proxy,
                 timeout=CONNECT_TIMEOUT,

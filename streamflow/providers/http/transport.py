@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 from urllib.parse import quote, urlsplit
 
 from msgspec import Struct
@@ -18,7 +18,7 @@ _FRAMING_HEADERS = ("content-length", "transfer-encoding")
 _URL_PUNCTUATION = "%/?:@!$&'()*+,;="
 
 
-class Target:
+class HTTPTarget:
     """A request without its body. It is checked and rendered once, and then serves any number of requests.
 
     `headers` are kept by lower-case name. `label` is the URL without its secrets, for messages.
@@ -64,13 +64,14 @@ class Receiver(Protocol):
         """A piece of the body, decompressed, arrived at `at`."""
 
 
+@runtime_checkable
 class Transport(Protocol):
     """Carries a model's HTTP requests, any number at once.
 
     One that is an async context manager is entered by each endpoint that uses it, for as long as that is open.
     """
 
-    async def send(self, target: Target, body: bytes, receiver: Receiver) -> None:
+    async def send(self, target: HTTPTarget, body: bytes, receiver: Receiver) -> None:
         """Send one request, once, and return when `receiver` has had the whole reply. Follow no redirect.
 
         Raise a `ProviderError` if the connection fails, and pass on whatever `receiver` raises. On that, or when
@@ -91,7 +92,7 @@ class Response(Struct, kw_only=True):
 
     def on_head(self, status: int, headers: Mapping[str, str]) -> None:
         self.status, self.headers = status, headers
-        if (length := headers.get("content-length", "")).isdecimal() and int(length) > MAX_REPLY_BYTES:
+        if (length := headers.get("content-length", "")).isdecimal() and float(length) > MAX_REPLY_BYTES:
             raise too_large()
 
     def on_body(self, data: bytes, at: float) -> None:
