@@ -38,6 +38,7 @@ class Server(Struct, frozen=True):
     url: str | None = None
     headers: dict[str, str] = {}
     approval: Literal["never", "once", "always"] = "never"
+    replay: bool | None = None
 
 
 class _Document(Struct, rename={"servers": "mcpServers"}):
@@ -72,8 +73,8 @@ def _as_tool(connection: "Connection", spec: Any, shared: bool) -> Tool:
 
     name = re.sub(r"[^A-Za-z0-9_-]", "_", f"{connection.name}_{spec.name}" if shared else spec.name)[-64:]
     try:
-        approval = connection.server.approval
-        return Tool(name, spec.description or "", spec.input_schema, execute, approval=approval, checks_itself=True)
+        about, approval, replay = spec.description or "", connection.server.approval, connection.server.replay
+        return Tool(name, about, spec.input_schema, execute, approval=approval, replay=replay, checks_itself=True)
     except ConfigError as error:
         raise ConfigError(f"MCP server {connection.name!r}: {error}") from None
 

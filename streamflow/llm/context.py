@@ -1,6 +1,8 @@
 """What user code knows about the run that it is part of."""
 
 import logging
+from collections.abc import Callable
+from random import Random
 from typing import Any
 
 from msgspec import Struct
@@ -8,6 +10,9 @@ from msgspec import Struct
 from streamflow.flow import CancelToken
 from streamflow.llm.messages import Content, Message
 from streamflow.llm.model import Model
+from streamflow.llm.replay import current_calls, json_result
+
+_UNSEEDED = Random()
 
 
 class RunContext(Struct):
@@ -35,6 +40,20 @@ class RunContext(Struct):
     config: Any = None
     sample: int = 0
     watched: CancelToken | None = None
+
+    @property
+    def random(self) -> Random:
+        """Random numbers that are the same whenever this row runs, so that its saved calls still match."""
+        calls = current_calls.get()
+        return _UNSEEDED if calls is None else calls.random
+
+    async def once(self, name: str, function: Callable[[], Any]) -> Any:
+        """Call `function`, sync or async, unless an earlier run of this row has saved its result, which must be JSON.
+
+        A result is found by `name`, the function's code and the text that it closes over. Outside a job none is saved.
+        """
+        calls = current_calls.get()
+        return await (json_result(name, function) if calls is None else calls.once(name, function))
 
     def take_turns(self) -> tuple[Content, ...]:
         """Remove the user messages not yet sent, and return them."""

@@ -89,12 +89,13 @@ class InputRequested(_Event, frozen=True, tag="input.requested"):
 
 
 class StepCompleted(_Event, frozen=True, tag="step.completed"):
-    """It follows the results of the step's calls. `text` is all that the reply said."""
+    """It follows the results of the step's calls. `text` is all that the reply said, and it was free if `replayed`."""
 
     type: ClassVar[Literal["step.completed"]] = "step.completed"
     finish_reason: str
     text: str
     usage: Usage | None = None
+    replayed: bool = False
 
 
 class StepFailed(_Event, frozen=True, tag="step.failed"):

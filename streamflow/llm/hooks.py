@@ -11,6 +11,7 @@ from streamflow.llm.context import RunContext
 from streamflow.llm.events import Event
 from streamflow.llm.messages import Message, Record, ToolMessage
 from streamflow.llm.model import Request
+from streamflow.llm.replay import current_calls
 from streamflow.llm.tools import Call, ToolResult
 
 # A protocol cannot have optional methods, so each hook has its own, and a hook object is one that meets any of them.
@@ -108,15 +109,32 @@ async def _first_result(methods: _Methods, context: RunContext, call: Call) -> T
     return None
 
 
+async def as_hook(hook: _Hook, *arguments: Any) -> Any:
+    """Call `hook` so that the row's saved calls know that it ran, and can tell its model calls from the pipeline's."""
+    if (calls := current_calls.get()) is None:
+        return await hook(*arguments)
+    calls.note_side_effect()
+    with calls.in_hook():
+        return await hook(*arguments)
+
+
+async def _as_event_hook(hook: _Hook, *arguments: Any) -> None:
+    if (calls := current_calls.get()) is None:
+        await hook(*arguments)
+    elif not calls.muted:
+        with calls.in_hook():
+            await hook(*arguments)
+
+
 class HookChain:
     """Each attribute is None if no object has that hook, and otherwise calls those of all the objects, in order."""
 
     def __init__(self, objects: Sequence[object]) -> None:
         found = [_hooks_of(each) for each in objects]
 
-        def chain(name: str, join: _Hook = _tell_all) -> _Hook | None:
+        def chain(name: str, join: _Hook = _tell_all, call: _Hook = as_hook) -> _Hook | None:
             methods = [hooks[name] for hooks in found if name in hooks]
-            return partial(join, methods) if methods else None
+            return partial(call, join, methods) if methods else None
 
         self.before_run = chain("before_run")
         self.on_message = chain("on_message")
@@ -125,7 +143,7 @@ class HookChain:
         self.on_tool_result = chain("on_tool_result")
         self.after_run = chain("after_run")
         self.on_error = chain("on_error")
-        self.on_event = chain("on_event")
+        self.on_event = chain("on_event", call=_as_event_hook)
 
 
 def _hooks_of(given: object) -> dict[str, Callable[..., Any]]:

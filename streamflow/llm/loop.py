@@ -174,14 +174,14 @@ class _Run:
                 ending = await self._receive(reply)
                 state.end_request()
                 if emitter and not state.calls:
-                    await emitter.emit(events.StepCompleted, reply.stop_reason, reply.text, reply.usage)
+                    await emitter.emit(events.StepCompleted, reply.stop_reason, reply.text, reply.usage, reply.replayed)
             if state.phase == "calls":
                 if pause := await self._tool_calls().run(decisions):
                     return self._result(pause, paused=True)
                 decisions = _NO_DECISIONS
                 if emitter:
-                    text = last_text(context.messages)
-                    await emitter.emit(events.StepCompleted, "tool_calls", text, state.step_usage)
+                    text, replayed = last_text(context.messages), self._reply is not None and self._reply.replayed
+                    await emitter.emit(events.StepCompleted, "tool_calls", text, state.step_usage, replayed)
             if ending:
                 state.end_turn(ending)
                 if emitter:

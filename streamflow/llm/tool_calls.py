@@ -10,6 +10,7 @@ What always holds:
 import asyncio
 import json
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
 from os import PathLike, fspath
 from typing import Any, Literal
 
@@ -23,9 +24,11 @@ from streamflow.llm.config import Decision, LoopConfig
 from streamflow.llm.context import RunContext
 from streamflow.llm.errors import InvalidToolCallError, ToolTimeoutError, describe
 from streamflow.llm.events import ActionResult, ActionsRequested, CallInvalid, Emitter, InputRequested
-from streamflow.llm.hooks import resolved
+from streamflow.llm.hooks import as_hook, resolved
 from streamflow.llm.messages import Message, ToolCall, ToolMessage, well_formed
 from streamflow.llm.repairs import CORRECT_CALL, complaint
+from streamflow.llm.replay import current_calls
+from streamflow.llm.saved_tools import SavedTools
 from streamflow.llm.schema import MismatchError, parse_json
 from streamflow.llm.state import LoopState
 from streamflow.llm.tools import Call, Tool, ToolError, ToolResult
@@ -94,6 +97,7 @@ class ToolCalls:
         self._context, self._config, self._state, self._events, self._append = context, config, state, events, append
         # A job watches its pipeline's config, whichever one this run was given.
         self._running = (context.config or config).running_tools
+        self._saved: SavedTools | None = None
         self._announced: dict[str, ToolCall] = {}
         """The calls that `actions.requested` has named, and whose `action.result` is still to come."""
 
@@ -162,7 +166,9 @@ class ToolCalls:
                     if self._events:
                         await self._events.emit(InputRequested, "approval", (action.call,))
                     with self._running.track(self._context, f"the approval of {action.call.function.name}"):
-                        self._decide(action, await without_blocking(approver, self._context, action.parsed()))
+                        self._decide(
+                            action, await as_hook(partial(without_blocking, approver), self._context, action.parsed())
+                        )
             blocked = blocked or action.waits_for == "approval"
             if not (blocked or action.waits_for):
                 ready.append(action)
@@ -220,8 +226,16 @@ class ToolCalls:
                 return stand_in
         if tool is None or action.bound is None:
             return None
+        run = partial(self._run, tool, action.bound, action.call.id)
+        if (calls := current_calls.get()) is None:
+            return await run()
+        self._saved = self._saved or SavedTools(calls, context)
+        return await self._saved.result(tool, action.call, run)
+
+    async def _run(self, tool: Tool, bound: dict[str, Any], call_id: str) -> ToolResult:
+        context = self._context
         try:
-            value = await tool.start(action.bound, context, action.call.id)
+            value = await tool.start(bound, context, call_id)
             if type(value) is ToolResult:
                 return ToolResult(_serialise(value.content), value.is_error)
             return ToolResult(_serialise(value))

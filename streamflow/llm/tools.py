@@ -107,7 +107,12 @@ class Tool:
     With no `execute`, an `on_tool_call` hook must answer its calls. `approval` says when a call needs a yes first.
     The calls of a `hidden` tool stay out of the action events. A schema with a keyword that cannot be enforced here is
     refused, unless the tool `checks_itself`, as an MCP server does.
+
+    When a job runs a row again, a tool with `replay` gives its saved result, and one without runs again. By default a
+    tool is replayed if it needs approval, or is one of the pipeline's own in a batch job.
     """
+
+    replay: bool | None = None
 
     def __init__(
         self,
@@ -118,6 +123,7 @@ class Tool:
         *,
         approval: Approval = "never",
         hidden: bool = False,
+        replay: bool | None = None,
         checks_itself: bool = False,
     ) -> None:
         if not (isinstance(name, str) and _NAME.fullmatch(name)):
@@ -128,6 +134,8 @@ class Tool:
             raise ConfigError(f'the schema of tool {name!r} must be a JSON Schema with "type": "object"')
         if not (callable(approval) or approval in ("never", "once", "always")):
             raise ConfigError(f"approval of tool {name!r} must be 'never', 'once', 'always' or a function")
+        if not isinstance(replay, bool | None):
+            raise ConfigError(f"replay of tool {name!r} must be True or False")
         if not (execute is None or callable(execute)):
             raise ConfigError(f"execute of tool {name!r} must be a function")
         if inspect.isgeneratorfunction(execute) or inspect.isasyncgenfunction(execute):
@@ -136,6 +144,7 @@ class Tool:
         self.schema = Schema({"type": "object", **input_schema}, owner, "arguments", partly=checks_itself)
         self.spec = ToolSpec(name, description, self.schema.json)
         self.name, self.execute, self.approval, self.hidden = name, execute, approval, hidden
+        self.replay = replay
         self._is_async = is_async(execute)
         self.context_parameter = None if execute is None else self._find_context(execute)
 
@@ -184,6 +193,7 @@ class _Settings(TypedDict, total=False):
     description: str
     approval: Approval
     hidden: bool
+    replay: bool
 
 
 class _FunctionTool(Tool):
@@ -202,6 +212,7 @@ class _FunctionTool(Tool):
             function,
             approval=settings.get("approval", "never"),
             hidden=settings.get("hidden", False),
+            replay=settings.get("replay"),
         )
 
     def __getstate__(self) -> dict[str, Any]:
@@ -279,7 +290,7 @@ def tool(**settings: Unpack[_Settings]) -> Callable[[Callable[..., Any]], Tool]:
 def tool(function: Callable[..., Any] | None = None, /, **settings: Unpack[_Settings]) -> Any:
     """Make a tool from a function's name, docstring and annotations. It can still be called as the function.
 
-    The settings are `name`, `description`, `approval` and `hidden`. A sync function runs in a thread.
+    The settings are `name`, `description`, `approval`, `hidden` and `replay`. A sync function runs in a thread.
     """
     refuse_unknown(settings, _Settings.__annotations__)
     return partial(_FunctionTool, settings=settings) if function is None else _FunctionTool(function, settings)

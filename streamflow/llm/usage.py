@@ -71,6 +71,10 @@ class Meter:
         if self.account is not None:
             self.account.record(usage)
 
+    def record_replayed(self, usage: Usage) -> None:
+        """Count toward the row what the job has counted already."""
+        self.usage = usage if self.usage is None else self.usage + usage
+
 
 def money(usd: float) -> str:
     """A cost for people, with enough decimals that a small one does not read as nothing."""

@@ -147,6 +147,10 @@ class _Nested(Meter):
         self._outer.record(usage)
         self.usage, self.heard = self._outer.usage, True
 
+    def record_replayed(self, usage: Usage) -> None:
+        self._outer.record_replayed(usage)
+        self.usage, self.heard = self._outer.usage, True
+
 
 def abortable(meter: Meter | None) -> AbstractContextManager[None, None]:
     """A scope for a wait. A row that has paid for nothing stops waiting when its job drains."""

@@ -8,6 +8,8 @@ from typing import Any
 from streamflow.errors import ConfigError
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.model import Listener, Load, ManagedModel, Reply, Request
+from streamflow.llm.replay import current_calls
+from streamflow.llm.saved_calls import BatchResult, model_version
 from streamflow.llm.usage import current_meter
 from streamflow.providers.base import Endpoint
 from streamflow.providers.options import ModelOptions
@@ -30,6 +32,7 @@ class RetryingModel(ManagedModel):
         self.name = name
         self.endpoints = tuple(endpoints)
         self.options = options
+        self.runs_user_code = self.endpoints[0].runs_user_code
         self._given_price = None if options.price is None else Price.parse(options.price)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -43,6 +46,10 @@ class RetryingModel(ManagedModel):
             parameters["replay_reasoning"] = False
         known = {"name": self.name, "routing": dict(endpoint.routing), "parameters": parameters}
         return {name: value for name, value in known.items() if value}
+
+    @cached_property
+    def version(self) -> bytes:
+        return model_version(self.identity)
 
     @property
     def price(self) -> Price | None:
@@ -66,6 +73,16 @@ class RetryingModel(ManagedModel):
         stack.callback(self._close)
 
     async def complete(self, request: Request, listen: Listener | None = None) -> Reply:
+        """Answer `request`: from the saved calls of the row that asks, if they hold it, or else as `buy` does."""
+        calls = current_calls.get()
+        return await (self.buy(request, listen) if calls is None else calls.complete(self, request, listen))
+
+    async def read(self, result: BatchResult, request: Request) -> Reply:
+        from streamflow.providers.batches import read_result
+
+        return await read_result(self.endpoints[0], result, request)
+
+    async def buy(self, request: Request, listen: Listener | None) -> Reply:
         """Answer `request`, with as many attempts as it takes and is allowed. Cancelling it ends any wait at once."""
         if (balancer := self._balancer) is None:
             raise ConfigError(f"{self.name} is not open: call it inside `async with model:`")
