@@ -52,7 +52,6 @@ from streamflow.llm.tools import tool as tool
 from streamflow.llm.usage import Usage as Usage
 from streamflow.providers.factory import get_model as get_model
 from streamflow.providers.http.direct import DirectTransport as DirectTransport
-from streamflow.providers.http.session import SessionTransport as SessionTransport
 from streamflow.providers.http.transport import HTTPTarget as HTTPTarget
 from streamflow.providers.http.transport import Receiver as Receiver
 from streamflow.providers.http.transport import Transport as Transport

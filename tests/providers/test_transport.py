@@ -20,12 +20,13 @@ from time import perf_counter
 import aiohttp
 import pytest
 
-from streamflow import DirectTransport, HTTPTarget, SessionTransport, get_model
+from streamflow import DirectTransport, HTTPTarget, get_model
 from streamflow.errors import ConfigError, Disposition
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.messages import UserMessage
 from streamflow.llm.model import Listener, Request
 from streamflow.providers.http.proxies import proxy_for
+from streamflow.providers.http.session import SessionTransport
 from streamflow.providers.http.transport import Response
 from tests.providers.raw_server import OK, STREAM, STREAM_HEAD, chunked, failure, http, raw_server
 from tests.providers.raw_server import endpoint as default_endpoint

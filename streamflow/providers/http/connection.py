@@ -14,9 +14,15 @@ from typing import cast
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
 from streamflow.providers.http.sockets import closed_before_reading
-from streamflow.providers.http.transport import HTTPTarget, Receiver, connection_lost, stale_connection
+from streamflow.providers.http.transport import (
+    HEAD_TOO_LONG,
+    LONGEST_HEAD,
+    HTTPTarget,
+    Receiver,
+    connection_lost,
+    stale_connection,
+)
 
-_LONGEST_HEAD = 1 << 18
 _LARGE_REQUEST = 1 << 16
 _INFLATED_PIECE = 1 << 20
 
@@ -100,8 +106,8 @@ class Connection(asyncio.BufferedProtocol):
             except Exception as error:
                 self._fail(error)
                 return
-            if self._bytes_without_body > _LONGEST_HEAD:
-                problem = f"the reply's headers are over the limit of {_LONGEST_HEAD >> 10} KiB"
+            if self._bytes_without_body > LONGEST_HEAD:
+                problem = HEAD_TOO_LONG
             if self._complete:
                 self._finish(at)
         if problem is not None:

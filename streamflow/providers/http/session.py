@@ -24,14 +24,21 @@ from streamflow.providers.http.sockets import (
     enable_keep_alive,
     is_quiet,
 )
-from streamflow.providers.http.transport import CONNECT_SECONDS, HTTPTarget, Receiver, connection_lost, not_connected
+from streamflow.providers.http.transport import (
+    CONNECT_SECONDS,
+    HEAD_TOO_LONG,
+    LONGEST_HEAD,
+    HTTPTarget,
+    Receiver,
+    connection_lost,
+    not_connected,
+)
 from streamflow.wire.errors import MAX_REPLY_BYTES, refused, too_large
 
 BROKEN = aiohttp.ClientError
 """What a request raises when its connection fails."""
 
 CONNECT_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=CONNECT_SECONDS)
-_LONGEST_HEADER = 1 << 16
 _LARGE_BODY = 1 << 20  # aiohttp warns of more bytes than this in one piece
 _WATCH_SECONDS = 0.25
 _NOT_CONNECTED = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError)
@@ -133,10 +140,11 @@ class _Exchange:
     async def receive(self, response: aiohttp.ClientResponse) -> None:
         receiver, self._receiver, self._previous_streamed_at = self._receiver, None, -inf
         assert receiver is not None
-        if response.status >= 300 and self._socket is not None and self._socket.get_write_buffer_size():
-            unsent = self._socket  # the server has refused the request by its head, and may never read the rest
-        else:
-            unsent = None
+        if sum(len(name) + len(value) for name, value in response.raw_headers) > LONGEST_HEAD:
+            raise aiohttp.ClientPayloadError(HEAD_TOO_LONG)
+        # A server may refuse a request by its head, and never read the rest.
+        socket = self._socket
+        is_unread = response.status >= 300 and socket is not None and socket.get_write_buffer_size() > 0
         receiver.on_head(response.status, {name.lower(): value for name, value in response.headers.items()})
         self._watch_for_hang_up(response, was_closed=False)
         try:
@@ -145,8 +153,8 @@ class _Exchange:
         finally:
             if self._watch is not None:
                 self._watch.cancel()
-        if unsent is not None:
-            unsent.abort()
+        if is_unread:
+            self.abandon(is_lost=False)
         if "event-stream" in response.content_type:
             self._streamed_at = perf_counter()
 
@@ -197,7 +205,7 @@ class _Connector(aiohttp.TCPConnector):
 
 
 def open_session(url: str) -> aiohttp.ClientSession:
-    """A session for one origin, for uploads and downloads that are too large to hold, as a `Transport` would.
+    """A session for one origin, for uploads and downloads that are too large to hold in memory.
 
     Give each request its own headers, since a session's would also reach a proxy, and `allow_redirects=False`.
     """
@@ -238,7 +246,7 @@ def _new_session(connector: aiohttp.BaseConnector, **settings: Any) -> aiohttp.C
         connector=connector,
         timeout=CONNECT_TIMEOUT,
         cookie_jar=aiohttp.DummyCookieJar(),
-        max_field_size=_LONGEST_HEADER,
+        max_field_size=LONGEST_HEAD,
         **settings,
     )
 
