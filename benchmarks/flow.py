@@ -85,7 +85,6 @@ def flow_chains():
         "map, ordered": lambda r, f=suspend, workers=WORKERS: Flow(r).map(f, concurrency=workers),
         "map, unordered": lambda r, f=suspend, workers=WORKERS: Flow(r).map(f, concurrency=workers, ordered=False),
         "map, async source": lambda r: Flow(produce(r)).map(suspend, concurrency=WORKERS),
-        "map, keyed": lambda r, keys=1000: Flow(r).map(suspend, concurrency=WORKERS, key=lambda x: x % keys),
         "map, threads": lambda r: Flow(r).map(increment, concurrency=4, executor=THREADS),
         "map, timeout": lambda r: Flow(r).map(suspend, timeout=60),
         "filter": lambda r: Flow(r).filter(odd),
@@ -284,6 +283,12 @@ def fully_staffed(chain, workers, items):
     return chain(items, work, workers)
 
 
+def keyed_map(keys, items):
+    from streamflow.flow import Flow
+
+    return Flow(produce(items)).map(suspend, concurrency=WORKERS, key=lambda x: x % keys)
+
+
 def scaling(table, _):
     consume, chains = flow_chains()
 
@@ -303,11 +308,17 @@ def scaling(table, _):
         times = [microseconds(chain, 300_000, 2) for chain in sized.values()]
         peaks = [peak_bytes(consume, chain, 50_000) / 1e3 / workers for workers, chain in sized.items()]
         flat(f"{name}: 10 to 10,000 workers", times, peaks, "KB a worker")
+    keyed = [partial(keyed_map, keys) for keys in (100, 100_000)]
+    times, peaks = (
+        [microseconds(each, 300_000, 2) for each in keyed],
+        [peak_bytes(consume, each, 200_000) / 1e3 for each in keyed],
+    )
+    flat("map, keyed: 100 to 100,000 keys", times, peaks, "KB at peak")
 
 
 CASES = {
-    "maps": partial(headline, f"three ordered maps, {WORKERS} workers each", "maps", 3),
-    "sync": partial(headline, "sync map, filter, map", "sync", 2),
+    "maps": partial(headline, f"three ordered maps, {WORKERS} workers each, on an async generator", "maps", 2.5),
+    "sync": partial(headline, "sync map, filter, map, on an async generator", "sync", 1.8),
     "latency": latency,
     "operators": operators,
     "scaling": scaling,

@@ -39,7 +39,6 @@ class BufferedStage(ABC):
             guard=self._guard,
             own_tasks=True,
             depth=self._ready.__len__,
-            poll=self._take,
         )
 
     async def aclose(self) -> None:

@@ -8,7 +8,6 @@ from types import CoroutineType
 from typing import Any
 
 from streamflow.flow.buffers import BufferedStage
-from streamflow.flow.failures import add_stage_note
 from streamflow.flow.limiters import ConcurrencyLimiter
 from streamflow.flow.mapping import DROPPED, Kind, MapSpec, is_awaitable
 from streamflow.flow.report import StageReport
@@ -22,14 +21,18 @@ UNORDERED_WINDOW = 2
 
 # Shorter spans of time are counted together with the next one.
 _GRAIN = 0.0001
+# A stage that finishes an item in fewer seconds than this reads ahead.
+_QUICK = 0.0001
+_WARM_UP = 1000  # items, before which it does not
+_ROUNDS_AHEAD = 4  # items for each worker
 
 
 class ConcurrentMap(BufferedStage):
     """Holds at most a window of items, from before each is read until it is taken.
 
-    The feeder reads an item only when a worker is free for it. A worker that finishes takes its next item itself
-    when the input can be polled, which saves two task switches. A failed call cancels the others at once; after a
-    failure upstream they finish.
+    The feeder reads an item only when a worker is free for it, unless the calls have proved so quick that the task
+    switches would cost more than they do. It then reads ahead, and a worker that finishes goes straight on. A failed
+    call cancels the others at once; after a failure upstream they finish.
     """
 
     def __init__(self, upstream: StageOutput, spec: MapSpec) -> None:
@@ -38,7 +41,6 @@ class ConcurrentMap(BufferedStage):
         self._offloaded: list[ExecutorCalls] = []
         self._call = spec.prepare(self._offloaded)
         self._limiter: ConcurrencyLimiter | None = None
-        self._poll: Callable[[], Any] | None = None
         if isinstance(spec.concurrency, int):
             self._most_busy = spec.concurrency
         else:
@@ -46,6 +48,8 @@ class ConcurrentMap(BufferedStage):
         self._window = self._current_window()
         self._workers = TaskSet(f"Flow {spec.label} worker")
         self._idle: list[asyncio.Future[Any]] = []
+        self._ahead: deque[tuple[int, Any]] = deque()  # items that were read before a worker was free
+        self._most_ahead = 0
         self._early: dict[int, Any] = {}  # results that wait for an earlier one
         self._keys: dict[int, Hashable] = {}  # of the items that are running
         self._queued: dict[Hashable, deque[tuple[int, Any]]] = {}  # for each of those keys, the items that wait for it
@@ -69,43 +73,59 @@ class ConcurrentMap(BufferedStage):
         return self._spec.window or workers * (ORDERED_WINDOW if waits_its_turn else UNORDERED_WINDOW)
 
     async def _feed(self, upstream: StageOutput) -> None:
-        limiter, read, idle, key = self._limiter, upstream.items.__anext__, self._idle, self._spec.key
-        if limiter is None and key is None:
-            self._poll = upstream.poll
+        limiter, idle, ahead, key = self._limiter, self._idle, self._ahead, self._spec.key
+        clock = loop_clock()
         if self._spec.name is not None:
-            self._clock = loop_clock()
-            self._stamp = self._clock()
+            self._clock, self._stamp = clock, clock()
         limit = 0
-        while not self._stopped:
-            if limiter is not None and limiter.limit != limit:
-                limit, self._window = limiter.limit, self._current_window()
-            if self._busy >= self._most_busy or self._held >= self._window:
-                self._room.clear()
-                await self._room.wait()
-                continue
-            if limiter is not None and limiter.active >= limit:
-                # The slot is not kept during the read: whoever shares the limiter may be upstream.
-                await limiter.acquire()
-                limiter.release()
-            self._held += 1
-            try:
-                item = await read()
-            except StopAsyncIteration:
-                return
+        await self._wait_for_room(clock)
+        async for item in upstream.items:
             if self._stopped:
                 return
-            if key is not None and self._queue_behind(key(item), item):
-                continue
-            if limiter is not None and not limiter.try_acquire():
-                await limiter.acquire()
-            if self._clock is not None and (now := self._clock()) - self._stamp > _GRAIN:
-                self._account(now)
-            self._busy += 1
-            if idle:
-                idle.pop().set_result((self._read, item))
+            if key is None or not self._queue_behind(key(item), item):
+                if limiter is not None and not limiter.try_acquire():
+                    await limiter.acquire()
+                if self._busy >= self._most_busy:
+                    ahead.append((self._read, item))
+                else:
+                    if self._clock is not None and (now := clock()) - self._stamp > _GRAIN:
+                        self._account(now)
+                    self._busy += 1
+                    if idle:
+                        idle.pop().set_result((self._read, item))
+                    else:
+                        self._workers.start(self._work(self._read, item))
+                self._read += 1
+            if (
+                self._held >= self._window
+                or (self._busy >= self._most_busy and len(ahead) >= self._most_ahead)
+                or (limiter is not None and (limiter.limit != limit or limiter.active >= limit))
+            ):
+                await self._wait_for_room(clock)
+                limit = 0 if limiter is None else limiter.limit
             else:
-                self._workers.start(self._work(self._read, item))
-            self._read += 1
+                self._held += 1
+            if self._stopped:
+                return
+
+    async def _wait_for_room(self, clock: Callable[[], float]) -> None:
+        """Wait until another item may be read, and count it as held."""
+        while not self._stopped:
+            self._window = self._current_window()
+            if self._held >= self._window or (self._busy >= self._most_busy and len(self._ahead) >= self._most_ahead):
+                since, started = clock(), self._read - len(self._ahead) - self._busy
+                self._room.clear()
+                await self._room.wait()
+                finished = self._read - len(self._ahead) - self._busy - started
+                is_quick = self._read > _WARM_UP and clock() - since < finished * _QUICK
+                self._most_ahead = _ROUNDS_AHEAD * self._most_busy if is_quick else 0
+                continue
+            if self._limiter is not None and self._limiter.active >= self._limiter.limit:
+                # The slot is not kept during the read: whoever shares the limiter may be upstream.
+                await self._limiter.acquire()
+                self._limiter.release()
+            break
+        self._held += 1
 
     def _queue_behind(self, key: Hashable, item: Any) -> bool:
         """Leave `item` to the worker that is running its key, if there is one. Otherwise claim the key for it."""
@@ -127,7 +147,7 @@ class ConcurrentMap(BufferedStage):
         return index, item
 
     async def _work(self, index: int, item: Any) -> None:
-        call, limiter, ready, early = self._call, self._limiter, self._ready, self._early
+        call, limiter, ready, early, ahead = self._call, self._limiter, self._ready, self._early, self._ahead
         ordered, maps, taps = self._spec.ordered, self._spec.kind is Kind.MAP, self._spec.kind is Kind.TAP
         create_future = asyncio.get_running_loop().create_future
         streak = 0
@@ -162,16 +182,15 @@ class ConcurrentMap(BufferedStage):
                         continue
 
                 # Consecutive indexes suggest a function that never suspends, so that worker sits out a checkpoint.
-                streak = streak + 1 if self._read == index + 1 else 0
-                if self._poll is not None and self._held < self._window and streak < STRIDE:
-                    try:
-                        item = self._poll()
-                    except BaseException as error:
-                        self._fail(add_stage_note(error, self._inputs[0].label))
-                    if item is not EMPTY:
-                        index = self._read
-                        self._read += 1
-                        self._held += 1
+                if ahead:
+                    if streak >= STRIDE:
+                        streak = 0
+                        await asyncio.sleep(0)
+                    if ahead:
+                        last, (index, item) = index, ahead.popleft()
+                        streak = streak + 1 if index == last + 1 else 0
+                        if len(ahead) == self._most_ahead // 2:
+                            self._room.set()
                         continue
 
                 streak = 0
@@ -197,7 +216,7 @@ class ConcurrentMap(BufferedStage):
             self._account(self._clock())
         self._taken += 1
         self._held -= 1
-        if self._busy < self._most_busy:
+        if self._held == self._window - 1:
             self._room.set()
         return self._ready.popleft()
 
@@ -207,7 +226,6 @@ class ConcurrentMap(BufferedStage):
 
     def _stop_reading(self) -> None:
         self._settle()
-        self._poll = None
         super()._stop_reading()
 
     def _abort(self) -> None:
@@ -230,6 +248,7 @@ class ConcurrentMap(BufferedStage):
         finally:
             self._early.clear()
             self._queued.clear()
+            self._ahead.clear()
             self._free_slots()
 
     async def _join_calls(self) -> None:

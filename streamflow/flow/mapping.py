@@ -113,32 +113,29 @@ def run_inline(upstream: StageOutput, steps: Sequence[MapSpec]) -> StageOutput:
 
 async def _apply(upstream: StageOutput, plan: list[tuple[Call, bool, bool, str]]) -> AsyncGenerator[Any, None]:
     plain: set[type] = set()  # types of result that need no second look
-    in_runs = upstream.runs is not None
     checkpoint, countdown = Checkpoint(), 1
     with upstream.guard:
-        async for read in upstream.runs or upstream.raw:
-            for item in read if in_runs else (read,):
-                for call, maps, filters, label in plan:
-                    try:
-                        result = call(item)
-                        kind = type(result)
-                        if kind is CoroutineType or kind not in plain:
-                            if kind is CoroutineType or is_awaitable(kind):
-                                result = await result
-                            elif result is not DROPPED and len(plain) < _MOST_TYPES:
-                                plain.add(kind)
-                            if result is DROPPED:
-                                break
-                        if maps:
-                            item = result
-                        elif filters and not result:
+        async for item in upstream.raw:
+            for call, maps, filters, label in plan:
+                try:
+                    result = call(item)
+                    if type(result) not in plain:
+                        if type(result) is CoroutineType or is_awaitable(type(result)):
+                            result = await result
+                        elif result is not DROPPED and len(plain) < _MOST_TYPES:
+                            plain.add(type(result))
+                        if result is DROPPED:
                             break
-                    except BaseException:
-                        with StageGuard(label):
-                            raise
-                else:
-                    yield item
-            if not (in_runs or (countdown := countdown - 1)):  # runs give way by themselves
+                    if maps:
+                        item = result
+                    elif filters and not result:
+                        break
+                except BaseException:
+                    with StageGuard(label):
+                        raise
+            else:
+                yield item
+            if not (countdown := countdown - 1):
                 countdown = await checkpoint.maybe_yield()
 
 

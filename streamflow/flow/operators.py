@@ -55,11 +55,10 @@ async def batch(upstream: StageOutput, size: int) -> Items:
 async def throttle(upstream: StageOutput, rate: float | RateLimiter) -> Items:
     limiter = rate if isinstance(rate, RateLimiter) else RateLimiter(rate)
     with upstream.guard:
-        async for read in upstream.runs or upstream.items:
-            for item in read if upstream.runs else (read,):
-                if not limiter.try_acquire(1.0):
-                    await limiter.acquire(1.0)
-                yield item
+        async for item in upstream.items:
+            if not limiter.try_acquire(1.0):
+                await limiter.acquire(1.0)
+            yield item
 
 
 async def flat_map(

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import chain, islice
-from time import perf_counter
+from itertools import islice
 from typing import Any
 
 from streamflow.errors import AbortedError, StreamflowError
@@ -27,7 +26,7 @@ class StageOutput:
     """
 
     # As a slot, `__anext__` is the generator's own method, which saves a Python call for each item.
-    __slots__ = ("__anext__", "_guards", "_owned", "depth", "guard", "inputs", "items", "label", "poll", "raw", "runs")
+    __slots__ = ("__anext__", "_guards", "_owned", "depth", "guard", "inputs", "items", "label", "raw")
 
     def __init__(
         self,
@@ -38,9 +37,7 @@ class StageOutput:
         guard: StageGuard | None = None,
         own_tasks: bool = False,
         depth: Callable[[], int] = int,
-        poll: Callable[[], Any] | None = None,
         raw: AsyncIterator[Any] | None = None,
-        runs: AsyncIterator[Iterator[Any]] | None = None,
     ) -> None:
         self.label = label
         self.items = items
@@ -48,12 +45,8 @@ class StageOutput:
         self.guard = guard or StageGuard(label)
         self.depth = depth
         """How many items are queued in the stage."""
-        self.poll = poll
-        """Gives the next item, or EMPTY, without suspending, so any task may call it."""
-        # Quicker ways to read than `items`, for a reader that enters `guard` and yields to the loop itself:
-        # a user's async iterator with nothing around it, and a synchronous source as lazy runs of items.
         self.raw = items if raw is None else raw
-        self.runs = runs
+        """A user's async iterator with nothing around it, for a reader that enters `guard` and yields by itself."""
         self._owned = [*reversed([items, *owns])]
         self._guards: list[StageGuard] = [self.guard, *(g for each in inputs if not own_tasks for g in each._guards)]
         self.__anext__: Callable[[], Any] = items.__anext__
@@ -65,7 +58,7 @@ class StageOutput:
 
     def through(self, label: str, upstream: StageOutput) -> StageOutput:
         """This output as that of the stage `label`, which a user's function has built on `upstream`."""
-        output = StageOutput(label, self.items, self, depth=self.depth, poll=self.poll)
+        output = StageOutput(label, self.items, self, depth=self.depth)
         output.inputs += (upstream,)  # closed with it; how it is read is that function's business
         return output
 
@@ -123,8 +116,7 @@ def adopt(source: Any, label: str, drain: CancelToken | None = None) -> StageOut
     check_iterable(f"the result of {label}", source)
     iterator = iter(source)
     rest = iterator if drain is None else _iterate_until(drain, iterator)
-    runs, poll = _split(rest), partial(next, rest, EMPTY)
-    return StageOutput(label, _lift(runs, guard), owns=[runs, iterator], guard=guard, poll=poll, runs=runs)
+    return StageOutput(label, _lift(rest, guard), owns=[iterator], guard=guard)
 
 
 def _iterate_until(drain: CancelToken, items: Iterator[Any]) -> Iterator[Any]:
@@ -151,19 +143,14 @@ async def _read_until(drain: CancelToken, items: AsyncIterator[Any]) -> AsyncGen
             yield item
 
 
-async def _split(iterator: Iterator[Any]) -> AsyncGenerator[Iterator[Any], None]:
+async def _lift(items: Iterator[Any], guard: StageGuard) -> AsyncGenerator[Any, None]:
     checkpoint, stride = Checkpoint(), 1
-    for first in iterator:
-        yield chain((first,), islice(iterator, stride - 1))
-        if perf_counter() >= checkpoint.due:
-            stride = await checkpoint.maybe_yield()
-
-
-async def _lift(runs: AsyncIterator[Iterator[Any]], guard: StageGuard) -> AsyncGenerator[Any, None]:
     with guard:
-        async for run in runs:
-            for item in run:
+        for first in items:
+            yield first
+            for item in islice(items, stride - 1):
                 yield item
+            stride = await checkpoint.maybe_yield()
 
 
 async def _relay(items: AsyncIterator[Any], guard: StageGuard) -> AsyncGenerator[Any, None]:

@@ -80,13 +80,11 @@ class Checkpoint:
     from 1 for as long as they prove quick.
     """
 
-    __slots__ = ("_began", "_stride", "due")
+    __slots__ = ("_began", "_stride")
 
     def __init__(self) -> None:
         self._began = perf_counter()
         self._stride = 1
-        self.due = 0.0
-        """Until `perf_counter` reads this, `maybe_yield` would change nothing."""
 
     async def maybe_yield(self) -> int:
         """Let other tasks run if it is time, and return the next stride. Call it with no item in hand."""
@@ -94,8 +92,10 @@ class Checkpoint:
         if elapsed > SLICE:
             await asyncio.sleep(0)
             self._began = perf_counter()
-        self._stride = 1 if elapsed > TOO_LONG else min(2 * self._stride, STRIDE)
-        self.due = self._began + SLICE if self._stride == STRIDE else 0.0
+        if elapsed > TOO_LONG:
+            self._stride = 1
+        elif self._stride < STRIDE:
+            self._stride *= 2
         return self._stride
 
 

@@ -217,3 +217,18 @@ async def test_processes_run_calls():
         assert await flow.collect() != [os.getpid()]
         with pytest.raises(ValueError, match="invalid literal"):
             await Flow("12x").map(int, concurrency=2, executor=processes).drain()
+
+
+@virtual
+async def test_a_quick_stage_reads_ahead_within_bounds_and_stops_when_its_calls_turn_slow():
+    source, started, ahead = Source(range(3000)), [], {}
+
+    async def call(item):
+        started.append(item)
+        ahead[item] = source.reads - len(started)
+        await asyncio.sleep(0 if item < 2000 else 1)
+        return item
+
+    assert await Flow(source).map(call, concurrency=4).collect() == list(range(3000))
+    assert 4 < max(ahead.values()) <= 4 * 5
+    assert max(ahead[item] for item in (*range(900), *range(2100, 3000))) <= 4
