@@ -213,7 +213,7 @@ async def test_a_running_thread_is_awaited_before_the_source_closes(concurrency)
 @pytest.mark.full
 async def test_processes_run_calls():
     with ProcessPoolExecutor(2, get_context("spawn")) as processes:
-        flow = Flow([os.getpid]).map(operator.call, executor=processes)
+        flow = Flow([os.getpid]).map(operator.call, executor=processes, concurrency=1)
         assert await flow.collect() != [os.getpid()]
         with pytest.raises(ValueError, match="invalid literal"):
             await Flow("12x").map(int, concurrency=2, executor=processes).drain()
