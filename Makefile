@@ -34,6 +34,7 @@ fuzz: $(VENV)/.fuzz
 		$(BIN)/python -m fuzz.$$(basename $$file .py) -max_total_time=$(FUZZ_SECONDS) || exit; done
 
 docs: $(VENV)/.test
+	$(BIN)/python -m tests.docs.keywords
 	$(BIN)/python -m tests.docs.reference
 
 $(BIN)/python:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, field
 
 from streamflow.errors import ConfigError
-from streamflow.llm.options import Parameters
+from streamflow.llm.options import Parameters, Temperature, TopP
 from streamflow.options import Count, Natural, Options, Positive, about
 from streamflow.providers.options import ABOUT_MODEL, ModelOptions
 
@@ -22,6 +22,8 @@ class TargetOptions(ModelOptions, frozen=True, kw_only=True):
 
     model: Annotated[str | None, ABOUT_MODEL] = None
     parameters: Parameters = field(default_factory=dict)
+    temperature: Temperature = None
+    top_p: TopP = None
     endpoints: Annotated[
         dict[str, dict[str, Any]],
         about("An endpoint to compare, as NAME=JSON with its model, base_url and so on.", flag="--endpoint"),
@@ -35,6 +37,11 @@ class TargetOptions(ModelOptions, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.max_retries or self.rpm or self.tpm:
             raise ConfigError("a benchmark neither retries nor paces itself: drop max_retries, rpm and tpm")
+
+    def request_parameters(self) -> dict[str, Any]:
+        """`parameters`, with the options that are short for one."""
+        sampling = {"temperature": self.temperature, "top_p": self.top_p}
+        return self.parameters | {name: value for name, value in sampling.items() if value is not None}
 
 
 class WorkOptions(Options, frozen=True, kw_only=True):

@@ -37,13 +37,13 @@ class Target(Resource):
         assert isinstance(stack, RetryingModel)
         self._stack = stack
         self.name = name or stack.name
-        self.parameters = options.parameters
+        self.parameters = options.request_parameters()
         self.prompt_seconds: float | None = None
         self.answered = False
         self.description = {
             "model": stack.name,
             "urls": [each.url for each in stack.endpoints if each.url is not None],
-            "parameters": hide_credentials(options.parameters),
+            "parameters": hide_credentials(self.parameters),
         }
 
     async def open(self, stack: AsyncExitStack) -> None:

@@ -25,6 +25,7 @@ from streamflow.options import Options, about
 
 _BLOCK = '"""'
 _FAREWELLS = ("exit", "quit", "/exit", "/quit")
+_RETRY = "/retry"
 _LONGEST_NOTE = 200
 _CUT_SHORT = {
     "length": "the answer was cut off; --max-tokens allows more",
@@ -49,7 +50,7 @@ async def chat(*, model: ModelChoice, history: HistoryOptions, tools: ToolOption
     async with AsyncExitStack() as stack:
         if path is not None:
             _claim(path, stack)
-        settings = {"tools": await stack.enter_async_context(open_tools(tools)), **asdict(conversation)}
+        settings: dict[str, Any] = {"tools": await stack.enter_async_context(open_tools(tools)), **asdict(conversation)}
         if path is not None and path.exists():
             session = await ChatSession.load(path, chosen_model(model), **settings)
             say(f"Continuing {path}, with {len(session.history):,} messages.")
@@ -95,7 +96,9 @@ class _Terminal:
             try:
                 if pending := self._session.pending:
                     await self._answer(decisions={call.id: self._approve(call) for call in pending})
-                elif text := self._message():
+                elif (text := self._message()) == _RETRY and self._interactive:
+                    await self._answer(decisions={})
+                elif text:
                     await self._answer(text=text)
             except EOFError:
                 self._end_prompt()

@@ -62,15 +62,13 @@ class OutputSchema:
 
     def parse(self, text: str) -> Any:
         """The JSON value in `text`, as the model wrote it. Raises `MismatchError`."""
+        return self.read(text)[0]
+
+    def read(self, text: str) -> tuple[Any, Any]:
+        """What `parse` gives, and the same as an instance of the user's type. For a JSON Schema they are one."""
         value = parse_json(_unfenced(text), "the answer")
         self.schema.check(value)
-        if self._type is not None:
-            self._type.convert(value)
-        return value
-
-    def instance(self, value: Any) -> Any:
-        """A value that `parse` gave, as the user's type. For a JSON Schema it stays as it is."""
-        return value if self._type is None else self._type.convert(value)
+        return value, value if self._type is None else self._type.convert(value)
 
 
 def call_in_text(text: str, names: Container[str] | None = None) -> str | None:

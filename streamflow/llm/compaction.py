@@ -104,7 +104,7 @@ class Compactor(Struct, frozen=True):
                 self._halve_parts()
                 continue
             state.spend(reply.usage)
-            if reply.stop_reason == "length":
+            if reply.stop_reason in ("length", "incomplete"):
                 cut_off = TruncatedError("the conversation is too long for the model, whose summary of it was cut off")
                 state.repair(cut_off, self.config.options.max_repairs)
                 self._halve_parts()

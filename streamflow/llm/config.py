@@ -2,17 +2,19 @@
 
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal
+from functools import lru_cache
+from typing import Any, Generic, Literal
 
 from streamflow.errors import ConfigError
 from streamflow.llm.answers import OutputSchema
 from streamflow.llm.context import RunContext
-from streamflow.llm.hooks import HookChain
+from streamflow.llm.errors import StepLimitError
+from streamflow.llm.hooks import HookChain, HookObject
 from streamflow.llm.messages import Content, Message, SystemMessage, UserMessage
-from streamflow.llm.model import ProviderTool, Request, ToolSpec
+from streamflow.llm.model import Output, OutputShape, ProviderTool, Request, ToolSpec
 from streamflow.llm.options import ChatOptions, LoopOptions
 from streamflow.llm.redaction import Redact, Redactor
-from streamflow.llm.tools import Call, RunningTools, Tool, ToolResult, tool
+from streamflow.llm.tools import Call, RunningTools, Tool, ToolLike, ToolResult, tool
 from streamflow.masking import hide_credentials
 
 Decision = bool | ToolResult
@@ -22,11 +24,14 @@ Approver = Callable[[RunContext, Call], Decision | Awaitable[Decision]]
 Problems = str | Sequence[str] | None
 Check = Callable[[RunContext, Any], Problems | Awaitable[Problems]]
 
+HookObjects = HookObject | Sequence[HookObject] | None
+"""One hook object, or several to be called in order."""
+
 _NO_HOOKS = HookChain(())
 _PRESETS = {"job": LoopOptions(), "chat": ChatOptions()}
 
 
-class LoopConfig:
+class LoopConfig(Generic[Output]):
     """Shared by any number of runs at once. A bad setting fails here. It can be pickled if its functions can.
 
     `preset` says what a tool's exception, a limit or a cut-off reply does: "job" fails the run, and "chat" carries on
@@ -38,9 +43,9 @@ class LoopConfig:
         self,
         options: LoopOptions | None = None,
         *,
-        tools: Iterable[Tool | ProviderTool | Callable[..., Any]] = (),
-        hooks: object = (),
-        output_schema: Any = None,
+        tools: Iterable[ToolLike] = (),
+        hooks: HookObjects = (),
+        output_schema: OutputShape[Output] | OutputSchema | None = None,
         approver: Approver | None = None,
         redact: Redact | None = None,
         check: Check | None = None,
@@ -57,21 +62,22 @@ class LoopConfig:
         self.options = options = options or _PRESETS[preset]
         self.preset, self.lenient = preset, preset == "chat"
         self.approver, self.redact, self.check = approver, redact, check
-        self.hook_objects = tuple(hooks) if isinstance(hooks, list | tuple) else () if hooks is None else (hooks,)
+        self.hook_objects: tuple[HookObject, ...] = (
+            () if hooks is None else tuple(hooks) if isinstance(hooks, Sequence) else (hooks,)
+        )
         self.hooks = HookChain(self.hook_objects) if self.hook_objects else _NO_HOOKS
         self.tools = tuple(map(_as_tool, tools))
         self.client_tools = tuple(client_tools)
         self.specs = (*(t.spec if isinstance(t, Tool) else t for t in self.tools), *self.client_tools)
-        uses = Counter(spec.name for spec in self.specs if isinstance(spec, ToolSpec))
-        if repeated := [name for name, count in uses.items() if count > 1]:
-            raise ConfigError(f"two tools are named {repeated[0]!r}; rename one")
-        self.tool_names = frozenset(uses)
+        names = [spec.name for spec in self.specs if isinstance(spec, ToolSpec)]
+        self.tool_names = frozenset(names)
+        if len(self.tool_names) < len(names):
+            raise ConfigError(f"two tools are named {Counter(names).most_common(1)[0][0]!r}; rename one")
         self.tools_by_name = {t.name: t for t in self.tools if isinstance(t, Tool)}
         self._has_approvals = any(t.approval != "never" for t in self.tools_by_name.values())
-        self.output = output_schema if isinstance(output_schema, OutputSchema | None) else OutputSchema(output_schema)
+        self.output = None if output_schema is None else _as_output_schema(output_schema)
         self.output_schema = self.output.json if self.output else None
-        own = {"max_tokens": options.max_tokens, "reasoning_effort": options.reasoning_effort}
-        self.parameters = options.parameters | {name: value for name, value in own.items() if value is not None}
+        self.parameters = options.request_parameters()
         hide_credentials(self.parameters)  # for its effect: a key among them is masked wherever it is echoed
         if self.parameters.get("n") not in (None, 1):
             raise ConfigError("the parameter n would pay for answers that are never read; use --samples for several")
@@ -106,15 +112,21 @@ class LoopConfig:
         for owner in filter(None, (*self.tools_by_name.values(), self.output)):
             owner.schema.compile()
 
-    def replace(self, **changes: Any) -> "LoopConfig":
+    def replace(self, **changes: Any) -> "LoopConfig[Output]":
         """A copy with some of the constructor's arguments changed. Nothing is compiled again."""
         kept = ("options", "tools", "approver", "redact", "check", "client_tools", "preset")
         arguments = {name: getattr(self, name) for name in kept}
         arguments.update(hooks=self.hook_objects, output_schema=self.output)
         return LoopConfig(**arguments | changes)
 
-    def with_hooks(self, *hooks: object) -> "LoopConfig":
+    def with_hooks(self, *hooks: HookObject) -> "LoopConfig[Output]":
         return self.replace(hooks=(*self.hook_objects, *hooks))
+
+    def check_turns(self, turns: int) -> None:
+        """Raise if a run of that many turns is bound to fail at its step limit, before any of them is paid for."""
+        if (limit := self.options.max_steps) and turns > limit and not self.lenient:
+            why = f"its {turns} turns need more than {limit} steps; raise max_steps, or leave it unset"
+            raise StepLimitError(why, details={"limit": limit})
 
     def request(self, messages: Sequence[Message], more_turns: bool, overrides: Mapping[str, Any] | None) -> Request:
         """A step's request, before hooks and redaction. The schema binds only the last turn."""
@@ -136,6 +148,15 @@ class LoopConfig:
 
 def has_system(messages: Sequence[Message]) -> bool:
     return SystemMessage in map(type, messages)
+
+
+def _as_output_schema(shape: Any) -> OutputSchema:
+    if isinstance(shape, OutputSchema):
+        return shape
+    return _schema_of_type(shape) if isinstance(shape, type) else OutputSchema(shape)
+
+
+_schema_of_type = lru_cache(maxsize=128)(OutputSchema)  # a side call or a chat in each row names the same one
 
 
 def _as_tool(given: Any) -> Tool | ProviderTool:

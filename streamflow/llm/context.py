@@ -1,16 +1,22 @@
 """What user code knows about the run that it is part of."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from random import Random
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from msgspec import Struct
 
 from streamflow.flow import CancelToken
 from streamflow.llm.messages import Content, Message
-from streamflow.llm.model import Model
+from streamflow.llm.model import ManagedModel
 from streamflow.llm.replay import current_calls, json_result
+
+if TYPE_CHECKING:
+    from streamflow.jobs.environments import Lease
+    from streamflow.llm.config import LoopConfig
+
+T = TypeVar("T")
 
 _UNSEEDED = Random()
 
@@ -31,13 +37,13 @@ class RunContext(Struct):
     prompt: str
     metadata: dict[str, Any]
     messages: list[Message]
-    model: Model
+    model: ManagedModel
     token: CancelToken
     logger: logging.Logger
-    environment: Any = None
+    environment: "Lease | None" = None
     state: dict[str, Any] = {}
     turns: tuple[Content, ...] = ()
-    config: Any = None
+    config: "LoopConfig | None" = None
     sample: int = 0
     watched: CancelToken | None = None
 
@@ -47,6 +53,10 @@ class RunContext(Struct):
         calls = current_calls.get()
         return _UNSEEDED if calls is None else calls.random
 
+    @overload
+    async def once(self, name: str, function: Callable[[], Awaitable[T]]) -> T: ...
+    @overload
+    async def once(self, name: str, function: Callable[[], T]) -> T: ...
     async def once(self, name: str, function: Callable[[], Any]) -> Any:
         """Call `function`, sync or async, unless an earlier run of this row has saved its result, which must be JSON.
 

@@ -39,14 +39,15 @@ from streamflow.llm.messages import (
     last_text,
     unanswered_calls,
 )
-from streamflow.llm.model import Listener, Model, Reply, Request
+from streamflow.llm.model import Listener, Model, Output, Reply, Request
 from streamflow.llm.redaction import Redactor
-from streamflow.llm.request import RequestOverrides, checked_calls, refused_tools, without_tools
+from streamflow.llm.request import RequestOverrides, checked_calls, refused_tools, unfinished_error, without_tools
 from streamflow.llm.schema import MismatchError
 from streamflow.llm.state import Deferred, LoopResult, LoopState, Memory
 from streamflow.llm.tool_calls import ToolCalls, check_decisions
 
-_DEFAULT = LoopConfig()
+_DEFAULT: LoopConfig = LoopConfig()
+_NO_OUTPUT: tuple[Any, Any] = UNSET, UNSET
 _ALREADY_WATCHED = nullcontext()
 _NO_DECISIONS: Mapping[str, Decision] = {}
 _LIMITS = frozenset(("max_steps", "max_tool_calls"))
@@ -58,7 +59,7 @@ _LONG_ANSWER = 20_000  # characters; checking more, with a problem in every valu
 
 async def run_loop(
     context: RunContext,
-    config: LoopConfig | None = None,
+    config: LoopConfig[Output] | None = None,
     turns: Sequence[Content] | None = None,
     *,
     parameters: Mapping[str, Any] | None = None,
@@ -67,7 +68,7 @@ async def run_loop(
     memory: Memory | None = None,
     listen: Listener | None = None,
     model: Model | None = None,
-) -> LoopResult:
+) -> LoopResult[Output]:
     """Send each of `turns` and see it answered, appending to `context.messages`. The model must be open.
 
     `config` and `turns` default to the context's. With no turns there either, a new conversation sends
@@ -118,7 +119,7 @@ class _Run:
         self._events = events.Emitter(on_event, context, state, listen) if on_event else None
         self._redactor = Redactor(config.redact) if config.redact else None
         self._reply: Reply | None = None
-        self._output: Any = UNSET
+        self._output = _NO_OUTPUT
 
     async def begin(self, turns: Sequence[Content] | None) -> None:
         """Settle what a new run starts from: its transcript, its turns and its system prompt."""
@@ -134,6 +135,8 @@ class _Run:
         if turns is None:
             turns = context.take_turns() or ((context.prompt,) if is_new else ())
         state.queue_turns((turns,) if type(turns) is str else tuple(turns))
+        if config.options.max_steps:
+            config.check_turns(len(state.turns))
         if messages or not state.turns:
             _check_continuable(messages, bool(state.turns))
         if config.system and not (messages and has_system(messages)):
@@ -190,7 +193,7 @@ class _Run:
                     return self._result(state.stop_reason)
 
     def _out_of_steps(self) -> bool:
-        limit = self._config.options.max_steps
+        limit = self._state.step_limit(self._config.options.max_steps)
         if self._state.steps < limit:
             return False
         if self._config.lenient:
@@ -303,7 +306,7 @@ class _Run:
 
     async def _admit_calls(self, message: AssistantMessage) -> str | None:
         """Queue the calls to be run next, unless they would pass the limit."""
-        state, limit = self._state, self._config.options.max_tool_calls
+        state, limit = self._state, self._state.call_limit(self._config.options.max_tool_calls)
         if state.tool_calls + len(message.tool_calls) <= limit:
             state.queue_calls(message.tool_calls)
             return None
@@ -323,18 +326,7 @@ class _Run:
                 return reason
         else:
             await self._append(message)
-        can_keep = spoke and not config.options.allow_truncated
-        if reason == "length":
-            advice = ", or keep such answers with allow_truncated" * can_keep
-            raise errors.TruncatedError(f"the reply was cut off at the token limit; raise max_tokens{advice}")
-        if reason == "incomplete":
-            ending = repr(reply.finish_reason) if reply.finish_reason else "no finish reason"
-            advice = "; keep such answers with allow_truncated" * can_keep
-            raise errors.TruncatedError(
-                f"the reply may not be whole, since the provider ended it with {ending}{advice}"
-            )
-        why = "the model refused" if reason == "refusal" else "the provider filtered the reply"
-        raise errors.FilteredError(why, code=reason)
+        raise unfinished_error(reply, can_keep=spoke and not config.options.allow_truncated)
 
     async def _acceptable(self, text: str) -> bool:
         """Whether the answer stands. If not, the model has been told why."""
@@ -357,15 +349,15 @@ class _Run:
     async def _problems(self, text: str) -> Sequence[str]:
         """All that is wrong with the final answer. If nothing is, its value becomes the run's output."""
         output, check = self._config.output, self._config.check
-        value: Any = text
+        read = _NO_OUTPUT
         try:
             if output:
-                value = output.parse(text) if len(text) < _LONG_ANSWER else await without_blocking(output.parse, text)
+                read = output.read(text) if len(text) < _LONG_ANSWER else await without_blocking(output.read, text)
         except MismatchError as mismatch:
             return mismatch.problems
-        if check and (problems := await resolved(check(self._context, value))):
+        if check and (problems := await resolved(check(self._context, read[0] if output else text))):
             return [problems] if isinstance(problems, str) else list(problems)
-        self._output = value if output else UNSET
+        self._output = read
         return ()
 
     # Failure

@@ -1,10 +1,14 @@
 """The messages of a conversation. Their JSON is the JSON of a dataset's rows."""
 
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, dropwhile
+from typing import Any, ClassVar, Literal
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
+
+from streamflow.errors import ConfigError
 
 
 class TextPart(Struct, frozen=True, tag="text"):
@@ -66,19 +70,19 @@ class _Message(Struct, frozen=True, tag_field="role", omit_defaults=True, gc=Fal
 
 
 class SystemMessage(_Message, frozen=True, tag="system"):
-    role: ClassVar[str] = "system"
+    role: ClassVar[Literal["system"]] = "system"
     content: str
 
 
 class UserMessage(_Message, frozen=True, tag="user"):
-    role: ClassVar[str] = "user"
+    role: ClassVar[Literal["user"]] = "user"
     content: Content
 
 
 class AssistantMessage(_Message, frozen=True, tag="assistant"):
     """`logprobs` and the token ids are there if they were asked for, and cover all that the server reported."""
 
-    role: ClassVar[str] = "assistant"
+    role: ClassVar[Literal["assistant"]] = "assistant"
     content: str | None
     thinking: str | None = None
     tool_calls: tuple[ToolCall, ...] = ()
@@ -89,7 +93,7 @@ class AssistantMessage(_Message, frozen=True, tag="assistant"):
 
 
 class ToolMessage(_Message, frozen=True, tag="tool"):
-    role: ClassVar[str] = "tool"
+    role: ClassVar[Literal["tool"]] = "tool"
     tool_call_id: str
     name: str
     content: str
@@ -97,6 +101,10 @@ class ToolMessage(_Message, frozen=True, tag="tool"):
 
 
 Message = SystemMessage | UserMessage | AssistantMessage | ToolMessage
+MessageLike = Message | Mapping[str, Any]
+"""A message, or a dict in the shape of a record's message or of OpenAI's."""
+ContentLike = str | Sequence[TextPart | ImagePart | Mapping[str, Any]]
+"""Text, or a list of text and image parts."""
 
 
 def text_of(content: Content | None) -> str:
@@ -109,6 +117,56 @@ def text_of(content: Content | None) -> str:
 def well_formed(text: str) -> str:
     """`text` with U+FFFD for each lone surrogate, which neither UTF-8 nor a record can hold."""
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def as_messages(given: Iterable[MessageLike], earlier: Sequence[Message] = ()) -> list[Message]:
+    """Messages from what a caller wrote. A tool message with no name takes that of its call, here or in `earlier`."""
+    messages: list[Message] = []
+    try:
+        for each in given:
+            fields = _well_formed_json(msgspec.to_builtins(each))
+            if isinstance(fields, dict):
+                fields = _from_openai(fields, chain(reversed(messages), reversed(earlier)))
+            messages.append(msgspec.convert(fields, Message))
+    except (msgspec.ValidationError, TypeError) as error:
+        raise ConfigError(f'a message looks like {{"role": "user", "content": "..."}}: {error}') from None
+    return messages
+
+
+def as_content(given: ContentLike) -> Content:
+    """The content of a user's message, from what a caller wrote."""
+    if isinstance(given, str):
+        return well_formed(given)
+    return as_messages([{"role": "user", "content": given}])[0].content or ()
+
+
+def _from_openai(given: dict[str, Any], latest_first: Iterable[Message]) -> dict[str, Any]:
+    """OpenAI's form has nulls for what is absent, a `developer` role, parts in any role, and results with no name."""
+    fields: dict[str, Any] = {"content": None} | {key: value for key, value in given.items() if value is not None}
+    if fields.get("role") == "developer":
+        fields["role"] = "system"
+    if fields.get("role") != "user" and isinstance(fields["content"], list):
+        fields["content"] = text_of(msgspec.convert(fields["content"], tuple[TextPart, ...]))
+    if fields.get("role") == "tool" and "name" not in fields:
+        call_id = fields.get("tool_call_id")
+        calls = (call for each in latest_first if isinstance(each, AssistantMessage) for call in each.tool_calls)
+        if (call := next((call for call in calls if call.id == call_id), None)) is None:
+            raise ConfigError(f"a tool message answers {call_id!r}, which no earlier message has called")
+        fields["name"] = call.function.name
+    return fields
+
+
+def _well_formed_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _well_formed_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_well_formed_json(item) for item in value]
+    return well_formed(value) if isinstance(value, str) else value
+
+
+def with_system(messages: Iterable[Message], system: str) -> list[Message]:
+    """`messages` with `system` in place of any system messages that they open with."""
+    return [SystemMessage(well_formed(system)), *dropwhile(lambda message: message.role == "system", messages)]
 
 
 def last_reply(messages: Sequence[Message]) -> AssistantMessage | None:

@@ -3,16 +3,47 @@
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, Protocol, runtime_checkable
+from difflib import get_close_matches
+from functools import lru_cache
+from types import UnionType
+from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeAlias, Unpack, runtime_checkable
 
 import msgspec
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
+from msgspec.structs import astuple
 
 from streamflow.errors import ConfigError
 from streamflow.flow import Flow
-from streamflow.llm.messages import AssistantMessage, Message, SystemMessage, ToolCall, UserMessage
+from streamflow.keywords import ChatKeywords
+from streamflow.llm.errors import LoopError
+from streamflow.llm.messages import (
+    AssistantMessage,
+    ContentLike,
+    Message,
+    MessageLike,
+    ToolCall,
+    UserMessage,
+    as_content,
+    as_messages,
+    with_system,
+)
+from streamflow.llm.options import REQUEST_OPTIONS, LoopOptions
 from streamflow.llm.resource import Resource
 from streamflow.llm.usage import Usage
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar  # type checkers have it built in; `typing` has defaults from Python 3.13
+
+    from streamflow.llm.tools import ToolLike
+
+    Output = TypeVar("Output", default=Any)
+else:
+    from typing import TypeVar
+
+    Output = TypeVar("Output")
+
+OutputShape: TypeAlias = type[Output] | Mapping[str, Any] | UnionType
+"""What `output_schema=` takes: a msgspec, dataclass or pydantic type, or a JSON Schema."""
 
 StopReason = Literal["stop", "tool_calls", "length", "content_filter", "refusal", "pause", "incomplete"]
 """Why a reply ended.
@@ -90,6 +121,69 @@ class Reply(Struct, frozen=True):
         return None if self.body is None else msgspec.json.decode(self.body)
 
 
+class Generation(Reply, Generic[Output], frozen=True, kw_only=True):
+    """What `generate` returns: the last reply, with the `usage` of all that it took and the whole exchange.
+
+    `output` is the structured answer as plain JSON values, or `msgspec.UNSET` if there was no schema.
+    """
+
+    messages: tuple[Message, ...]
+    output: Any = UNSET
+    instance: Output | UnsetType = UNSET
+
+    @property
+    def parsed(self) -> Output:
+        """The structured answer as an instance of the `output_schema` type. Raises `LoopError` if there is none."""
+        return required_output(self.instance, self.stop_reason)
+
+
+def required_output(instance: Output | UnsetType, stop_reason: str) -> Output:
+    if instance is UNSET:
+        why = "give an output_schema" if stop_reason == "stop" else f"the run ended with {stop_reason!r}"
+        raise LoopError(f"there is no structured answer: {why}", code="no_output")
+    return instance
+
+
+class GenerateKeywords(ChatKeywords, total=False):
+    """The loop's options, and the request parameters that are common enough to be keywords of `generate`."""
+
+    top_k: int
+    top_a: float
+    min_p: float
+    frequency_penalty: float
+    presence_penalty: float
+    repetition_penalty: float
+    repeat_penalty: float
+    seed: int
+    stop: str | Sequence[str]
+    stop_sequences: Sequence[str]
+    min_tokens: int
+    max_completion_tokens: int
+    max_output_tokens: int
+    logprobs: bool | int
+    top_logprobs: int
+    prompt_logprobs: int
+    logit_bias: Mapping[str, float]
+    tool_choice: str | Mapping[str, Any]
+    parallel_tool_calls: bool
+    response_format: Mapping[str, Any]
+    reasoning: Mapping[str, Any]
+
+
+_GENERATE_KEYWORDS = GenerateKeywords.__optional_keys__
+_OTHER_NAMES = {
+    "temp": "temperature",
+    "params": "parameters",
+    "extra_body": "parameters",
+    "system_prompt": "system",
+    "schema": "output_schema",
+    "output_type": "output_schema",
+    "response_model": "output_schema",
+}
+"""What other libraries call these."""
+_LOOP_ONLY = frozenset(LoopOptions.__struct_fields__) - {"parameters", *REQUEST_OPTIONS}
+
+
 class Listener:
     """Hears how a call goes. Times are `time.perf_counter()` readings. Override what you need, and never block."""
 
@@ -165,11 +259,32 @@ class ManagedModel(Resource, ABC):
         """What would be sent for `request`, as JSON data. It needs no key, and sends nothing."""
         return msgspec.to_builtins(request)
 
-    async def generate(self, text: str, *, system: str | None = None, **parameters: Any) -> Reply:
-        """Ask one question, opening the model for the call if need be."""
-        messages: list[Message] = [UserMessage(text)] if system is None else [SystemMessage(system), UserMessage(text)]
+    async def generate(
+        self,
+        prompt: ContentLike | Sequence[MessageLike] | None = None,
+        *,
+        messages: Iterable[MessageLike] = (),
+        system: str | None = None,
+        tools: "Iterable[ToolLike]" = (),
+        output_schema: OutputShape[Output] | None = None,
+        **keywords: Unpack[GenerateKeywords],
+    ) -> Generation[Output]:
+        """Answer `prompt`, which is a question or a whole conversation, opening the model for the call if need be.
+
+        `messages` come before it. By itself this is one request, whose reply may be cut off or refused, as its
+        `stop_reason` then says. With `tools`, an `output_schema` or one of the loop's other options, it is a run of
+        the loop: tools are called, an invalid answer is repaired, and one that is not whole raises an error.
+        """
+        conversation = _conversation(prompt, messages, system)
+        parameters, options = _split(keywords)
         async with self:
-            return await self.complete(Request(messages, parameters=parameters))
+            if tools or options or output_schema is not None:
+                from streamflow.llm.side_calls import generate_in_loop  # the loop is built on this module
+
+                parsed = LoopOptions.parse({**options, "parameters": parameters})
+                return await generate_in_loop(self, conversation, tools, output_schema, parsed)
+            reply = await self.complete(Request(conversation, parameters=parameters))
+        return Generation(*astuple(reply), messages=(*conversation, reply.message))
 
     async def embed(self, texts: Iterable[str], *, batch_size: int = 64, **parameters: Any) -> list[list[float]]:
         """A vector for each of `texts`, in order. `parameters`, such as `dimensions`, go to the provider.
@@ -198,3 +313,46 @@ class ManagedModel(Resource, ABC):
                 return await vectors_from(0)
             batches = await Flow(starts).map(vectors_from, concurrency=_EMBEDDING_REQUESTS).collect()
         return [vector for batch in batches for vector in batch]
+
+
+def _conversation(prompt: Any, earlier: Iterable[MessageLike], system: str | None) -> list[Message]:
+    messages = as_messages(earlier) if earlier else []
+    if isinstance(prompt, list | tuple) and any(map(_is_message, prompt)):
+        messages += as_messages(prompt, messages)
+    elif prompt is not None:
+        messages.append(UserMessage(as_content(prompt)))
+    if not messages:
+        raise ConfigError("generate needs a prompt or messages")
+    return messages if system is None else with_system(messages, system)
+
+
+def _is_message(given: object) -> bool:
+    return isinstance(given, Message) or (isinstance(given, Mapping) and "role" in given)
+
+
+def _split(keywords: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The keywords of `generate` as the request's parameters, and the options that only the loop has."""
+    parameters, options = {}, {}
+    for name, value in keywords.items():
+        if name in _LOOP_ONLY:
+            options[name] = value
+        elif name != "parameters":
+            if name not in _GENERATE_KEYWORDS:
+                _refuse_near_miss(name)
+            parameters[name] = value
+    if given := keywords.get("parameters"):
+        if not isinstance(given, Mapping):
+            raise ConfigError("parameters takes a dict, such as {'temperature': 0}")
+        return {**given, **parameters}, options
+    return parameters, options
+
+
+@lru_cache(maxsize=256)
+def _refuse_near_miss(name: str) -> None:
+    """A vendor's own parameter passes, unless it looks like a slip for a common one."""
+    known = sorted(_GENERATE_KEYWORDS | {"prompt", "messages", "system", "tools", "output_schema"})
+    near = get_close_matches(name, known, n=1, cutoff=0.8)
+    if meant := _OTHER_NAMES.get(name) or (near and near[0]):
+        raise ConfigError(
+            f"generate has no keyword {name!r}; did you mean {meant!r}? To send it as it is, put it in parameters="
+        )

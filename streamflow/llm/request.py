@@ -1,4 +1,4 @@
-"""Changes to one step's request and reply: a hook's overrides, tools that the vendor refuses, and faulty calls."""
+"""The loop's plain functions of a request or a reply: a hook's overrides, refused tools, and faulty endings."""
 
 from typing import Any, Self
 
@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
+from streamflow.llm.errors import FilteredError, LoopError, TruncatedError
 from streamflow.llm.messages import Message, SystemMessage, ToolCall, text_of
 from streamflow.llm.model import OUTPUT_CAPS, ProviderTool, Reply, Request, ToolSpec
 
@@ -75,3 +76,16 @@ def checked_calls(reply: Reply, request: Request) -> Reply:
         calls = tuple(ToolCall(f"{call.id}_{i}", call.function) for i, call in enumerate(calls))
         return replace(reply, message=replace(reply.message, tool_calls=calls))
     return reply
+
+
+def unfinished_error(reply: Reply, can_keep: bool) -> LoopError:
+    """Why a reply that is not whole fails its run. `can_keep` says that `allow_truncated` would accept it."""
+    reason = reply.stop_reason
+    if reason == "length":
+        advice = ", or keep such answers with allow_truncated" * can_keep
+        return TruncatedError(f"the reply was cut off at the token limit; raise max_tokens{advice}")
+    if reason == "incomplete":
+        ending = repr(reply.finish_reason) if reply.finish_reason else "no finish reason"
+        advice = "; keep such answers with allow_truncated" * can_keep
+        return TruncatedError(f"the reply may not be whole, since the provider ended it with {ending}{advice}")
+    return FilteredError("the model refused" if reason == "refusal" else "the provider filtered the reply", code=reason)

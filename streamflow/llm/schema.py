@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, get_args
 
 import msgspec
@@ -112,8 +112,14 @@ class Schema:
 
 
 def _compiled(schema: dict[str, Any]) -> _Validator:
+    return _compiled_text(msgspec.json.encode(schema))
+
+
+@lru_cache(maxsize=256)  # compiling takes milliseconds, and a side call in each row brings the same schema
+def _compiled_text(text: bytes) -> _Validator:
     import fastjsonschema
 
+    schema = msgspec.json.decode(text)
     check = fastjsonschema.compile(schema, handlers=_NoFetch(), formats=_FORMATS, use_default=False, fast_fail=False)
 
     def validate(value: Any, name: str) -> Sequence[Any]:

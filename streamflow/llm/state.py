@@ -1,16 +1,17 @@
 """Where a run stands, and its result. Saved chats and journals hold this JSON, so its keys do not change."""
 
 from collections.abc import Iterable
-from typing import Any, Literal, Self
+from typing import Any, Generic, Literal, Self
 
 import msgspec
-from msgspec import UNSET, Struct, field
+from msgspec import UNSET, Struct, UnsetType, field
 from msgspec.structs import replace
 
 from streamflow.errors import ConfigError
 from streamflow.llm.errors import EmptyAnswerError, InvalidToolCallError, LoopError
 from streamflow.llm.messages import Content, Message, ToolCall
-from streamflow.llm.model import ProviderTool, Reply, ToolSpec
+from streamflow.llm.model import Output, ProviderTool, Reply, ToolSpec, required_output
+from streamflow.llm.options import CALLS_A_TURN, STEPS_A_TURN
 from streamflow.llm.request import RequestOverrides
 from streamflow.llm.usage import Usage
 
@@ -80,6 +81,10 @@ class LoopState(Struct, omit_defaults=True):
     repair_attempts: tuple[str, ...] = field(default=(), name="strikes")
     """An error's code for each repair in this turn that no valid reply has followed yet."""
 
+    earlier_steps: int = 0
+    """How many of `steps` came before this turn."""
+    earlier_calls: int = 0
+
     # The step in progress.
     phase: Literal["between_turns", "between_steps", "request", "calls"] = "between_turns"
     overrides: RequestOverrides | None = field(default=None, name="amendments")
@@ -115,6 +120,7 @@ class LoopState(Struct, omit_defaults=True):
         """Returns the user's message that is to be sent, or None if the conversation is answered as it stands."""
         self.memory.next_turn()
         self.phase, self.answer, self.repair_attempts = "between_steps", "", ()
+        self.earlier_steps, self.earlier_calls = self.steps, self.tool_calls
         turns, self.turns = self.turns, self.turns[1:]
         return turns[0] if turns else None
 
@@ -122,6 +128,13 @@ class LoopState(Struct, omit_defaults=True):
         self.phase = "between_turns"
         if stop_reason != "stop":
             self.stop_reason = stop_reason  # a later turn does not hide that this one was cut short
+
+    def step_limit(self, max_steps: int | None) -> int:
+        """The most steps that the run may have taken by the end of this turn or, between turns, of the next."""
+        return max_steps or STEPS_A_TURN + (self.steps if self.phase == "between_turns" else self.earlier_steps)
+
+    def call_limit(self, max_tool_calls: int | None) -> int:
+        return CALLS_A_TURN + self.earlier_calls if max_tool_calls is None else max_tool_calls
 
     def start_step(self) -> None:
         self.steps += 1
@@ -202,8 +215,14 @@ class LoopState(Struct, omit_defaults=True):
         self.compactions += 1
 
     def result(
-        self, messages: tuple[Message, ...], stop_reason: str, reply: Reply | None, output: Any, paused: bool
-    ) -> "LoopResult":
+        self,
+        messages: tuple[Message, ...],
+        stop_reason: str,
+        reply: Reply | None,
+        output: tuple[Any, Any],
+        paused: bool,
+    ) -> "LoopResult[Any]":
+        """`output` is the structured answer, as JSON values and as the user's type."""
         return LoopResult(
             messages=messages,
             answer=self.answer,
@@ -217,12 +236,13 @@ class LoopState(Struct, omit_defaults=True):
             provider_calls=self.provider_calls,
             reply=reply,
             memory=self.memory,
-            output=output,
+            output=output[0],
+            instance=output[1],
             state=replace(self, messages=messages, memory=replace(self.memory)) if paused else None,
         )
 
 
-class LoopResult(Struct, frozen=True):
+class LoopResult(Struct, Generic[Output], frozen=True):
     """The counts and `usage` cover the whole run, across pauses.
 
     `output` is the structured answer as plain JSON values. With none it is `msgspec.UNSET`; None is a JSON null.
@@ -244,6 +264,12 @@ class LoopResult(Struct, frozen=True):
     memory: Memory
     output: Any = UNSET
     state: LoopState | None = None
+    instance: Output | UnsetType = UNSET
+
+    @property
+    def parsed(self) -> Output:
+        """The structured answer as an instance of the `output_schema` type. Raises `LoopError` if there is none."""
+        return required_output(self.instance, self.stop_reason)
 
     @property
     def pending(self) -> tuple[ToolCall, ...]:

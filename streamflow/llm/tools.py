@@ -7,7 +7,20 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import partial, reduce
-from typing import Annotated, Any, Literal, TypedDict, Unpack, get_args, get_origin, get_type_hints, overload
+from typing import (
+    Annotated,
+    Any,
+    Generic,
+    Literal,
+    ParamSpec,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    get_args,
+    get_origin,
+    get_type_hints,
+    overload,
+)
 
 import msgspec
 from msgspec import Struct
@@ -16,11 +29,14 @@ from streamflow.errors import ConfigError, StreamflowError
 from streamflow.flow.threads import in_thread, is_async
 from streamflow.llm.context import RunContext
 from streamflow.llm.messages import Message
-from streamflow.llm.model import ToolSpec
+from streamflow.llm.model import ProviderTool, ToolSpec
 from streamflow.llm.schema import MismatchError, PythonType, Schema
 from streamflow.options import refuse_unknown
 
 Approval = Literal["never", "once", "always"] | Callable[[dict[str, Any]], bool | Awaitable[bool]]
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _SAME_IN_JSON = (str, bool, Any)
@@ -188,7 +204,13 @@ class Tool:
         return name
 
 
-class _Settings(TypedDict, total=False):
+ToolLike = Tool | ProviderTool | Callable[..., Any]
+"""What `tools=` takes. A plain function is made a tool as by `@tool`."""
+
+
+class ToolKeywords(TypedDict, total=False):
+    """What `@tool` takes."""
+
     name: str
     description: str
     approval: Approval
@@ -196,12 +218,14 @@ class _Settings(TypedDict, total=False):
     replay: bool
 
 
-class _FunctionTool(Tool):
-    def __init__(self, function: Callable[..., Any], settings: _Settings) -> None:
+class FunctionTool(Tool, Generic[P, R]):
+    """What `@tool` makes. Called directly, it is the function, with the function's signature."""
+
+    def __init__(self, function: Callable[P, R], settings: ToolKeywords) -> None:
         if not callable(function):
             raise ConfigError("@tool takes a function; give a name as @tool(name=...)")
         inner = function.func if isinstance(function, partial) else function
-        self.__doc__ = inner.__doc__
+        self.__doc__, self.__wrapped__ = inner.__doc__, function  # `inspect.signature` follows the second
         name = settings.get("name", getattr(inner, "__name__", ""))
         self._types: dict[str, PythonType] = {}
         self.context_parameter = None
@@ -214,6 +238,9 @@ class _FunctionTool(Tool):
             hidden=settings.get("hidden", False),
             replay=settings.get("replay"),
         )
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.__wrapped__(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
         # Pickle finds a function by its name, which the decorator has given to the tool.
@@ -240,7 +267,8 @@ class _FunctionTool(Tool):
         return bound
 
     def _apply(self, bound: dict[str, Any]) -> partial[Awaitable[Any]]:
-        return partial(self.execute or self, **bound)
+        function: Callable[..., Any] = self.__wrapped__
+        return partial(function, **bound)
 
     def _find_context(self, execute: Callable[..., Any]) -> str | None:
         return self.context_parameter
@@ -284,16 +312,16 @@ class _FunctionTool(Tool):
 
 
 @overload
-def tool(function: Callable[..., Any], /, **settings: Unpack[_Settings]) -> Tool: ...
+def tool(function: Callable[P, R], /, **settings: Unpack[ToolKeywords]) -> FunctionTool[P, R]: ...
 @overload
-def tool(**settings: Unpack[_Settings]) -> Callable[[Callable[..., Any]], Tool]: ...
-def tool(function: Callable[..., Any] | None = None, /, **settings: Unpack[_Settings]) -> Any:
+def tool(**settings: Unpack[ToolKeywords]) -> Callable[[Callable[P, R]], FunctionTool[P, R]]: ...
+def tool(function: Callable[..., Any] | None = None, /, **settings: Unpack[ToolKeywords]) -> Any:
     """Make a tool from a function's name, docstring and annotations. It can still be called as the function.
 
     The settings are `name`, `description`, `approval`, `hidden` and `replay`. A sync function runs in a thread.
     """
-    refuse_unknown(settings, _Settings.__annotations__)
-    return partial(_FunctionTool, settings=settings) if function is None else _FunctionTool(function, settings)
+    refuse_unknown(settings, ToolKeywords.__annotations__)
+    return partial(FunctionTool, settings=settings) if function is None else FunctionTool(function, settings)
 
 
 def _is_required(parameter: inspect.Parameter) -> bool:

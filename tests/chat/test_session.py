@@ -177,8 +177,11 @@ async def test_a_pause_outlasts_mistakes_but_an_approved_call_never_runs_twice()
     with pytest.raises(ProviderError):
         await chat.resume(decisions)
     with pytest.raises(ConfigError, match="no pending"):
+        await chat.resume({"other": True})
+    assert (await chat.resume(decisions), paid) == ("It is paid.", [5])
+    assert [role for role, _ in said(chat)] == ["user", "assistant", "tool", "assistant"]
+    with pytest.raises(ConfigError, match="no pending"):
         await chat.resume(decisions)
-    assert (await chat.send("Well?"), paid) == ("It is paid.", [5])
 
 
 async def test_compaction_is_on_and_saved_and_the_history_stays_whole():
@@ -258,3 +261,75 @@ async def test_a_failed_send_keeps_its_tool_call_even_if_a_hook_has_trimmed_the_
     with pytest.raises(ProviderError):
         await chat.send("3")
     assert said(chat)[-1] == ("tool", "pong")
+
+
+async def test_a_step_that_failed_after_its_tools_ran_is_tried_again_even_from_a_saved_chat():
+    ran = []
+    model = ScriptedModel([call("act"), ProviderError("down"), "done"])
+    chat = ChatSession(model, tools=[Tool("act", "", {}, ran.append)])
+    with pytest.raises(ConfigError, match="no failed step"):
+        await chat.resume()
+    with pytest.raises(ProviderError):
+        await chat.send("go")
+    chat = ChatSession.from_json(chat.to_json(), model, tools=[Tool("act", "", {}, ran.append)])
+    assert (await chat.resume(), len(ran), len(chat.history)) == ("done", 1, 4)
+
+
+async def test_messages_are_taken_in_openais_form():
+    asked = {"id": "c1", "type": "function", "function": {"name": "look", "arguments": "{}"}}
+    chat = ChatSession(
+        "mock:echo",
+        messages=[
+            {"role": "developer", "content": [{"type": "text", "text": "Be brief."}]},
+            {"role": "user", "content": "a", "name": None},
+            {"role": "assistant", "tool_calls": [asked, asked | {"id": "c2"}], "refusal": None},
+            {"role": "tool", "tool_call_id": "c1", "content": "one"},
+        ],
+    )
+    chat.append({"role": "tool", "tool_call_id": "c2", "content": [{"type": "text", "text": "two"}]})
+    chat.append({"role": "assistant", "content": "b", "tool_calls": None})
+    assert said(chat)[0] == ("system", "Be brief.")
+    assert [(each.name, each.content) for each in chat.history[3:5]] == [("look", "one"), ("look", "two")]
+    with pytest.raises(ConfigError, match="'c9', which no earlier message has called"):
+        chat.append({"role": "tool", "tool_call_id": "c9", "content": ""})
+
+
+async def test_a_system_prompt_given_to_a_saved_chat_replaces_the_saved_one():
+    model = ScriptedModel(lambda _: "ok")
+    chat = ChatSession(model, "OLD")
+    await chat.send("hi")
+    for settings, system in ({}, "OLD"), ({"system": "NEW"}, "NEW"):
+        await ChatSession.from_json(chat.to_json(), model, **settings).send("again")
+        assert [message.content for message in model.requests[-1].messages] == [system, "hi", "ok", "again"]
+
+
+@pytest.mark.parametrize("stop", ["leaving", "the token", "a cancelled task"])
+@pytest.mark.parametrize("kept", ["one two", "one two three"])
+async def test_a_stopped_stream_keeps_the_question_and_the_text_that_was_read(stop, kept):
+    chat, token = ChatSession(ScriptedModel(["one two three", "next"])), CancelToken()
+
+    async def read():
+        async with chat.stream("count", token=token) as events:
+            async for event in events:
+                if event.type == "text.delta" and kept.endswith(event.text):
+                    if stop == "leaving":
+                        break
+                    token.cancel() if stop == "the token" else asyncio.current_task().cancel()
+
+    await asyncio.gather(read(), return_exceptions=True)
+    assert [role for role, _ in said(chat)] == ["user", "assistant"]
+    assert chat.history[1].content.startswith(kept)
+    assert await chat.send("go on") == "next"
+
+
+async def test_a_stream_that_the_provider_breaks_off_can_be_sent_again():
+    class Breaks:
+        async def complete(self, request, listen=None):
+            listen.chunk(0, "half", "")
+            raise ProviderError("down")
+
+    chat = ChatSession(Breaks())
+    with pytest.raises(ProviderError):
+        async with chat.stream("hi") as events:
+            await events.result()
+    assert chat.history == ()

@@ -105,6 +105,6 @@ def test_a_naive_datetime_can_be_given():
         at: pydantic.NaiveDatetime
 
     output = OutputSchema(Meeting)
-    assert output.instance(output.parse('{"at": "2026-03-01T09:30:00"}')).at == datetime(2026, 3, 1, 9, 30)
+    assert output.read('{"at": "2026-03-01T09:30:00"}')[1].at == datetime(2026, 3, 1, 9, 30)
     with pytest.raises(MismatchError):
         output.parse('{"at": "2026-03-01T09:30:00Z"}')

@@ -114,8 +114,9 @@ async def test_a_summary_is_dropped_when_a_hook_changes_the_messages_that_it_sta
     assert [message.content for message in context.model.requests[-1].messages] == ["rules", "first", "one", "second"]
 
 
-async def test_a_summary_that_is_cut_off_is_asked_for_again_and_never_used():
-    cut = Reply(AssistantMessage("Goal: to"), "length")
+@pytest.mark.parametrize("ending", ["length", "incomplete"])
+async def test_a_summary_that_is_cut_off_is_asked_for_again_and_never_used(ending):
+    cut = Reply(AssistantMessage("Goal: to"), ending)
     model = ScriptedModel(lambda request: "whole" if "cut off" in request.messages[0].content else cut)
     model.context_window = WINDOW
     result = await run_loop(context_for(model, messages=history(10)), configure(compact=True, preset="chat"), ["next"])

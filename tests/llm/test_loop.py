@@ -4,6 +4,7 @@ import sys
 
 import pytest
 from msgspec import UNSET
+from msgspec.structs import replace
 
 from streamflow import ProviderTool, run_loop
 from streamflow.errors import AbortedError, ConfigError
@@ -20,6 +21,7 @@ from streamflow.llm.errors import (
 )
 from streamflow.llm.messages import AssistantMessage, SystemMessage, UserMessage
 from streamflow.llm.model import Reply
+from streamflow.llm.repairs import without_repairs
 from streamflow.llm.usage import Usage
 from streamflow.providers.scripted import call
 from tests.llm.support import add, configure, context_for, roles, run
@@ -194,3 +196,45 @@ def test_a_bad_config_is_refused(settings):
 def test_the_options_load_without_the_loop():
     code = "import sys, streamflow.llm.options; sys.exit('streamflow.llm.loop' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+async def test_the_default_limits_are_for_each_turn():
+    def script(request):
+        return "ok" if request.messages[-1].role == "tool" else [call("add", a=n) for n in range(4)]
+
+    result, _ = await run(script, ["turn"] * 20, tools=[add])
+    assert (result.steps, result.tool_calls) == (40, 80)
+    context = context_for(lambda request: call("add", a=1) if len(request.messages) > 1 else "ok")
+    with pytest.raises(StepLimitError):
+        await run_loop(context, configure(tools=[add]), ["turn"] * 20)
+    assert len(context.model.requests) == 1 + 16
+
+
+async def test_more_turns_than_steps_fail_before_any_is_paid_for():
+    with pytest.raises(StepLimitError, match="its 3 turns need more than 2 steps"):
+        await run([], ["a", "b", "c"], max_steps=2)
+
+
+async def test_a_token_stops_a_request_at_once_whatever_config_the_context_has():
+    async def stuck(request):
+        context.token.cancel()
+        await asyncio.Event().wait()
+
+    context = replace(context_for(stuck), config=configure())
+    with pytest.raises(AbortedError):
+        await run_loop(context)
+
+
+def test_temperature_and_top_p_are_short_for_parameters():
+    assert repr(configure(temperature=0, top_p=0.9).parameters) == repr({"temperature": 0, "top_p": 0.9})
+
+
+async def test_a_record_can_be_had_without_its_repairs():
+    valid = call("add", a=1)
+    script = [call("add", a="x"), [call("nothing"), valid], '{"n": "two"}', '{"n": 2}']
+    result, _ = await run(script, tools=[add], output_schema={"properties": {"n": {"type": "integer"}}})
+    clean = without_repairs(result.messages)
+    assert (len(result.messages), roles(clean)) == (9, ["user", "assistant", "tool", "assistant"])
+    assert (clean[1].tool_calls, clean[2].content, clean[3].content) == ((valid,), "2", '{"n": 2}')
+    written, _ = await run(['{"name": "add", "arguments": {}}', "2"], ["That is not valid: is it?"], tools=[add])
+    assert [message.content for message in without_repairs(written.messages)] == ["That is not valid: is it?", "2"]

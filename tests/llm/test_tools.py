@@ -4,8 +4,10 @@ import dataclasses
 import datetime
 import enum
 import functools
+import inspect
 import pickle
 import threading
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
@@ -13,11 +15,12 @@ import msgspec
 import pydantic
 import pytest
 
-from streamflow import Tool, ToolContext, ToolError, ToolResult, run_loop, tool
+from streamflow import ChatPipeline, Tool, ToolContext, ToolError, ToolResult, run_loop, tool
 from streamflow.errors import ConfigError
-from streamflow.llm.errors import InvalidToolCallError
+from streamflow.llm.errors import InvalidToolCallError, ToolTimeoutError
 from streamflow.masking import register_secret
 from streamflow.providers.scripted import call
+from streamflow.testing import ScriptedModel
 from tests.llm.support import add, configure, context_for, raw_call, roles, run
 
 
@@ -244,3 +247,39 @@ async def test_a_key_in_a_result_reaches_neither_the_transcript_nor_the_model():
     result, requests = await run([call("environment"), "done"], tools=[environment])
     assert key not in repr((result, requests))
     assert "/home/ada" in result.messages[2].content
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+async def test_a_tool_that_hangs_is_listed_while_it_runs_and_then_timed_out(parallel):
+    seen = []
+
+    @tool
+    async def hang() -> str:
+        seen.append(config.running_tools.oldest())
+        await asyncio.Event().wait()
+
+    config = configure(tools=[hang], tool_timeout=0.01, parallel_tools=parallel)
+    with pytest.raises(ToolTimeoutError, match=r"'hang' gave no result in 0\.01 s"):
+        await run_loop(context_for([[call("hang"), call("hang")]]), config)
+    assert (seen[0].name, seen[0].run_id, config.running_tools.oldest()) == ("hang", "run", None)
+    result = await run_loop(context_for([call("hang"), "sorry"]), config.replace(preset="chat"))
+    assert result.messages[2].is_error and "tool_timeout" in result.messages[2].content
+
+
+@dataclass(frozen=True)
+class FrozenError(Exception):
+    order: int
+
+
+@pytest.mark.parametrize("error", [FrozenError(7), TimeoutError("the tool's own")], ids=repr)
+async def test_a_tools_exception_comes_out_as_itself(error):
+    def fail(arguments):
+        raise error
+
+    pipeline = ChatPipeline(ScriptedModel([call("fail")]), tools=[Tool("fail", "", {}, fail)])
+    [raised] = await asyncio.gather(pipeline.run("hi"), return_exceptions=True)
+    assert (raised, raised.__notes__) == (error, ["in tool 'fail'"])
+
+
+def test_a_tool_keeps_its_functions_signature():
+    assert str(inspect.signature(add)) == "(a: int, b: int = 1) -> int"

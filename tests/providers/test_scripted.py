@@ -98,7 +98,7 @@ async def test_a_script_plays_in_order_and_then_says_that_it_has_ended():
     assert (await model.generate("1")).text == "hi"
     assert (await model.generate("2")).message.tool_calls[0].function.arguments == '{"name":1}'
     assert len({each.id for each in (await model.generate("3")).message.tool_calls}) == 2
-    assert await model.generate("4") is whole
+    assert (await model.generate("4")).message is whole.message
     with pytest.raises(ProviderError, match="down"):
         await model.generate("5")
     with pytest.raises(ConfigError, match="no reply for request 6"):

@@ -3,21 +3,23 @@
 import sys
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack
-from inspect import getfullargspec, iscoroutinefunction, signature
+from inspect import iscoroutinefunction, signature
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from streamflow.errors import ConfigError
 from streamflow.jobs.environments import Environment
 from streamflow.jobs.errors import RecordError
 from streamflow.jobs.pipelines.base import Pipeline
-from streamflow.jobs.pipelines.chat import ChatPipeline
 from streamflow.jobs.pipelines.records import Transcript, from_custom
-from streamflow.llm.config import LoopConfig
+from streamflow.keywords import LoopKeywords
+from streamflow.llm.config import Approver, HookObjects, LoopConfig
 from streamflow.llm.context import RunContext
 from streamflow.llm.hooks import resolved
-from streamflow.llm.model import Listener, Model, Reply, Request
+from streamflow.llm.model import Listener, ManagedModel, Model, OutputShape, Reply, Request
 from streamflow.llm.options import LoopOptions
+from streamflow.llm.redaction import Redact
+from streamflow.llm.tools import ToolLike
 
 
 class FunctionPipeline(Pipeline):
@@ -67,7 +69,9 @@ class FunctionPipeline(Pipeline):
             raise RecordError(f"pipeline {self.name!r}{place}: {error}") from None
 
 
-class _NoModel:
+class _NoModel(ManagedModel):
+    name = "no model"
+
     async def complete(self, request: Request, listen: Listener | None = None) -> Reply:
         raise ConfigError("this pipeline has no model to call: give it one, as in @as_pipeline(name, model)")
 
@@ -83,11 +87,15 @@ def _takes_one(function: Callable[..., Any]) -> bool:
 def as_pipeline(
     name: str,
     model: str | Model | None = None,
-    tools: Iterable[Any] = (),
+    tools: Iterable[ToolLike] = (),
     close: Callable[[], Any] | None = None,
     *,
     environment: str | Environment = Pipeline.environment,
-    **options: Any,
+    hooks: HookObjects = (),
+    output_schema: OutputShape | None = None,
+    approver: Approver | None = None,
+    redact: Redact | None = None,
+    **options: Unpack[LoopKeywords],
 ) -> Callable[[Callable[[RunContext], Awaitable[Any]]], Pipeline]:
     """Make a pipeline of an `async def (context)`, in which `run_loop(context)` uses these tools and options.
 
@@ -95,6 +103,6 @@ def as_pipeline(
     """
     if callable(name):
         raise ConfigError('as_pipeline needs a name: write @as_pipeline("name", model)')
-    parts = {part: options.pop(part) for part in getfullargspec(ChatPipeline).kwonlyargs if part in options}
-    config = LoopConfig(LoopOptions.parse(options), tools=tools, **parts)
+    parsed = LoopOptions.parse(options)
+    config = LoopConfig(parsed, tools=tools, hooks=hooks, output_schema=output_schema, approver=approver, redact=redact)
     return lambda function: FunctionPipeline(function, name, model, config, close, environment)

@@ -6,9 +6,9 @@ row's one loop asks the real model, so hooks, limits and the budget see a trace 
 
 import asyncio
 import os
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Iterable
 from contextlib import AsyncExitStack
-from typing import Any
+from typing import Any, Unpack
 
 from streamflow.errors import ConfigError, StreamflowError
 from streamflow.jobs.errors import JobStoppedError
@@ -17,12 +17,14 @@ from streamflow.jobs.pipelines.pi.install import find_installation
 from streamflow.jobs.pipelines.pi.options import TraceOptions
 from streamflow.jobs.pipelines.pi.session import PiError, Session
 from streamflow.jobs.pipelines.records import Transcript, from_loop
-from streamflow.llm.config import LoopConfig
+from streamflow.keywords import TraceKeywords
+from streamflow.llm.config import Approver, HookObjects, LoopConfig
 from streamflow.llm.context import RunContext
 from streamflow.llm.loop import run_loop
 from streamflow.llm.messages import AssistantMessage, Message, SystemMessage, UserMessage, text_of
 from streamflow.llm.model import Model, Request, ToolSpec
-from streamflow.llm.tools import Tool, ToolResult
+from streamflow.llm.redaction import Redact
+from streamflow.llm.tools import Tool, ToolLike, ToolResult
 from streamflow.providers.factory import get_model
 
 _ROWS_PER_CORE = 4
@@ -44,11 +46,11 @@ class PiTracePipeline(Pipeline):
         model: str | Model,
         name: str = "pi",
         *,
-        tools: Iterable[Any] = (),
-        hooks: Any = (),
-        approver: Callable[..., Any] | None = None,
-        redact: Callable[[str], str] | None = None,
-        **options: Any,
+        tools: Iterable[ToolLike] = (),
+        hooks: HookObjects = (),
+        approver: Approver | None = None,
+        redact: Redact | None = None,
+        **options: Unpack[TraceKeywords],
     ) -> None:
         self.options = TraceOptions.parse(options)
         config = LoopConfig(self.options, tools=tools, hooks=hooks, approver=approver, redact=redact)
@@ -99,6 +101,7 @@ class PiTracePipeline(Pipeline):
         raise await _reported(context, error)
 
     async def _trace(self, context: RunContext) -> Transcript:
+        assert context.environment and context.config, "a job gives each row both"
         session, messages = Session(), context.messages
         # A row's own system message goes to Pi, which builds the one that the model sees.
         own = messages.pop(0).content if messages and isinstance(messages[0], SystemMessage) else None
@@ -168,6 +171,6 @@ class _Turns:
 
 async def _reported(context: RunContext, error: StreamflowError) -> StreamflowError:
     """Show `on_error` what went wrong outside the loop, which reports its own errors."""
-    if (on_error := context.config.hooks.on_error) is not None:
+    if context.config and (on_error := context.config.hooks.on_error) is not None:
         await on_error(context, error)
     return error
