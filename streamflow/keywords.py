@@ -25,6 +25,8 @@ class ModelKeywords(TypedDict, total=False):
     """Seconds that one request may take."""
     idle_timeout: float
     """Seconds that a stream may go without output."""
+    log_requests: str | PathLike[str] | None
+    """A file to which each raw request and reply is added, with secrets masked."""
     max_retries: int
     """Retries of a failed request. Throttling and outages spend none."""
     rpm: float | None

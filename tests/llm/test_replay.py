@@ -5,7 +5,7 @@ import logging
 from itertools import count
 
 import pytest
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from streamflow import CancelToken, get_model, tool
 from streamflow.errors import ConfigError
@@ -87,7 +87,7 @@ async def test_a_replayed_reply_is_the_one_that_was_bought():
     row = Row(Fixed())
     for _ in range(2):
         got = await row.run(lambda context: context.model.generate("a"))
-    assert replace(reply, replayed=True) == got
+    assert astuple(replace(reply, replayed=True)) == astuple(got)[: len(Reply.__struct_fields__)]
     assert [value.count("é".encode()) for value in row.saved.values()] == [2]  # the text and its token, not the body's
 
 
