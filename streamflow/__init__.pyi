@@ -17,7 +17,6 @@ from streamflow.jobs.environments import Lease as Lease
 from streamflow.jobs.errors import IncompleteError as IncompleteError
 from streamflow.jobs.errors import RowsFailedError as RowsFailedError
 from streamflow.jobs.inputs import read_prompts as read_prompts
-from streamflow.jobs.opening import open_job as open_job
 from streamflow.jobs.pipelines.base import Pipeline as Pipeline
 from streamflow.jobs.pipelines.chat import ChatPipeline as ChatPipeline
 from streamflow.jobs.pipelines.function import as_pipeline as as_pipeline
@@ -29,6 +28,7 @@ from streamflow.jobs.prompt import InputError as InputError
 from streamflow.jobs.prompt import Prompt as Prompt
 from streamflow.jobs.rows import Outcome as Outcome
 from streamflow.jobs.rows import Row as Row
+from streamflow.jobs.run import open_job as open_job
 from streamflow.jobs.run import run_job as run_job
 from streamflow.jobs.stages.generate import generate as generate
 from streamflow.jobs.stages.schedule import schedule as schedule

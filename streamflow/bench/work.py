@@ -12,6 +12,7 @@ from streamflow.jobs.pipelines.base import Pipeline
 from streamflow.jobs.pipelines.runner import Runner
 from streamflow.jobs.prompt import Prompt
 from streamflow.jobs.rows import Row
+from streamflow.jobs.scope import RowScope
 from streamflow.llm.messages import UserMessage
 from streamflow.llm.model import Listener, ManagedModel, Reply, Request
 from streamflow.llm.resource import Resource
@@ -56,7 +57,7 @@ class PipelineWork(Work):
         config = pipeline.config
         if self.parameters:
             config = config.replace(options=replace(config.options, allow_truncated=True, **self.parameters))
-        self._runner = Runner(pipeline, config, self._token, account=self._account)
+        self._runner = Runner(pipeline, RowScope(account=self._account, token=self._token), config=config)
 
     async def do(self, prompt: Prompt, visit: Visit) -> None:
         _visit.set(visit)

@@ -13,13 +13,13 @@ from msgspec import Struct
 from streamflow.atomic import StrPath
 from streamflow.errors import ConfigError
 from streamflow.flow import CancelToken
+from streamflow.jobs.budget import JobBudget
 from streamflow.jobs.executors.batch_api.outstanding import UNCONFIRMED, Ending, LostBatchError, Outstanding
 from streamflow.jobs.executors.batch_api.patience import TICK_SECONDS, patiently
 from streamflow.jobs.executors.batch_api.saved import Batch, BatchNote, read_note
 from streamflow.jobs.files import JobFiles
 from streamflow.jobs.journal.opening import reopen_journal
 from streamflow.jobs.journal.writer import Journal, Worker
-from streamflow.jobs.ledger import Ledger
 from streamflow.jobs.options import JobOptions
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.model import ManagedModel, Model
@@ -65,8 +65,8 @@ async def cancel_batches(
             if service.codec.path != note.path:
                 raise ConfigError(f"the batches were sent to {note.path}: give the same --api as the job had")
             # With any cap, each batch's cost is settled against what was reserved for it.
-            ledger = Ledger(opened, JobOptions(budget=float("inf")), CancelToken())
-            out = Outstanding(opened, ledger, service, files.journal.parent)
+            budget = JobBudget(JobOptions(budget=float("inf")), opened.spend, CancelToken(), opened.commit)
+            out = Outstanding(opened, budget, service, files.journal.parent)
             await out.attach()
             if names:
                 return [await _forget(out, batch) for batch in out.note.sent if batch.name in names]
@@ -85,7 +85,7 @@ def _own_model(journal: Journal, note: BatchNote, options: dict[str, Any]) -> Ma
     # The URL is not taken from the journal, which would let a file say where a key goes.
     if not options.get("base_url") and all(note.url != vendor.url for vendor in VENDORS.values()):
         raise ConfigError(f"the batches were sent to {note.url}: give the job's --base-url")
-    api = options.get("api") or note.path.removesuffix("/completions")
+    api: Any = options.get("api") or note.path.removesuffix("/completions")
     return get_model(journal.note.settings[-1]["model"], **options | {"api": api})
 
 

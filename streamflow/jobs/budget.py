@@ -1,10 +1,12 @@
 """What has been spent, and the reservations that keep it under a cap."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 
 from msgspec import Struct
 
 from streamflow.flow import CancelToken
+from streamflow.jobs.options import JobOptions
 from streamflow.llm.errors import BudgetError
 from streamflow.llm.usage import Usage
 
@@ -68,3 +70,26 @@ class Budget:
                 )
             self._settled.clear()
             await self._settled.wait()
+
+
+class JobBudget(Budget):
+    """A job's account. `save` journals each reservation before its request is sent, so the cap holds across kills."""
+
+    def __init__(
+        self, options: JobOptions, spend: Spend, draining: CancelToken, save: Callable[[], Awaitable[None]]
+    ) -> None:
+        # Requests that a kill cut off may have been billed in full.
+        spend.charged, spend.reserved = spend.charged + spend.reserved, 0.0
+        fixed = None if options.concurrency == "auto" else options.concurrency
+        super().__init__(
+            options.budget, spend, stall_timeout=options.stall_timeout, draining=draining, concurrency=fixed
+        )
+        self._save = save
+
+    async def reserve(self, usd: float) -> None:
+        await super().reserve(usd)
+        try:
+            await self._save()
+        except BaseException:
+            self.settle(usd, 0.0)
+            raise

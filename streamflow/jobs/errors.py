@@ -1,11 +1,7 @@
 """How a job can fail."""
 
-from typing import TYPE_CHECKING
-
 from streamflow.errors import Disposition, StreamflowError
-
-if TYPE_CHECKING:
-    from streamflow.jobs.progress import JobResult
+from streamflow.jobs.progress import JobResult
 
 
 class JobStoppedError(StreamflowError):
@@ -26,7 +22,7 @@ class IncompleteError(StreamflowError):
 
     code = "target_missed"
 
-    def __init__(self, message: str, result: "JobResult") -> None:
+    def __init__(self, message: str, result: JobResult) -> None:
         super().__init__(message)
         self.result = result
 

@@ -1,33 +1,44 @@
-"""An open job: the state that its stages share, and how it winds down."""
+"""An open job: the owner of its journal, output, budget and counts, which its stages reach through its methods."""
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
-from typing import NoReturn
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from typing import Any
 
-from streamflow.errors import AbortedError, Disposition, StreamflowError
+from msgspec.structs import replace
+
+from streamflow.errors import AbortedError, ConfigError, StreamflowError
 from streamflow.flow import CancelToken
-from streamflow.flow.tasks import cancel_all
+from streamflow.flow.tasks import cancel_all, start_task
+from streamflow.jobs.budget import JobBudget
 from streamflow.jobs.environments import Environment
 from streamflow.jobs.errors import JobStoppedError
+from streamflow.jobs.events import EventLog
+from streamflow.jobs.executors.base import ExecutorSetup, ExecutorStatus
+from streamflow.jobs.executors.choice import check_earlier_batches, choose_executor
 from streamflow.jobs.files import JobFiles
 from streamflow.jobs.journal.output import Output
+from streamflow.jobs.journal.scheduling import Finished
 from streamflow.jobs.journal.writer import Journal
-from streamflow.jobs.ledger import Ledger
 from streamflow.jobs.options import JobOptions
 from streamflow.jobs.pipelines.base import Pipeline
-from streamflow.jobs.pipelines.runner import Runner
-from streamflow.jobs.progress import JobResult, Tally
-from streamflow.jobs.rows import Outcome
-from streamflow.llm.model import Load
+from streamflow.jobs.progress import JobResult, Progress, Tally
+from streamflow.jobs.rows import Outcome, Row
+from streamflow.jobs.scope import RowScope
+from streamflow.llm.usage import Meter, current_meter
 
-_GRACE_SECONDS = 2.0
-_HOPELESS = ("stalled", "unreachable")  # after these errors, no answer is expected to the requests in flight
-_QUIET_SECONDS = 0.02  # long enough for finished rows to pass the remaining stages
+_SLOW_STOP_SECONDS = 2.0  # after which a job that is stopping for an error says what it is waiting for
 
 
 class Job:
-    """Made by `open_job`. Hand it to each stage."""
+    """Made by `open_job`. Hand it to each stage.
+
+    A row is admitted, run by the executor and judged, and then its outcome is saved. After the last, the job commits.
+    A drain travels down the stages as an error: `schedule` raises it in place of the next row, and each later stage
+    finishes the rows that it holds before passing it on.
+    """
 
     def __init__(
         self,
@@ -36,27 +47,46 @@ class Job:
         journal: Journal,
         pipeline: Pipeline,
         environment: Environment,
+        *,
         logger: logging.Logger,
         token: CancelToken,
         drain: CancelToken,
+        saves_answers: bool,
     ) -> None:
-        self.files, self.options, self.journal, self.logger = files, options, journal, logger
-        self.id = journal.job_id
-        self.token, self.draining = token.child(), drain.child()
-        self.tally = Tally()
-        self.ledger = Ledger(journal, options, self.draining)
-        self.output = Output(files, journal, self.tally.count_left_out)
-        self.pipeline, self.config = pipeline, pipeline.config  # the job may add hooks of its own
-        self.environment = environment  # whoever runs the rows enters it
-        self.keeps_answers = True  # before their verdicts; needless if no stage can delay or change them
-        self.busy = 0  # rows inside a pipeline or a validator
-        # A stage that stands in for `generate` sets these, since the pipeline's own model then knows nothing.
-        self.load: Callable[[], Load] = pipeline.model.load if pipeline.model else Load
-        self.waiting_for: str | None = None
-        self.has_batch_rows = False  # whether the journal holds unfinished rows that batches have worked on
-        self._result: JobResult | None = None
+        """It blocks. `saves_answers` is needless if no stage can delay or change an answer before it is written."""
+        self.id, self.options, self.journal = journal.job_id, options, journal
+        self.pipeline, self.environment = pipeline, environment
+        self._files, self._tally = files, Tally()
+        self._output = Output(files, journal, self._tally.count_left_out)
+        self._events = EventLog(Path(options.events)) if options.events else None
+        draining = drain.child()
+        self.budget = JobBudget(options, journal.spend, draining, self._save_spend)
+        self.scope = RowScope(
+            job_id=self.id,
+            account=self.budget,
+            token=token.child(),
+            draining=draining,
+            logger=logger,
+            events=self._events,
+            save_answer=journal.save_answer if saves_answers else None,
+        )
+        self._setup = ExecutorSetup(
+            pipeline=pipeline,
+            environment=environment,
+            options=options,
+            files=files,
+            journal=journal,
+            budget=self.budget,
+            target_covered=self._target_covered,
+        )
+        self._has_batch_rows = check_earlier_batches(self._setup)
+        self._executor = choose_executor(self._setup, has_batch_rows=self._has_batch_rows)
+        self._served_models: set[str] = set()
+        self._reading = False
+        self._beginning = asyncio.Lock()
         self._tasks: list[asyncio.Task[None]] = []
-        self.failure: BaseException | None = None
+        self._failure: Exception | None = None
+        self._result: JobResult | None = None
 
     @property
     def result(self) -> JobResult:
@@ -64,12 +94,27 @@ class Job:
             raise JobStoppedError("the job has no result until `write_ordered` has reached the end of its rows")
         return self._result
 
-    async def begin(self, source: str) -> None:
-        """Make the journal's first change. Until an input has yielded a row, not even `overwrite` removes anything."""
-        if not self.journal.begun:
-            await self.journal.begin(source, self.logger)
-            self.spawn(self.journal.keep_committing)
-            self.spawn(self.output.keep_copying)
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """The block in which the stages run. Its model calls are the job's, and its end saves every finished row."""
+        scope = self.scope
+        async with AsyncExitStack() as stack:
+            if self._events is not None:
+                await stack.enter_async_context(self._events)
+                self.spawn(self._events.keep_flushing)
+            stack.push_async_callback(self._close)
+            stack.callback(current_meter.reset, current_meter.set(Meter(self.budget)))
+            self.spawn(self._watch_drain)
+            try:
+                with scope.token.scope():
+                    try:
+                        yield
+                    except Exception:
+                        if scope.draining.cancelled and self._files.output is None and self.journal.begun:
+                            await self._catch_up()  # rows that are not printed now may have no journal to wait in
+                        raise
+            except AbortedError as error:
+                raise (self._failure or error) from None
 
     def spawn(self, work: Callable[[], Awaitable[None]]) -> None:
         """Run `work` until the job closes. If it raises, the job stops at once with that error."""
@@ -78,112 +123,163 @@ class Job:
             try:
                 await work()
             except Exception as error:
-                self.failure = self.failure or error
-                self.token.cancel(error)
+                self._failure = self._failure or error
+                self.scope.token.cancel(error)
 
-        self._tasks.append(asyncio.create_task(watched(), name=f"streamflow {work.__name__}"))
+        self._tasks.append(start_task(watched(), f"streamflow {work.__name__}"))
 
-    def runner(self) -> Runner:
-        return Runner(self.pipeline, self.config, self.token, self.id, self.ledger, self.logger, self.environment)
+    def expect_rows(self) -> None:
+        """Hear that `schedule` has started, and will carry any drain down the stages."""
+        self._reading = True
 
-    def leaves_pending(self, error: BaseException) -> bool:
-        """Whether a row's `error` is about the job, which then has to stop, and not about the row."""
-        # A terminal's Ctrl-C also reaches the processes that user code has started, which then raises anything.
-        interrupted = isinstance(error, AbortedError) or not isinstance(error, StreamflowError)
-        return _stops(error) or (interrupted and (self.draining.cancelled or self.token.cancelled))
+    def expect_verdicts(self, *, validators: bool, unique_answers: bool) -> None:
+        """Hear what will judge the rows, before any is admitted."""
+        if validators:
+            self.journal.rejudge_edited_rows()
+        if unique_answers:
+            self._output.drop_duplicates()
 
-    async def hold(self, error: BaseException | None = None) -> NoReturn:
-        """Leave the calling row pending while the job winds down, for `error` if it is not doing so already."""
-        self.draining.cancel(error)
-        await asyncio.Future()
-        raise AssertionError("unreachable")
+    async def begin(self, source: str) -> None:
+        """Make the journal's first change. Until an input has yielded a row, not even `overwrite` removes anything."""
+        async with self._beginning:
+            if not self.journal.begun:
+                await self.journal.begin(source, self.scope.logger)
+                self.spawn(self.journal.keep_committing)
+                self.spawn(self._output.keep_copying)
+
+    def skip(self, finished: Finished) -> None:
+        """Pass over rows that earlier runs finished."""
+        self.journal.mark_finished(finished.upto)
+        self._tally.count_saved(finished.rows, finished.written, finished.rejected, finished.failed)
+
+    def admit(self, row: Row) -> None:
+        """Make a row pending until its outcome is saved. A job that is draining raises instead."""
+        if self.scope.draining.cancelled:
+            raise self.scope.stop_error
+        self.journal.mark_pending(row)
+        self._tally.count_admitted()
+
+    async def target_reached(self) -> bool:
+        """Wait until another row is needed, or cannot be. No row is bought while those under way might suffice."""
+        while self._target_covered():
+            if not self.journal.pending:
+                await self._catch_up()  # which may find duplicates
+                return self._target_covered()
+            with self.scope.interruptible():
+                await self._tally.wait_for_change()
+        return False
+
+    def stage_for(self, pipeline: Pipeline, **changes: Any) -> Callable[[AsyncIterable[Row]], AsyncIterator[Outcome]]:
+        """The stage that runs rows on the job's executor, or on the one that these `changes` to its options choose."""
+        if pipeline is not self.pipeline:
+            raise ConfigError("generate needs the pipeline that the job was opened with, whose settings it has checked")
+        if changes:
+            setup = replace(self._setup, options=replace(self.options, **changes))
+            self._executor = choose_executor(setup, has_batch_rows=self._has_batch_rows)
+
+        def generate(rows: AsyncIterable[Row]) -> AsyncIterator[Outcome]:
+            return self._executor.run(rows, self.scope)
+
+        return generate
+
+    def save_outcome(self, outcome: Outcome) -> Outcome:
+        """Journal how a row ended, and count it. Returns the outcome, failed if its record cannot be saved."""
+        outcome = self.journal.save_outcome(outcome)
+        self._tally.count_outcome(outcome)
+        model = outcome.record and outcome.record.metadata.get("served_model")
+        if model and model not in self._served_models:
+            self._served_models.add(model)
+            if (earlier := self.journal.note_served_model(model)) is not None:
+                self.scope.logger.warning("the provider now serves %s, where earlier rows came from %s", model, earlier)
+        return outcome
 
     async def commit(self) -> None:
-        """End the job with the rows that have been scheduled."""
-        journal, tally = self.journal, self.tally
-        if isinstance(self.draining.reason, BaseException):
-            raise self.draining.reason
-        self.busy += 1  # a drain that finds every row finished lets the commit happen
+        """End the job with the rows that were admitted. A drain that found them all finished lets this happen."""
+        journal, tally, files, draining = self.journal, self._tally, self._files, self.scope.draining
+        if draining.cancelled and (journal.pending or isinstance(draining.reason, BaseException)):
+            raise self.scope.stop_error
         if journal.pending:
             raise JobStoppedError(
                 f"{journal.pending} rows never reached write_ordered; a stage must pass on every outcome, and can "
                 "keep one out of the dataset with outcome.rejected(reason)"
             )
-        if tally.failed and not (tally.written or tally.rejected) and self.output.replaces_rows:
-            raise JobStoppedError(
-                f"every row failed, so {self.files.output} was left as it is; see {self.files.errors}"
-            )
-        await self.output.commit()
-        errors = self.files.errors if tally.rejected or tally.failed else None
-        if errors is not None and self.files.output is None and self.options.journal is None:
-            for message in await journal.work(self.output.error_messages):
-                self.logger.warning("%s", message)
+        if tally.failed and not (tally.written or tally.rejected) and self._output.replaces_rows:
+            raise JobStoppedError(f"every row failed, so {files.output} was left as it is; see {files.errors}")
+        await self._output.commit()
+        errors = files.errors if tally.rejected or tally.failed else None
+        if errors is not None and files.output is None and self.options.journal is None:
+            for message in await journal.work(self._output.error_messages):
+                self.scope.logger.warning("%s", message)
             errors = None  # it is about to go, with the temporary journal
         counts = (tally.written, tally.rejected, tally.failed)
-        self._result = JobResult(self.id, self.files.output, errors, *counts, journal.spend.usage)
+        self._result = JobResult(self.id, files.output, errors, *counts, journal.spend.usage)
 
-    async def wind_down(self) -> None:
-        """Once the job is draining, wait for the rows that are being paid for, then stop it."""
-        await self.draining.wait()
-        reason = self.draining.reason
-        try:
-            async with asyncio.timeout(_GRACE_SECONDS if isinstance(reason, BaseException) else None):
-                await self._until_idle()
-        except TimeoutError:
-            if getattr(reason, "code", None) not in _HOPELESS:
-                self.logger.warning("stopping when the rows under way have finished: %s", reason)
-                await self._until_idle()
-        if self.journal.begun:  # on stdout, rows that are not printed now may have no journal to wait in
-            await self.journal.commit()
-            await self.output.catch_up()
-        raise reason if isinstance(reason, BaseException) else AbortedError(reason)
+    def status(self) -> ExecutorStatus:
+        return self._executor.status()
 
-    async def _until_idle(self) -> None:
-        quiet = 0
-        while quiet < 2:
-            await asyncio.sleep(_QUIET_SECONDS)
-            quiet = 0 if self.busy else quiet + 1
+    def progress(self, prompts: int | None, seconds: float, pace: str | None) -> Progress:
+        """How the job stands after `seconds`, if its input holds this many `prompts`."""
+        tally, status = self._tally, self.status()
+        return Progress(
+            read=tally.read,
+            scheduled=tally.scheduled,
+            completed=tally.completed,
+            written=tally.written,
+            rejected=tally.rejected,
+            failed=tally.failed,
+            running=min(self.scope.in_flight, self.journal.pending),  # a batch on its way up is in flight too
+            total=None if prompts is None else self._rows_expected(prompts),
+            usage=self.journal.spend.usage,
+            seconds=seconds,
+            pace=pace,
+            retries=status.load.retries,
+            throttled=status.load.throttled,
+            batches=status.batches,
+        )
 
-    async def close(self) -> None:
+    def _rows_expected(self, prompts: int) -> int:
+        options, tally = self.options, self._tally
+        first, step = options.stride
+        rows = len(range(first, prompts * options.samples, step))
+        return max(tally.read, min(rows, options.target + tally.rejected + tally.failed) if options.target else rows)
+
+    def _target_covered(self) -> bool:
+        target = self.options.target
+        return target is not None and self._tally.written + self.journal.pending >= target
+
+    async def _catch_up(self) -> None:
+        await self.journal.commit()
+        await self._output.catch_up()
+
+    async def _save_spend(self) -> None:
+        await self.begin("")  # a stage ahead of `schedule` may call a model
+        await self.journal.commit()
+
+    async def _watch_drain(self) -> None:
+        await self.scope.draining.wait()
+        if not self._reading:
+            raise self.scope.stop_error
+        if isinstance(reason := self.scope.draining.reason, BaseException):
+            await asyncio.sleep(_SLOW_STOP_SECONDS)
+            self.scope.logger.warning("stopping when the rows under way have finished: %s", reason)
+
+    async def _close(self) -> None:
         """Save what has finished. A failure here is logged, so that it hides no earlier error."""
         await cancel_all(*self._tasks)
         if self._result is not None or not self.journal.begun:
             return
         try:
-            out_of_room = getattr(self.failure, "code", None) == "storage"
+            out_of_room = isinstance(self._failure, JobStoppedError) and self._failure.code == "storage"
             try:
                 await self.journal.commit()
             except JobStoppedError:
                 out_of_room = True
             finally:
                 # On a full disk the partial file, which is only a copy, makes room for the last answers.
-                await self.journal.work(lambda: self.output.close(discard=out_of_room))
+                await self.journal.work(lambda: self._output.close(discard=out_of_room))
             if out_of_room:
                 await self.journal.commit()
-            if self.tally.completed:
-                await self.journal.work(self.output.write_errors)
+            if self._tally.completed:
+                await self.journal.work(self._output.write_errors)
         except StreamflowError as error:
-            self.logger.error("could not save the last rows: %s", error)
-
-
-async def guarded(job: Job | None, work: Awaitable[Outcome]) -> Outcome:
-    """Await work on a row. If its error is about no one row, the row stays pending and the job stops."""
-    if job is None:
-        outcome = await work
-        if outcome.error is not None and _stops(outcome.error):
-            raise outcome.error
-        return outcome
-    job.busy += 1
-    try:
-        outcome = await work
-    finally:
-        job.busy -= 1
-    if outcome.error is not None and job.leaves_pending(outcome.error):
-        await job.hold(outcome.error)
-    return outcome
-
-
-def _stops(error: BaseException) -> bool:
-    # A token or deadline of the row's own fails only that row.
-    about_job = isinstance(error, StreamflowError) and error.disposition is Disposition.STOP_JOB
-    return about_job and not isinstance(error, AbortedError)
+            self.scope.logger.error("could not save the last rows: %s", error)

@@ -9,9 +9,9 @@ from msgspec import Struct
 from streamflow.atomic import StrPath
 from streamflow.jobs.inputs import read_prompts
 from streamflow.jobs.inputs.options import InputOptions
-from streamflow.jobs.opening import open_job
 from streamflow.jobs.pipelines.base import Pipeline
 from streamflow.jobs.prompt import InputError, Prompt
+from streamflow.jobs.run import opened_job
 from streamflow.llm.messages import UserMessage
 from streamflow.llm.model import Request
 from streamflow.llm.tokens import estimate_message, estimate_request
@@ -45,7 +45,8 @@ async def preview_job(prompts: Any, output: StrPath, pipeline: Pipeline, **optio
     """Read the whole input and raise what `run_job` would raise before its first request. It leaves nothing behind."""
     reader = read_prompts(prompts, InputOptions.take(options))
     pipeline.config.compile()
-    async with open_job(output, pipeline, inputs=[reader.path] if reader.path else [], **options) as job:
+    validators, inputs = options.pop("validators", ()), [reader.path] if reader.path else []
+    async with opened_job(output, pipeline, options, validators, inputs, dry_run=True) as job:
         samples, (first, step) = job.options.samples, job.options.stride
         if not job.options.ray:  # there it is for the workers to open
             async with job.environment:

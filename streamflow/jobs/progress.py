@@ -5,6 +5,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from streamflow.jobs.rows import Outcome
 from streamflow.llm.usage import Usage
 
 
@@ -22,20 +23,39 @@ class Tally:
 
     def __init__(self) -> None:
         self.read = self.scheduled = self.completed = self.written = self.rejected = self.failed = 0
-        self.batches: tuple[BatchProgress, ...] = ()
-        self.changed = asyncio.Event()
+        self._changed = asyncio.Event()
 
-    def count_saved(self, written: int, rejected: int, failed: int) -> None:
-        """Count what earlier runs finished."""
+    def count_saved(self, rows: int, written: int, rejected: int, failed: int) -> None:
+        """Count rows that earlier runs finished."""
+        self.read += rows
         self.written += written
         self.rejected += rejected
         self.failed += failed
+
+    def count_admitted(self) -> None:
+        self.read += 1
+        self.scheduled += 1
+
+    def count_outcome(self, outcome: Outcome) -> None:
+        self.completed += 1
+        if outcome.status == "accepted":
+            self.written += 1
+        elif outcome.status == "rejected":
+            self.rejected += 1
+        else:
+            self.failed += 1
+        self._changed.set()
 
     def count_left_out(self, duplicates: int, surplus: int) -> None:
         """Count accepted records that the output left out, as duplicates or as more than the target."""
         self.written -= duplicates + surplus
         self.rejected += duplicates
-        self.changed.set()
+        self._changed.set()
+
+    async def wait_for_change(self) -> None:
+        """Return when a row has ended, or a record was left out."""
+        self._changed.clear()
+        await self._changed.wait()
 
 
 class Progress(Struct, frozen=True):

@@ -1,31 +1,37 @@
-"""`run_job`: the five stages, composed."""
+"""`open_job`, which locks and checks a job's files, and `run_job`, which composes the five stages on it."""
 
 import logging
-from collections.abc import AsyncIterable, Callable, Iterable
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, nullcontext
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from streamflow.atomic import StrPath
 from streamflow.errors import ConfigError
 from streamflow.flow import CancelToken, Flow
+from streamflow.jobs.environments.factory import take_environment
 from streamflow.jobs.environments.options import EnvironmentOptions
 from streamflow.jobs.errors import IncompleteError, RowsFailedError
+from streamflow.jobs.files import job_files
 from streamflow.jobs.inputs import read_prompts
 from streamflow.jobs.inputs.options import InputOptions
 from streamflow.jobs.job import Job
-from streamflow.jobs.opening import open_job
+from streamflow.jobs.journal.opening import open_journal
+from streamflow.jobs.journal.writer import Worker
 from streamflow.jobs.options import JobOptions
 from streamflow.jobs.pipelines.base import Pipeline
 from streamflow.jobs.progress import JobResult, Progress
 from streamflow.jobs.prompt import InputError
-from streamflow.jobs.rows import Outcome, Row
+from streamflow.jobs.reporter import ProgressReporter
 from streamflow.jobs.stages.generate import generate
 from streamflow.jobs.stages.schedule import schedule
 from streamflow.jobs.stages.validate import validate
 from streamflow.jobs.stages.write import write_ordered
 from streamflow.jobs.validators import Validator
-from streamflow.jobs.watch import Watch
+from streamflow.llm.resource import logger as default_logger
 from streamflow.options import refuse_unknown
 
 
@@ -56,50 +62,112 @@ async def run_job(
     refuse_unknown(options, [name for struct in structs for name in struct.__struct_fields__])
     reader, checks = read_prompts(prompts, InputOptions.take(options)), list(validators)
     inputs = [reader.path] if reader.path else []
-    opened = open_job(
-        output, pipeline, validators=checks, inputs=inputs, token=token, drain=drain, logger=logger, **options
-    )
-    watch = None
+    opened = opened_job(output, pipeline, options, checks, inputs, token, drain, logger, saves_answers=bool(checks))
+    reporter = None
     try:
-        async with opened as job, AsyncExitStack() as stack:
-            job.keeps_answers = bool(checks)
-            if job.options.events:
-                await _log_events(job, Path(job.options.events), stack)
+        async with opened as job:
             flow = (
                 Flow(reader)
                 .pipe(schedule(job))
-                .pipe(_generate_stage(job), name="generate" if on_progress and checks else None)
+                .pipe(generate(pipeline, job), name="generate" if on_progress and checks else None)
                 .pipe(validate(checks, job))
                 .pipe(write_ordered(job))
             )
             async with flow.open() as outcomes:
                 if on_progress is not None:
-                    watch = Watch(job, reader, outcomes, on_progress)
-                    job.spawn(watch.keep_reporting)
+                    reporter = ProgressReporter(job, reader, outcomes, on_progress)
+                    job.spawn(reporter.keep_reporting)
                 async for _ in outcomes:
                     pass
     except InputError as error:
         raise error.with_traceback(None) from error.__cause__  # its way through the stages is no help to anyone
     finally:
-        if watch is not None:
-            await watch.report_end()
+        if reporter is not None:
+            await reporter.report_end()
     return _judged(job.result, job.options)
 
 
-def _generate_stage(job: Job) -> Callable[[AsyncIterable[Row]], AsyncIterable[Outcome]]:
-    if job.options.ray is not None:
-        from streamflow.jobs.ray import generate_on_ray
+def open_job(
+    output: StrPath,
+    pipeline: Pipeline,
+    *,
+    validators: Iterable[object] = (),
+    inputs: Iterable[Path] = (),
+    token: CancelToken | None = None,
+    drain: CancelToken | None = None,
+    logger: logging.Logger | None = None,
+    **options: Any,
+) -> AbstractAsyncContextManager[Job]:
+    """Lock and check a job's files and journal, for stages that are composed by hand.
 
-        return generate_on_ray(job.pipeline, job)
-    return generate(job.pipeline, job)
+    `options` are the fields of `JobOptions` and `EnvironmentOptions`; `environment` may also be an `Environment`.
+    `token` stops the block at once; `drain` stops it when the rows under way have finished. Both raise `AbortedError`.
+    However the block is left, every finished row is saved. `inputs` are files that the job must not overwrite.
+    Every model call inside the block, in a stage of your own too, counts toward the job's usage and budget.
+    """
+    return opened_job(output, pipeline, options, validators, inputs, token, drain, logger, saves_answers=True)
 
 
-async def _log_events(job: Job, path: Path, stack: AsyncExitStack) -> None:
-    from streamflow.jobs.events import EventLog
+@asynccontextmanager
+async def opened_job(
+    output: StrPath,
+    pipeline: Pipeline,
+    options: dict[str, Any],
+    validators: Iterable[object],
+    inputs: Iterable[Path],
+    token: CancelToken | None = None,
+    drain: CancelToken | None = None,
+    logger: logging.Logger | None = None,
+    *,
+    saves_answers: bool = True,
+    dry_run: bool = False,
+) -> AsyncIterator[Job]:
+    """`open_job`, with the choices that only this package makes. A `dry_run` job is checked, and cannot run rows."""
+    environment = take_environment(options, pipeline.environment)
+    chosen = JobOptions.parse(options)
+    try:
+        settings = msgspec.json.decode(msgspec.json.encode({**pipeline.settings, "shard": chosen.shard}))
+    except UnicodeEncodeError:
+        raise ConfigError("the system prompt, the model's name or a parameter is not valid UTF-8") from None
+    settings |= environment.settings
+    held, thread = ExitStack(), ThreadPoolExecutor(1, "streamflow-journal")
+    work = Worker(thread)
 
-    log = await stack.enter_async_context(EventLog(path))
-    job.config = job.config.with_hooks(log)
-    job.spawn(log.keep_flushing)
+    def acquire() -> Job:
+        files = job_files(output, chosen.journal, held)
+        files.check_apart_from([*inputs, *([Path(chosen.events)] if chosen.events else [])])
+        environment.leave_out(files.paths)
+        journal = open_journal(
+            files,
+            held,
+            work,
+            pipeline=pipeline,
+            validators=validators,
+            settings=settings,
+            options=chosen,
+            dry_run=dry_run,
+        )
+        return Job(
+            files,
+            chosen,
+            journal,
+            pipeline,
+            environment,
+            logger=logger or default_logger,
+            token=token or CancelToken(),
+            drain=drain or CancelToken(),
+            saves_answers=saves_answers,
+        )
+
+    try:
+        job = await work(acquire)
+        async with nullcontext() if dry_run else job.running():
+            yield job
+    finally:
+        try:
+            await work(held.close)
+        finally:
+            thread.shutdown(wait=False)
 
 
 def _judged(result: JobResult, options: JobOptions) -> JobResult:

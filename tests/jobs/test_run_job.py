@@ -153,7 +153,7 @@ async def test_an_error_about_no_row_stops_the_job_and_leaves_rows_pending(desk)
 
 
 async def test_a_slow_answer_on_its_way_when_the_quota_runs_out_is_kept(desk, caplog, monkeypatch):
-    monkeypatch.setattr("streamflow.jobs.job._GRACE_SECONDS", 0.01)
+    monkeypatch.setattr("streamflow.jobs.job._SLOW_STOP_SECONDS", 0.01)
 
     async def out_of_quota(prompt):
         if prompt == "p1":

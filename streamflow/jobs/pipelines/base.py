@@ -16,6 +16,7 @@ from streamflow.jobs.inputs import to_prompt
 from streamflow.jobs.pipelines.records import Transcript
 from streamflow.jobs.pipelines.runner import Runner
 from streamflow.jobs.rows import Row
+from streamflow.jobs.scope import RowScope
 from streamflow.llm.config import LoopConfig
 from streamflow.llm.context import RunContext
 from streamflow.llm.messages import Record
@@ -115,8 +116,7 @@ class Pipeline(Resource, ABC):
         refuse_unknown(options, EnvironmentOptions.__struct_fields__)
         outer = current_meter.get()  # within a row of another pipeline, that row and its job pay for this
         async with environment, self:
-            account = outer.account if outer else None
-            runner = Runner(self, self.config, token, account=account, environment=environment)
+            runner = Runner(self, RowScope.within_current_job(token), environment)
             with token.scope():
                 outcome = await runner.run(Row(b"", 0, to_prompt(prompt)))
         if outer is not None and outcome.usage is not None:

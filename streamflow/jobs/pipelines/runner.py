@@ -1,54 +1,69 @@
 """Runs rows through a pipeline: a context and a meter for each, and the standard metadata on its record."""
 
 import asyncio
-import logging
 import secrets
 import time
 from functools import lru_cache
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import msgspec
 
-from streamflow.flow import CancelToken
 from streamflow.jobs.environments import CurrentDirectory, Environment, get_environment
 from streamflow.jobs.environments.leasing import leased
 from streamflow.jobs.pipelines.records import Transcript, checked
 from streamflow.jobs.rows import SCHEMA_VERSION, Outcome, Row
+from streamflow.jobs.scope import RowScope
 from streamflow.llm.config import LoopConfig
 from streamflow.llm.context import RunContext
 from streamflow.llm.messages import Record, UserMessage, text_of, without_opaque
-from streamflow.llm.resource import logger as default_logger
-from streamflow.llm.usage import Account, Meter, current_meter
-
-if TYPE_CHECKING:
-    from streamflow.jobs.pipelines.base import Pipeline
+from streamflow.llm.model import ManagedModel
+from streamflow.llm.usage import Meter
 
 ROW_ERRORS = (Exception, SystemExit, asyncio.CancelledError)
 """What a row's code may raise, for `failure`."""
 
 
+class Responder(Protocol):
+    """What a `Runner` needs of a `Pipeline`."""
+
+    config: LoopConfig
+    model: ManagedModel | None
+    environment: str | Environment
+
+    @property
+    def description(self) -> dict[str, Any]: ...
+
+    @property
+    def reads_metadata(self) -> bool: ...
+
+    async def respond(self, context: RunContext) -> Transcript: ...
+
+
 class Runner:
-    """The pipeline and `environment`, by default the pipeline's, must be open. `config` may add hooks to its own."""
+    """The pipeline and `environment`, by default the pipeline's, must be open. `config` stands in for its own."""
 
     def __init__(
         self,
-        pipeline: "Pipeline",
-        config: LoopConfig,
-        token: CancelToken,
-        job_id: str | None = None,
-        account: Account | None = None,
-        logger: logging.Logger = default_logger,
+        pipeline: Responder,
+        scope: RowScope,
         environment: Environment | None = None,
+        config: LoopConfig | None = None,
     ) -> None:
-        self._pipeline, self._token, self._account, self._logger = pipeline, token, account, logger
-        self.config = config
-        self.environment = environment = environment or get_environment(pipeline.environment)
+        self._pipeline, self._scope = pipeline, scope
+        config = config or pipeline.config
+        self._config = config if scope.events is None else config.with_hooks(scope.events)
+        self._environment = environment = environment or get_environment(pipeline.environment)
         self._shared_lease = environment.shared if type(environment) is CurrentDirectory else None
         self._prefix, self._runs = secrets.token_hex(8), count()
-        self._job_id = job_id or self._prefix
+        self._job_id = scope.job_id or self._prefix
         self._shared = {"schema_version": SCHEMA_VERSION, "job_id": self._job_id, **pipeline.description}
         self._hooked = bool(pipeline.config.hook_objects)
+
+    @property
+    def in_tools(self) -> int:
+        """How many of its rows are running a tool."""
+        return self._config.running_tools.runs
 
     async def run(self, row: Row) -> Outcome:
         """Any error, even one that should stop the job, comes back as a failed outcome."""
@@ -57,16 +72,14 @@ class Runner:
             return Outcome(row, "failed", None, prompt.error)
         if row.saved_record is not None:
             return Outcome(row, "accepted", row.saved_record)
-        context, meter = self.context(row), Meter(self._account)
-        bound = current_meter.set(meter)
-        try:
-            if self._shared_lease is not None:
-                return await self.conclude(row, context, meter, time.time(), await self._pipeline.respond(context))
-            return await leased(self.environment, context, lambda: self._answer(row, context, meter))
-        except ROW_ERRORS as error:
-            return failure(row, context, meter, error)
-        finally:
-            current_meter.reset(bound)
+        context = self.context(row)
+        with self._scope.row(row) as meter:
+            try:
+                if self._shared_lease is not None:
+                    return await self.conclude(row, context, meter, time.time(), await self._pipeline.respond(context))
+                return await leased(self._environment, context, lambda: self._answer(row, context, meter))
+            except ROW_ERRORS as error:
+                return failure(row, context, meter, error)
 
     async def _answer(self, row: Row, context: RunContext, meter: Meter) -> Outcome:
         return await self.conclude(row, context, meter, time.time(), await self._pipeline.respond(context))
@@ -79,7 +92,7 @@ class Runner:
         metadata["duration_ms"] = int((time.time() - started) * 1000)
         if meter.usage is not None:
             metadata["usage"] = msgspec.to_builtins(meter.usage)
-        if row.sample and type(seed := self.config.parameters.get("seed")) is int:
+        if row.sample and type(seed := self._config.parameters.get("seed")) is int:
             metadata["parameters"] = metadata["parameters"] | {"seed": seed + row.sample}
         record = Record(tuple(map(without_opaque, messages)), metadata)
         if self._hooked:
@@ -102,16 +115,17 @@ class Runner:
             metadata or {},
             messages,
             model,
-            self._token,
-            self._logger,
+            self._scope.token,
+            self._scope.logger,
             self._shared_lease,
             turns=prompt.turns,
-            config=self.config,
+            config=self._config,
             sample=row.sample or 0,
+            watched=self._scope.token,
         )
 
     async def _after_run(self, context: RunContext, record: Record) -> Record:
-        hooks = self.config.hooks
+        hooks = self._config.hooks
         try:
             if hooks.after_run is not None:
                 await hooks.after_run(context, record)

@@ -23,7 +23,8 @@ def schedule(job: Job | None = None) -> Callable[[AsyncIterable[Prompt]], Flow[R
         batches = in_batches(prompts)
         if job is None:
             return batches.pipe(_every_row)
-        begun = batches.tap(lambda batch: job.begin(source_of(batch)), name="read")
+        job.expect_rows()
+        begun = batches.pipe(job.scope.until_draining).tap(lambda batch: job.begin(source_of(batch)), name="read")
         return begun.pipe(partial(_unfinished_rows, job))
 
     return stage
@@ -37,36 +38,18 @@ async def _every_row(batches: AsyncIterable[PromptBatch]) -> AsyncIterator[Row]:
 
 
 async def _unfinished_rows(job: Job, batches: AsyncIterable[PromptBatch]) -> AsyncIterator[Row]:
-    journal, tally, target = job.journal, job.tally, job.options.target
-    scheduler = Scheduler(journal, job.options)
+    journal, options = job.journal, job.options
+    scheduler = Scheduler(journal, options)
     async with aclosing(scheduler.plan(batches)) as plan:
         async for steps in plan:
             for step in steps:
-                if target is not None and await _target_reached(job, target):
+                if options.target is not None and await job.target_reached():
                     return
                 if isinstance(step, Finished):
-                    journal.mark_finished(step.upto)
-                    tally.read += step.rows
-                    tally.count_saved(step.written, step.rejected, step.failed)
+                    job.skip(step)
                     continue
-                tally.read += 1
                 if journal.lagging:
                     await journal.keep_up()
-                journal.mark_pending(step)
-                tally.scheduled += 1
+                job.admit(step)
                 yield step
-    scheduler.end(may_be_shorter=job.options.allow_changes or job.options.overwrite)
-
-
-async def _target_reached(job: Job, target: int) -> bool:
-    """Wait until another row is needed, or cannot be. No row is bought while those under way might suffice."""
-    journal, tally = job.journal, job.tally
-    while tally.written + journal.pending >= target:
-        if journal.pending:
-            tally.changed.clear()
-            await tally.changed.wait()
-            continue
-        await journal.commit()
-        await job.output.catch_up()  # which may find duplicates
-        return tally.written >= target
-    return False
+    scheduler.end(may_be_shorter=options.allow_changes or options.overwrite)

@@ -1,20 +1,21 @@
-"""Has each answer judged."""
+"""The validate stage: gives each answer to the validators."""
 
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from functools import partial
-from inspect import isawaitable
+from inspect import isawaitable, iscoroutine
 
 import msgspec
 from msgspec.structs import replace
 
 from streamflow.errors import ConfigError
 from streamflow.flow import Flow
-from streamflow.jobs.job import Job, guarded
+from streamflow.jobs.job import Job
 from streamflow.jobs.pipelines.runner import ROW_ERRORS, is_cancellation
 from streamflow.jobs.rows import Outcome
+from streamflow.jobs.scope import RowScope
 from streamflow.jobs.validators import Judgement, Validator, Verdict, unique_answers
-from streamflow.llm.usage import Meter, Usage, current_meter
+from streamflow.llm.usage import Usage
 
 _JUDGED_AT_ONCE = 256
 
@@ -32,57 +33,64 @@ def validate(
     for check in checks:
         if not callable(check):
             raise ConfigError(f"a validator is a function of a record, not {check!r}")
-    if unique_answers in checks:
+    if unique := unique_answers in checks:
         if job is None:
             raise ConfigError("unique_answers needs a job, which knows the order of the rows")
         checks.remove(unique_answers)
-        job.output.drop_duplicates()
+    if job is not None:
+        job.expect_verdicts(validators=bool(checks), unique_answers=unique)
     if not checks:
         return lambda outcomes: outcomes
-    if job is not None:
-        job.journal.rejudge_edited_rows()
-    width = concurrency or (job and job.ledger.concurrency) or _JUDGED_AT_ONCE
+    width = concurrency or (job and job.budget.concurrency) or _JUDGED_AT_ONCE
 
     async def stage(outcomes: AsyncIterable[Outcome]) -> AsyncIterator[Outcome]:
-        judge = partial(_judge, checks, job)
+        scope = job.scope if job else RowScope.within_current_job()
         async with AsyncExitStack() as stack:
             for check in checks:
                 if isinstance(check, AbstractAsyncContextManager):
                     await stack.enter_async_context(check)
-            judged = Flow(outcomes).map(lambda outcome: guarded(job, judge(outcome)), concurrency=width, ordered=False)
+            judged = Flow(outcomes).map(partial(_judge, checks, job, scope), concurrency=width, ordered=False)
             async for outcome in await stack.enter_async_context(judged.open()):
-                yield outcome
+                if outcome is not None:
+                    yield outcome
+                elif job is None:  # a job's drain ends the stream by itself
+                    raise scope.stop_error
 
     return stage
 
 
-async def _judge(checks: list[Validator], job: Job | None, outcome: Outcome) -> Outcome:
-    meter = Meter(job.ledger if job else None)
-    bound = current_meter.set(meter)
-    try:
-        for check in checks:
-            if outcome.record is None or outcome.status != "accepted":
-                break
-            judgement = check(outcome.record)
-            if isawaitable(judgement):
-                try:
-                    if job is not None:
-                        await job.journal.commit()
-                except BaseException:
-                    getattr(judgement, "close", int)()
-                    raise
-                judgement = await judgement
-            outcome = _apply(outcome, judgement, check)
-    except ROW_ERRORS as error:
-        if is_cancellation(error):
-            raise
-        outcome = outcome.failed(error)
-    finally:
-        current_meter.reset(bound)
+async def _judge(checks: list[Validator], job: Job | None, scope: RowScope, outcome: Outcome) -> Outcome | None:
+    """The outcome with its verdict, or None if a validator met an error that stops the job."""
+    with scope.row(outcome.row, judging=True) as meter:
+        try:
+            for check in checks:
+                if outcome.record is None or outcome.status != "accepted":
+                    break
+                judgement = check(outcome.record)
+                if isawaitable(judgement):
+                    judgement = await (judgement if job is None else _after_commit(job, judgement))
+                outcome = _apply(outcome, judgement, check)
+        except ROW_ERRORS as error:
+            if is_cancellation(error):
+                raise
+            if scope.leaves_pending(error):
+                return None
+            outcome = outcome.failed(error)
     if meter.usage is None or outcome.record is None:
         return outcome
     usage = meter.usage + msgspec.convert(outcome.record.metadata.get("usage"), Usage | None)
     return replace(outcome.with_metadata(usage=msgspec.to_builtins(usage)), usage=usage)
+
+
+async def _after_commit(job: Job, judgement: Awaitable[Judgement]) -> Judgement:
+    """A judge may take long, or kill the process, so the answer is on disk before it starts."""
+    try:
+        await job.journal.commit()
+    except BaseException:
+        if iscoroutine(judgement):
+            judgement.close()
+        raise
+    return await judgement
 
 
 def _apply(outcome: Outcome, judgement: Judgement, check: Validator) -> Outcome:

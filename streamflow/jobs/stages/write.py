@@ -22,25 +22,14 @@ def write_ordered(job: Job) -> Callable[[AsyncIterable[Outcome]], AsyncIterator[
     """
 
     async def write(outcomes: AsyncIterable[Outcome]) -> AsyncIterator[Outcome]:
-        journal, tally, streaks = job.journal, job.tally, Streaks()
-        served: set[str] = set()
+        streaks = Streaks()
         async for outcome in outcomes:
-            outcome = journal.save_outcome(outcome)
-            tally.completed += 1
-            tally.changed.set()
-            if outcome.status == "accepted":
-                tally.written += 1
-            elif outcome.status == "rejected":
-                tally.rejected += 1
-            else:
-                tally.failed += 1
+            outcome = job.save_outcome(outcome)
+            if outcome.status == "failed":
                 if job.options.on_failure == "stop":
                     raise _located(outcome)
                 if (error := streaks.add(outcome)) is not None:
-                    job.draining.cancel(error)
-            if outcome.record and (model := outcome.record.metadata.get("served_model")) and model not in served:
-                served.add(model)
-                _note_served_model(job, model)
+                    job.scope.stop(error)
             yield outcome
         await job.commit()
 
@@ -91,8 +80,3 @@ def _located(outcome: Outcome) -> BaseException:
         error = copy.copy(error).with_traceback(error.__traceback__)
         error.args = (f"{place}: {error}",)
     return error
-
-
-def _note_served_model(job: Job, model: str) -> None:
-    if (earlier := job.journal.note_served_model(model)) is not None:
-        job.logger.warning("the provider now serves %s, where earlier rows came from %s", model, earlier)

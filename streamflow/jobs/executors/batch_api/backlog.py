@@ -11,7 +11,6 @@ from streamflow.jobs.executors.batch_api.outstanding import Outstanding
 from streamflow.jobs.executors.batch_api.patience import TICK_SECONDS
 from streamflow.jobs.executors.batch_api.saved import CHUNK, Entry, Pause, Table
 from streamflow.jobs.executors.batch_api.steps import Stepper
-from streamflow.jobs.job import Job
 from streamflow.jobs.rows import Outcome, Row
 
 MOST_ROWS = 200_000
@@ -24,8 +23,8 @@ _LINGER_SECONDS = 2.0
 class Backlog:
     """Each row is `waiting` for a batch, out in one, or ready to read its result. `outcomes` closes after the last."""
 
-    def __init__(self, job: Job, stepper: Stepper) -> None:
-        self._job, self.stepper = job, stepper
+    def __init__(self, stepper: Stepper) -> None:
+        self._setup, self.stepper = stepper.setup, stepper
         self.outcomes: Channel[Outcome] = Channel(_MOST_FINISHED)
         self.waiting: deque[int] = deque()
         self._ready: deque[int] = deque()
@@ -37,12 +36,11 @@ class Backlog:
     @property
     def is_still(self) -> bool:
         """Whether no row is about to join those that wait."""
-        job, target = self._job, self._job.options.target
         if self._advancing or not self._more:
             return not self._advancing
-        enough = target is not None and job.tally.written + job.journal.pending >= target
+        enough = self._setup.target_covered()
         calm = time.monotonic() - self._grew_at
-        return calm >= (3 * TICK_SECONDS if enough else _LINGER_SECONDS) and not job.busy
+        return calm >= (3 * TICK_SECONDS if enough else _LINGER_SECONDS) and not self.stepper.scope.in_flight
 
     def put(self, ready: list[int], waiting: list[int]) -> None:
         """Take rows back from a batch. Those that must be sent again go first."""
@@ -52,8 +50,7 @@ class Backlog:
         self._news.set()
 
     async def _finish(self, outcome: Outcome) -> None:
-        job = self._job
-        await self.outcomes.send(job.journal.save_answer(outcome) if job.keeps_answers else outcome)
+        await self.outcomes.send(outcome)
         self._held -= 1
         self._close_if_done()
 
@@ -68,29 +65,29 @@ class Backlog:
         async with moved.batch(CHUNK, timeout=TICK_SECONDS / 2).open() as chunks:
             async for chunk in chunks:
                 if pauses := list(filter(None, chunk)):
-                    await self._job.journal.work(out.table.pause, pauses)
+                    await self._setup.journal.work(out.table.pause, pauses)
                     self.waiting += (pause.id for pause in pauses)
                 self._advancing -= len(chunk)
 
     async def advance(self, entry: Entry) -> Pause | None:
         """Run a row until it needs a reply, or else to its end, and then pass on its outcome."""
         moved = await self.stepper.step(entry)
-        if isinstance(moved, Pause):
+        if not isinstance(moved, Outcome):
             return moved
         await self._finish(moved)
         return None
 
     async def _take_in(self, table: Table, chunk: list[Row]) -> None:
-        job = self._job
+        setup = self._setup
         while self._held >= MOST_ROWS:  # noqa: ASYNC110
             await asyncio.sleep(TICK_SECONDS)
         # Counted first, since a batch may hand a row back as soon as it is claimed.
         self._held += len(chunk)
         asking = [row for row in chunk if needs_model(row)]
-        claims = await job.journal.work(table.claim, asking, job.pipeline.reads_metadata)
+        claims = await setup.journal.work(table.claim, asking, setup.pipeline.reads_metadata)
         self.put([claim[0] for claim in claims if claim and claim[1] == "ready"], [])
         self.waiting += (claim[0] for claim in claims if claim and claim[1] == "waiting")
-        added = await job.journal.work(table.add, [row for row, had in zip(asking, claims, strict=True) if not had])
+        added = await setup.journal.work(table.add, [row for row, had in zip(asking, claims, strict=True) if not had])
         self.waiting += added
         self._grew_at = time.monotonic()
         for row in chunk:

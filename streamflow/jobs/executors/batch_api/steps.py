@@ -8,19 +8,20 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from streamflow.errors import ConfigError, Disposition
+from streamflow.jobs.executors.base import ExecutorSetup
 from streamflow.jobs.executors.batch_api.outstanding import at_batch_price
 from streamflow.jobs.executors.batch_api.saved import Entry, Pause
-from streamflow.jobs.job import Job
 from streamflow.jobs.pipelines.base import USUAL_CONCURRENCY
 from streamflow.jobs.pipelines.records import from_loop
-from streamflow.jobs.pipelines.runner import ROW_ERRORS, failure
+from streamflow.jobs.pipelines.runner import ROW_ERRORS, Runner, failure
 from streamflow.jobs.rows import Outcome
+from streamflow.jobs.scope import RowScope
 from streamflow.llm.context import RunContext
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.loop import run_loop
 from streamflow.llm.model import Listener, Model, Reply, Request
 from streamflow.llm.state import Deferred, LoopState
-from streamflow.llm.usage import Meter, Usage, current_meter
+from streamflow.llm.usage import Meter, Usage
 from streamflow.providers.base import Endpoint
 from streamflow.providers.batches import BatchService
 from streamflow.providers.prices import BATCH_SHARE, Price
@@ -46,36 +47,31 @@ class Paused(Struct, omit_defaults=True):
 class Stepper:
     """The pipeline must be open. If `direct`, a row that needs another reply calls its model, and so never pauses."""
 
-    def __init__(self, job: Job, service: BatchService, price: Price | None, *, direct: bool = False) -> None:
-        assert isinstance(job.pipeline.model, RetryingModel)
-        self.job, self.service, self.price, self.direct = job, service, price, direct
-        self.model, self.runner = job.pipeline.model, job.runner()
-        self.width = job.ledger.concurrency or USUAL_CONCURRENCY
+    def __init__(
+        self, setup: ExecutorSetup, scope: RowScope, service: BatchService, price: Price | None, *, direct: bool = False
+    ) -> None:
+        assert isinstance(setup.pipeline.model, RetryingModel)
+        self.setup, self.scope, self.service, self.price, self.direct = setup, scope, service, price, direct
+        self.model, self.runner = setup.pipeline.model, Runner(setup.pipeline, scope, setup.environment)
+        self.width = setup.budget.concurrency or USUAL_CONCURRENCY
         self._text_tools = isinstance(self.model.endpoints[0], TextTools)
 
-    async def step(self, entry: Entry) -> Outcome | Pause:
-        """If the job is winding down, or the row meets an error that stops it, the row stays as it was saved."""
-        job = self.job
-        if job.draining.cancelled:
-            await job.hold()
-        job.busy += 1
-        try:
-            moved = await self._step(entry)
-        finally:
-            job.busy -= 1
-        if type(moved) is Outcome and moved.error is not None and job.leaves_pending(moved.error):
-            await job.hold(moved.error)
-        return moved
+    async def step(self, entry: Entry) -> Outcome | Pause | None:
+        """None if the job is draining, or the row meets an error that stops it: the row stays as it was saved."""
+        if self.scope.draining.cancelled:
+            return None
+        with self.scope.row(entry.row) as meter:
+            moved = await self._step(entry, meter)
+        return self.scope.finish(moved) if isinstance(moved, Outcome) else moved
 
-    async def _step(self, entry: Entry) -> Outcome | Pause:
-        row, context, meter = entry.row, self.runner.context(entry.row), Meter(self.job.ledger)
+    async def _step(self, entry: Entry, meter: Meter) -> Outcome | Pause:
+        row, context = entry.row, self.runner.context(entry.row)
         replies, started, state = _Replies(self, entry.result, context, meter), time.time(), None
         if entry.paused is not None:
             paused = _decode(entry.paused)
             context.run_id, context.state, context.turns = paused.run_id, paused.state, ()
             context.metadata = context.metadata if paused.metadata is None else paused.metadata
             started, state, meter.usage, replies.failures = paused.started, paused.loop, paused.usage, paused.failures
-        bound = current_meter.set(meter)
         try:
             model: Model = TextTools(replies) if self._text_tools else replies
             result = await run_loop(context, state=state, model=model)
@@ -88,8 +84,6 @@ class Stepper:
             return Pause(entry.id, _saved(paused), replies.paid or bool(meter.usage), replies.body, replies.worst)
         except ROW_ERRORS as error:
             return failure(row, context, meter, error)
-        finally:
-            current_meter.reset(bound)
 
 
 class _Replies(Endpoint):
@@ -112,7 +106,7 @@ class _Replies(Endpoint):
         self.body = stepper.service.codec.encode(replace(request, stream=False) if request.stream else request)
         if len(self.body) + _ENTRY_BYTES > stepper.service.most_bytes:
             raise ProviderError("the request is larger than a whole batch may be", code="request_too_large")
-        if stepper.price is not None and stepper.job.options.budget is not None:
+        if stepper.price is not None and stepper.setup.options.budget is not None:
             self.worst = stepper.price.worst(request) * BATCH_SHARE
         raise Deferred
 

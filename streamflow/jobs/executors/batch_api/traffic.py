@@ -10,11 +10,11 @@ from typing import IO
 from streamflow.errors import Disposition
 from streamflow.flow import Backoff, Flow
 from streamflow.jobs.errors import JobStoppedError
+from streamflow.jobs.executors.base import ExecutorStatus
 from streamflow.jobs.executors.batch_api.backlog import Backlog
 from streamflow.jobs.executors.batch_api.outstanding import UNCONFIRMED, Outstanding
 from streamflow.jobs.executors.batch_api.patience import TICK_SECONDS, patiently, poll_seconds
 from streamflow.jobs.executors.batch_api.saved import CHUNK, Batch
-from streamflow.jobs.job import Job
 from streamflow.jobs.progress import BatchProgress
 from streamflow.llm.errors import ProviderError
 
@@ -23,10 +23,10 @@ _QUEUE_BACKOFF = Backoff(1.0, 600.0)
 
 
 class Traffic:
-    """Its three loops run side by side until they are cancelled."""
+    """Its two loops run side by side until they are cancelled."""
 
-    def __init__(self, job: Job, backlog: Backlog, out: Outstanding) -> None:
-        self._job, self._backlog, self._out = job, backlog, out
+    def __init__(self, backlog: Backlog, out: Outstanding) -> None:
+        self._setup, self._scope, self._backlog, self._out = backlog.stepper.setup, backlog.stepper.scope, backlog, out
         self._service = backlog.stepper.service
         self._most_rows = self._service.most_requests
         self._next_cost = 0.0  # of the request that the budget had no room for
@@ -38,14 +38,14 @@ class Traffic:
         self._unreserved = {batch.tag for batch in out.note.sent if not batch.reserved}
 
     async def keep_sending(self) -> None:
-        job = self._job
-        while not job.draining.cancelled:
+        setup, scope = self._setup, self._scope
+        while not scope.draining.cancelled:
             obstacle = self._obstacle()
             if obstacle is None:
-                await patiently(self._send, self._service, job.options.stall_timeout)
+                await patiently(self._send, self._service, setup.options.stall_timeout)
             elif obstacle == "the budget" and self._backlog.is_still and not (self._out.note.open or self._collecting):
-                await job.ledger.reserve(self._next_cost)  # which waits for direct calls, or says that it is used up
-                job.ledger.settle(self._next_cost, 0.0)
+                await setup.budget.reserve(self._next_cost)  # which waits for direct calls, or says that it is used up
+                setup.budget.settle(self._next_cost, 0.0)
             else:
                 await asyncio.sleep(TICK_SECONDS)
 
@@ -54,19 +54,15 @@ class Traffic:
         while True:
             for batch in self._out.note.sent:
                 if batch is not self._sending and batch in self._out.note.open and due.get(batch.tag, 0) <= time.time():
-                    await patiently(partial(self._follow, batch), self._service, self._job.options.stall_timeout)
+                    await patiently(partial(self._follow, batch), self._service, self._setup.options.stall_timeout)
                     due[batch.tag] = time.time() + poll_seconds(batch)
             await asyncio.sleep(TICK_SECONDS)
 
-    async def keep_showing(self) -> None:
-        job = self._job
-        while True:
-            batches = self._out.note.open
-            job.tally.batches = tuple(BatchProgress(each.name, each.state, each.rows, each.done) for each in batches)
-            job.waiting_for = self._obstacle() or None
-            if job.waiting_for is None and batches and not job.busy:
-                job.waiting_for = "the batch service"
-            await asyncio.sleep(TICK_SECONDS)
+    def status(self) -> ExecutorStatus:
+        batches = tuple(BatchProgress(each.name, each.state, each.rows, each.done) for each in self._out.note.open)
+        idle = "the batch service" if batches and not self._scope.in_flight else None
+        stepper = self._backlog.stepper
+        return ExecutorStatus(stepper.model.load(), self._obstacle() or idle, stepper.runner.in_tools, batches)
 
     def _obstacle(self) -> str | None:
         """What keeps the next batch from being sent: None if nothing does, and empty if it lacks only rows."""
@@ -82,23 +78,23 @@ class Traffic:
         return None if len(waiting) >= self._most_rows or (self._backlog.is_still and not self._collecting) else ""
 
     def _room(self) -> float:
-        ledger = self._job.ledger
-        if ledger.remaining is None:
+        budget = self._setup.budget
+        if budget.remaining is None:
             return inf
         if any(batch.tag in self._unreserved for batch in self._out.note.open):
             return -inf
-        return ledger.remaining - ledger.spend.reserved
+        return budget.remaining - budget.spend.reserved
 
     async def _send(self) -> None:
-        job, out = self._job, self._out
+        setup, scope, out = self._setup, self._scope, self._out
         batch = Batch(secrets.token_hex(8), 0, 0.0, self._backlog.stepper.price)
         with await out.scratch_file() as file:
             size = await self._pack(batch, file)
             # Direct calls may have taken some of the budget meanwhile.
-            if not batch.rows or batch.reserved > self._room() or job.draining.cancelled:
-                self._backlog.put(*await job.journal.work(out.table.release, batch.tag))
+            if not batch.rows or batch.reserved > self._room() or scope.draining.cancelled:
+                self._backlog.put(*await setup.journal.work(out.table.release, batch.tag))
                 return
-            job.busy += 1  # an interrupt waits for the confirmation
+            scope.hold()  # an interrupt waits for the confirmation
             self._sending = batch
             try:
                 await out.submit(batch, file, size)
@@ -107,12 +103,12 @@ class Traffic:
                     raise
                 self._wait_for_queue(batch, error.retry_after or 0.0)
             finally:
-                job.busy -= 1
+                scope.release()
                 self._sending = None
 
     async def _pack(self, batch: Batch, file: IO[bytes]) -> int:
         """Fill `batch` and its file with as many waiting rows as fit, and return the file's size."""
-        backlog, table, work, service = self._backlog, self._out.table, self._job.journal.work, self._service
+        backlog, table, work, service = self._backlog, self._out.table, self._setup.journal.work, self._service
         size, self._next_cost = 0, 0.0
         while backlog.waiting and batch.rows < self._most_rows:
             loaded = await self._out.load(backlog.waiting, min(CHUNK, self._most_rows - batch.rows))
@@ -147,16 +143,20 @@ class Traffic:
             ending = await self._out.collect(batch, status)
             # Heeded before the rows are let go, or they might be sent again at once.
             if ending.problem is not None:
-                self._job.draining.cancel(ending.problem)
+                self._scope.stop(ending.problem)
             elif status.cancelled:
                 why = f"the batch {batch.id} was cancelled at the provider; running the job again sends what is missing"
-                self._job.draining.cancel(JobStoppedError(why, code="batch_cancelled"))
+                self._scope.stop(JobStoppedError(why, code="batch_cancelled"))
             elif ending.queue_was_full:
                 self._wait_for_queue(batch, 0.0)
             else:
                 self._refusals, self._not_before = 0, 0.0
                 self._most_rows = min(self._most_rows + batch.rows // 2 + 1, self._service.most_requests)
-            await self._out.close(batch, ending)
+            self._scope.hold()  # a drain waits for the batch to be counted
+            try:
+                await self._out.close(batch, ending)
+            finally:
+                self._scope.release()
         finally:
             self._collecting = False
 

@@ -11,8 +11,8 @@ from typing import Protocol
 from streamflow.errors import AbortedError
 from streamflow.flow import CancelToken
 from streamflow.flow.tasks import cancel_all
+from streamflow.jobs.budget import JobBudget
 from streamflow.jobs.executors.ray.protocol import BUDGET, Report, Terms, Thrown
-from streamflow.jobs.ledger import Ledger
 from streamflow.llm.usage import Usage
 
 
@@ -66,19 +66,21 @@ class Branch:
 class Teller:
     """The driver's side of one worker's `Branch`. Asks are granted in the order that they arrive from all workers."""
 
-    def __init__(self, ledger: Ledger, shared: Sequence[Limiter], answer: Callable[[int, Thrown | None], None]) -> None:
-        self._ledger, self._limiters, self._answer = ledger, shared, answer
+    def __init__(
+        self, budget: JobBudget, shared: Sequence[Limiter], answer: Callable[[int, Thrown | None], None]
+    ) -> None:
+        self._budget, self._limiters, self._answer = budget, shared, answer
         self._granting: dict[int, asyncio.Task[None]] = {}
         self._reserved: Counter[float] = Counter()
 
     def hear(self, report: Report) -> None:
         if report.usage is not None:
-            self._ledger.record(report.usage)
+            self._budget.record(report.usage)
         for reserved, spent in report.settled:
             self._reserved[reserved] -= 1
             if not self._reserved[reserved]:
                 del self._reserved[reserved]
-            self._ledger.settle(reserved, spent)
+            self._budget.settle(reserved, spent)
         for what, amount in report.refunds:
             self._limiters[what].refund(amount)
         for number, what, amount in report.asks:
@@ -93,12 +95,12 @@ class Teller:
             await cancel_all(*self._granting.values())
         finally:
             for usd in self._reserved.elements():
-                self._ledger.settle(usd, 0.0 if accounted else usd)
+                self._budget.settle(usd, 0.0 if accounted else usd)
             self._reserved.clear()
 
     async def _grant(self, what: int, amount: float) -> None:
         if what == BUDGET:
-            await self._ledger.reserve(amount)
+            await self._budget.reserve(amount)
             self._reserved[amount] += 1
         else:
             await self._limiters[what].acquire(amount)

@@ -7,15 +7,16 @@ from collections.abc import AsyncGenerator, AsyncIterable, Sequence
 from msgspec import Raw
 
 from streamflow.flow import Flow
-from streamflow.flow.tasks import cancel_all, finish
-from streamflow.jobs.events import EventLog
+from streamflow.flow.tasks import cancel_all, finish, start_task
+from streamflow.jobs.executors.base import ExecutorSetup, ExecutorStatus
 from streamflow.jobs.executors.ray.link import Link
 from streamflow.jobs.executors.ray.parcel import Parcel
 from streamflow.jobs.executors.ray.protocol import Report, decode_transcript, decode_usage
 from streamflow.jobs.executors.ray.staff import Staff
-from streamflow.jobs.job import Job
 from streamflow.jobs.journal.schema import decode_record
+from streamflow.jobs.pipelines.runner import Runner
 from streamflow.jobs.rows import Outcome, Row
+from streamflow.jobs.scope import RowScope
 from streamflow.providers.retrying_model import RetryingModel
 
 _READ_AHEAD = 512
@@ -24,9 +25,9 @@ _READ_AHEAD = 512
 class Driver:
     """Holds the rows that the workers want, as many finished ones, and a few hundred that wait for a worker."""
 
-    def __init__(self, job: Job, parcel: Parcel, models: Sequence[RetryingModel]) -> None:
-        self._job, self._staff = job, Staff(job, parcel, models, self._hear, self._take_back)
-        self._log = next((hook for hook in job.config.hook_objects if isinstance(hook, EventLog)), None)
+    def __init__(self, setup: ExecutorSetup, scope: RowScope, parcel: Parcel, models: Sequence[RetryingModel]) -> None:
+        self._setup, self._scope = setup, scope
+        self._staff = Staff(setup, scope, parcel, models, self._hear, self._take_back)
         self._waiting: deque[Row] = deque()
         self._finished: deque[Outcome] = deque()
         self._unfinished = 0
@@ -34,24 +35,26 @@ class Driver:
         self._may_read, self._may_deal = asyncio.Event(), asyncio.Event()
         self._workers_needed, self._news = asyncio.Event(), asyncio.Event()
 
+    def status(self) -> ExecutorStatus:
+        return self._staff.status()
+
     async def outcomes(self, rows: AsyncIterable[Row]) -> AsyncGenerator[Outcome, None]:
         """Each outcome as it finishes. After a failure upstream, the rows under way finish first."""
-        job, finished = self._job, self._finished
-        job.load = self._staff.load
-        work = (self._read(rows), self._keep_dealing(), self._employ())
-        reading, *endless = tasks = [asyncio.create_task(each, name="streamflow ray") for each in work]
+        scope, finished = self._scope, self._finished
+        work = (self._read(rows), self._keep_dealing(), self._employ(), scope.raise_when_drained())
+        reading, *endless = tasks = [start_task(each, "streamflow ray") for each in work]
         for task in tasks:
             task.add_done_callback(lambda _: self._news.set())
         try:
             while self._unfinished or not reading.done():
                 await self._news.wait()
                 self._news.clear()
-                for task in endless:
-                    if task.done():
-                        task.result()
                 while finished:
                     self._unfinished -= 1
                     yield finished.popleft()
+                for task in endless:
+                    if task.done() and (self._unfinished or not reading.done()):
+                        task.result()
                 self._may_deal.set()
             reading.result()
         finally:
@@ -59,15 +62,15 @@ class Driver:
                 await finish(cancel_all(*tasks))
             finally:
                 # Answers that no later stage will see in this run are not bought again in the next.
-                for outcome in () if job.keeps_answers else finished:
-                    job.journal.save_answer(outcome)
+                for outcome in () if scope.saves_answers else finished:
+                    self._setup.journal.save_answer(outcome)
 
     async def _employ(self) -> None:
         await self._workers_needed.wait()  # a job with nothing to buy never needs Ray
-        await self._staff.employ(events=self._log is not None)
+        await self._staff.employ()
 
     async def _read(self, rows: AsyncIterable[Row]) -> None:
-        runner, waiting = self._job.runner(), self._waiting
+        runner, waiting = Runner(self._setup.pipeline, self._scope, self._setup.environment), self._waiting
         async with Flow(rows).open() as opened:
             async for row in opened:
                 self._unfinished += 1
@@ -93,49 +96,47 @@ class Driver:
         while True:
             await self._may_deal.wait()
             self._may_deal.clear()
-            if waiting and not self._job.draining.cancelled and not self._backed_up():
+            if waiting and not self._scope.draining.cancelled and not self._backed_up():
                 links = sorted(self._staff.links, key=lambda link: link.room)
                 for place, link in enumerate(links):
                     if count := min(link.room, len(waiting) // (len(links) - place)):
                         link.send([waiting.popleft() for _ in range(count)])
-                        self._job.busy += count
+                        self._scope.hold(count)
             self._may_read.set()
 
     async def _hear(self, link: Link, report: Report) -> None:
-        job = self._job
+        scope = self._scope
         self._take_answers(link, report)
         for failure in report.failures:
             row, error = link.rows.pop(failure.index), failure.thrown.error()
-            if job.leaves_pending(error):
-                job.draining.cancel(error)
-            else:
+            if not scope.leaves_pending(error):
                 transcript = decode_transcript(failure.transcript)
                 self._finished.append(Outcome(row, "failed", None, error, failure.usage, transcript))
-        job.busy -= len(report.answers) + len(report.failures)
+        scope.release(len(report.answers) + len(report.failures))
         self._take_back(link, report.returned)
         self._news.set()
         for level, message in report.logs:
-            job.logger.log(level, "%s", message)
-        if self._log is not None:
+            scope.logger.log(level, "%s", message)
+        if scope.events is not None:
             for event in report.events:
-                await self._log.on_event(None, Raw(event))
+                await scope.events.on_event(None, Raw(event))
         if report.crash is not None:
             raise report.crash.error()
 
     def _take_answers(self, link: Link, report: Report) -> None:
-        job, finished, rows = self._job, self._finished, link.rows
+        scope, finished, rows = self._scope, self._finished, link.rows
         for index, body, served, usage in report.answers:
             row = rows.pop(index)
             # Decoding and encoding again would be much of the driver's work. The last stage reads only the model.
-            if served == self._served and not job.keeps_answers:
+            if served == self._served and not scope.saves_answers:
                 finished.append(Outcome(row, "accepted", encoded=body))
                 continue
             self._served, record = served, decode_record(body)
             record.metadata.update(row.position_metadata)
             outcome = Outcome(row, "accepted", record, None, decode_usage(usage))
-            finished.append(job.journal.save_answer(outcome) if job.keeps_answers else outcome)
+            finished.append(scope.save_answer(outcome))
 
     def _take_back(self, link: Link, indexes: list[int]) -> None:
         self._waiting.extendleft(map(link.rows.pop, reversed(indexes)))
-        self._job.busy -= len(indexes)
+        self._scope.release(len(indexes))
         self._may_deal.set()

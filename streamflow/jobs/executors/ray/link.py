@@ -10,12 +10,12 @@ import ray
 from ray.exceptions import RayError
 
 from streamflow.flow.tasks import cancel_all, finish
+from streamflow.jobs.budget import JobBudget
 from streamflow.jobs.executors.ray.account import Limiter, Teller
 from streamflow.jobs.executors.ray.parcel import Parcel
 from streamflow.jobs.executors.ray.protocol import Division, Orders, Report, Task, Terms, Thrown, decode_report, encode
 from streamflow.jobs.executors.ray.sharing import Keys
 from streamflow.jobs.executors.ray.worker import Worker
-from streamflow.jobs.ledger import Ledger
 from streamflow.jobs.rows import Row
 
 _CLOSE_SECONDS = 10.0
@@ -25,13 +25,13 @@ class Link:
     """`rows` are those in the worker's hands, by index, and `latest` is its last report once it has started."""
 
     def __init__(
-        self, ledger: Ledger, limiters: Sequence[Limiter], hear: Callable[["Link", Report], Awaitable[None]]
+        self, budget: JobBudget, limiters: Sequence[Limiter], hear: Callable[["Link", Report], Awaitable[None]]
     ) -> None:
         self.rows: dict[int, Row] = {}
         self.latest: Report | None = None
         self.heard_at = 0.0
         self._hear = hear
-        self._teller = Teller(ledger, limiters, self._grant)
+        self._teller = Teller(budget, limiters, self._grant)
         self._orders, self._due = Orders(), asyncio.Event()
         self._ending = False
 

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 from streamflow.errors import ConfigError, Disposition
 from streamflow.flow import Backoff
+from streamflow.jobs.budget import JobBudget
 from streamflow.jobs.executors.ray.account import Branch, FarLimiter, Limiter
 from streamflow.jobs.executors.ray.pace import FarPace, Pace
-from streamflow.jobs.ledger import Ledger
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.usage import Meter, current_meter
 from streamflow.providers.base import Endpoint
@@ -34,7 +34,7 @@ class Shared(Struct):
     limiters: list[Limiter] = []
 
 
-async def lend(models: Sequence[RetryingModel], main: object, ledger: Ledger, stack: AsyncExitStack) -> Shared:
+async def lend(models: Sequence[RetryingModel], main: object, budget: JobBudget, stack: AsyncExitStack) -> Shared:
     """On the driver: open the models that have keys or rate limits, and make any ephemeral keys."""
     shared = Shared()
     for number, model in enumerate(models):
@@ -46,7 +46,7 @@ async def lend(models: Sequence[RetryingModel], main: object, ledger: Ledger, st
             if model is main:
                 raise
             continue  # a file may define a model that the job never calls
-        shared.keys[number] = [await _with_key(endpoint, ledger) for endpoint in _http(model)]
+        shared.keys[number] = [await _with_key(endpoint, budget) for endpoint in _http(model)]
         for gate in model.limiters:
             shared.paces.append(pace := Pace(gate))
             shared.limiters += filter(None, (gate.rpm, gate.tpm, pace))
@@ -67,9 +67,9 @@ async def borrow(models: Sequence[RetryingModel], keys: Keys, branch: Branch, st
     return paces
 
 
-async def _with_key(endpoint: Endpoint, ledger: Ledger) -> Credentials:
+async def _with_key(endpoint: Endpoint, budget: JobBudget) -> Credentials:
     assert endpoint.credentials is not None
-    bound, failures = current_meter.set(Meter(ledger)), 0  # an ephemeral key is limited to the budget
+    bound, failures = current_meter.set(Meter(budget)), 0  # an ephemeral key is limited to the budget
     try:
         while True:
             try:

@@ -11,13 +11,14 @@ from ray.exceptions import RayError
 
 from streamflow.flow import Flow
 from streamflow.jobs.errors import JobStoppedError
+from streamflow.jobs.executors.base import ExecutorSetup, ExecutorStatus
 from streamflow.jobs.executors.ray.cluster import cluster_at
 from streamflow.jobs.executors.ray.link import Link
 from streamflow.jobs.executors.ray.pace import part
 from streamflow.jobs.executors.ray.parcel import Parcel
 from streamflow.jobs.executors.ray.protocol import Advice, Division, Report, Terms
 from streamflow.jobs.executors.ray.sharing import Shared, lend
-from streamflow.jobs.job import Job
+from streamflow.jobs.scope import RowScope
 from streamflow.llm.model import Load
 from streamflow.masking import MASK, mask, mask_secrets
 from streamflow.providers.retrying_model import RetryingModel
@@ -32,14 +33,16 @@ class Staff:
 
     def __init__(
         self,
-        job: Job,
+        setup: ExecutorSetup,
+        scope: RowScope,
         parcel: Parcel,
         models: Sequence[RetryingModel],
         hear: Callable[[Link, Report], Awaitable[None]],
         take_back: Callable[[Link, list[int]], None],
     ) -> None:
         self.links: list[Link] = []
-        self._job, self._parcel, self._models = job, parcel, models
+        self._setup, self._scope, self._parcel, self._models = setup, scope, parcel, models
+        self._waiting_for: str | None = None
         self._pass_on, self._take_back = hear, take_back
         self._shared = Shared()
         self._advised: tuple[list[Advice], list[Link]] = ([], [])
@@ -51,54 +54,57 @@ class Staff:
         """The latest from each worker that has started."""
         return [link.latest for link in self.links if link.latest is not None]
 
-    def load(self) -> Load:
-        return _sum([self._past, *(report.load for report in self.reports)])
+    def status(self) -> ExecutorStatus:
+        load = _sum([self._past, *(report.load for report in self.reports)])
+        return ExecutorStatus(load, self._waiting_for, sum(report.in_tools for report in self.reports))
 
-    async def employ(self, *, events: bool) -> None:
+    async def employ(self) -> None:
         """Keep the workers until cancelled, and then hear their last reports."""
-        job = self._job
-        job.waiting_for = _NO_WORKER
+        setup, scope, events = self._setup, self._scope, self._scope.events is not None
+        self._waiting_for = _NO_WORKER
         async with AsyncExitStack() as stack:
-            self._shared = await lend(self._models, job.pipeline.model, job.ledger, stack)
-            cluster = await stack.enter_async_context(cluster_at(job.options.ray or "local"))
-            ledger, fixed = job.ledger, job.ledger.concurrency
-            count = job.options.workers or max(1, cluster.cpus)
+            self._shared = await lend(self._models, setup.pipeline.model, setup.budget, stack)
+            cluster = await stack.enter_async_context(cluster_at(setup.options.ray or "local"))
+            budget, fixed = setup.budget, setup.budget.concurrency
+            count = setup.options.workers or max(1, cluster.cpus)
             count = min(count, fixed or count)
             # More workers than cores may wait for a cluster to grow, but on one machine they share what there is.
-            cpus = 0 if job.options.ray == "local" and count > cluster.cpus else 1
+            cpus = 0 if setup.options.ray == "local" and count > cluster.cpus else 1
             duties: list[Callable[[], Awaitable[None]]] = [partial(self._warn_of_absence, count), self._pass_on_drain]
-            remaining = ledger.remaining and ledger.remaining / count
+            remaining = budget.remaining and budget.remaining / count
             secret = tuple(name for name, value in os.environ.items() if mask_secrets(value.strip()) == MASK)
             for place in range(count):
-                concurrency, level = fixed and part(fixed, place, count), job.logger.getEffectiveLevel()
-                terms = Terms(job.id, count, concurrency, ledger.stall_timeout, remaining, events, level, secret)
+                concurrency, level = fixed and part(fixed, place, count), scope.logger.getEffectiveLevel()
+                terms = Terms(
+                    scope.job_id or "", count, concurrency, budget.stall_timeout, remaining, events, level, secret
+                )
                 duties.append(partial(self._keep_worker, terms, cpus))
             await Flow(duties).map(lambda duty: duty(), concurrency=len(duties), ordered=False).drain()
 
     async def _pass_on_drain(self) -> None:
-        await self._job.draining.wait()
+        await self._scope.draining.wait()
         for link in self.links:
             link.drain()
 
     async def _warn_of_absence(self, count: int) -> None:
         """Ray waits without end for room for an actor."""
-        job, absent, seen = self._job, 0.0, count
+        setup, scope, absent, seen = self._setup, self._scope, 0.0, count
         while True:
-            await asyncio.sleep(pause := min(_PATIENCE_SECONDS, job.options.stall_timeout))
+            await asyncio.sleep(pause := min(_PATIENCE_SECONDS, setup.options.stall_timeout))
             working = len(self.reports)
             absent = 0.0 if working else absent + pause
-            if absent >= job.options.stall_timeout:
+            if absent >= setup.options.stall_timeout:
                 raise JobStoppedError(
                     f"Ray has had no free CPU for a worker for {absent:.0f} s (--stall-timeout allows more)", code="ray"
                 )
             if working < seen:
-                job.logger.warning("%d of %d workers are waiting for a free CPU in Ray", count - working, count)
+                scope.logger.warning("%d of %d workers are waiting for a free CPU in Ray", count - working, count)
             seen = working
 
     async def _keep_worker(self, terms: Terms, cpus: int) -> None:
-        job, false_starts = self._job, 0
-        while not job.draining.cancelled:
-            link = Link(job.ledger, self._shared.limiters, self._hear)
+        setup, scope, false_starts = self._setup, self._scope, 0
+        while not scope.draining.cancelled:
+            link = Link(setup.budget, self._shared.limiters, self._hear)
             self.links.append(link)
             try:
                 await link.serve(self._parcel, terms, self._shared.keys, cpus)
@@ -107,12 +113,12 @@ class Staff:
                 false_starts = 0 if link.latest else false_starts + 1
                 if false_starts == _MOST_LOSSES:
                     raise JobStoppedError(f"Ray's workers cannot start: {why}", code="ray") from None
-                job.logger.warning("a worker was lost, and its %d rows will run again: %s", len(link.rows), why)
+                scope.logger.warning("a worker was lost, and its %d rows will run again: %s", len(link.rows), why)
                 self._count_losses(link, why)
             finally:
                 self._take_back(link, list(link.rows))
                 self.links.remove(link)
-                job.waiting_for = _NO_WORKER  # until another reports
+                self._waiting_for = _NO_WORKER  # until another reports
                 if link.latest is not None:
                     gone = link.latest.load
                     self._past = _sum([self._past, Load(retries=gone.retries, throttled=gone.throttled)])
@@ -126,11 +132,10 @@ class Staff:
                 losses.append(monotonic())
             if len(losses) == _MOST_LOSSES:
                 problem = f"{_MOST_LOSSES} workers have died with {row.prompt.place} among their rows: {why}"
-                self._job.draining.cancel(JobStoppedError(problem, code="ray"))
+                self._scope.stop(JobStoppedError(problem, code="ray"))
 
     async def _hear(self, link: Link, report: Report) -> None:
-        self._job.waiting_for = None
-        self._job.config.tools_running = sum(each.in_tools for each in self.reports)
+        self._waiting_for = None
         self._keep_pace(report)
         await self._pass_on(link, report)
 

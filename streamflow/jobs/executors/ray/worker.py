@@ -14,6 +14,7 @@ from time import monotonic, process_time
 from typing import Any
 
 from streamflow.flow import CancelToken, Flow
+from streamflow.jobs.executors.local import row_limiter
 from streamflow.jobs.executors.ray.account import Branch
 from streamflow.jobs.executors.ray.pace import FarPace
 from streamflow.jobs.executors.ray.parcel import Parcel
@@ -33,7 +34,7 @@ from streamflow.jobs.journal.schema import encode_answer
 from streamflow.jobs.journal.writer import UNENCODABLE, unwritable
 from streamflow.jobs.pipelines.runner import Runner
 from streamflow.jobs.rows import Outcome, Row
-from streamflow.jobs.stages.generate import admission
+from streamflow.jobs.scope import RowScope
 from streamflow.llm.messages import well_formed
 from streamflow.llm.resource import logger
 from streamflow.masking import mask, register_secret
@@ -128,11 +129,14 @@ class Worker:
                 self._paces = await borrow(models, keys, branch, stack)
                 await stack.enter_async_context(environment)
                 await stack.enter_async_context(pipeline)
-                config = pipeline.config.with_hooks(self) if terms.events else pipeline.config
-                runner = Runner(pipeline, config, self._token, terms.job_id, branch, logger, environment)
+                events = self if terms.events else None
+                scope = RowScope(
+                    job_id=terms.job_id, account=branch, token=self._token, draining=branch.draining, events=events
+                )
+                runner = Runner(pipeline, scope, environment)
                 endpoints = len(pipeline.model.endpoints) if isinstance(pipeline.model, RetryingModel) else 1
                 most = max(1, MOST_IN_FLIGHT * endpoints // terms.workers)
-                self._limiter = stack.enter_context(admission(pipeline, runner, terms.concurrency or "auto", most))
+                self._limiter = stack.enter_context(row_limiter(pipeline, runner, terms.concurrency or "auto", most))
                 self._runner, self._model = runner, pipeline.model
                 gc.freeze()  # the process is this job's alone
                 gc.set_threshold(50_000, 2, 2)
@@ -188,7 +192,7 @@ class Worker:
             self._queue.clear()
             self._rate = 0.0
         if self._runner is not None:
-            report.in_tools, places = self._runner.config.tools_running, self._limiter.limit
+            report.in_tools, places = self._runner.in_tools, self._limiter.limit
             if self._cpu_share > _BUSY_CPU:  # rows in tools are then queuing for the core, while another may be idle
                 places = min(places, max(0, self._limiter.active - report.in_tools) + _BUSY_MARGIN)
             report.wanted = places + int(self._rate * _SPARE_SECONDS)

@@ -1,0 +1,71 @@
+"""The executor that runs rows in this process, as many at once as their model can take."""
+
+import asyncio
+import sys
+from collections.abc import AsyncIterable, AsyncIterator, Iterator
+from contextlib import contextmanager
+
+from streamflow.flow import ConcurrencyLimiter, Flow
+from streamflow.jobs.environments import Environment
+from streamflow.jobs.executors.base import ExecutorStatus
+from streamflow.jobs.pipelines.base import Pipeline
+from streamflow.jobs.pipelines.runner import Runner
+from streamflow.jobs.rows import Outcome, Row
+from streamflow.jobs.scope import RowScope
+from streamflow.llm.model import Load
+
+_RESIZE_SECONDS = 0.02
+_MOST_ASLEEP = 4  # rows in back-off that are made up for, per row of concurrency
+
+
+class LocalExecutor:
+    """`concurrency` is a number of rows, or "auto" to follow the model."""
+
+    def __init__(self, pipeline: Pipeline, environment: Environment, concurrency: int | str) -> None:
+        self._pipeline, self._environment, self._concurrency = pipeline, environment, concurrency
+        self._runner: Runner | None = None
+
+    async def run(self, rows: AsyncIterable[Row], scope: RowScope) -> AsyncIterator[Outcome]:
+        runner = self._runner = Runner(self._pipeline, scope, self._environment)
+
+        async def answer(row: Row) -> Outcome | None:
+            return None if scope.draining.cancelled else scope.finish(await runner.run(row))
+
+        left_pending = False
+        async with self._environment, self._pipeline:
+            with row_limiter(self._pipeline, runner, self._concurrency) as limiter:
+                async with Flow(rows).map(answer, concurrency=limiter, ordered=False).open() as outcomes:
+                    async for outcome in outcomes:
+                        if outcome is None:
+                            left_pending = True
+                        else:
+                            yield outcome
+        if left_pending:
+            raise scope.stop_error
+
+    def status(self) -> ExecutorStatus:
+        model, runner = self._pipeline.model, self._runner
+        return ExecutorStatus(model.load() if model else Load(), in_tools=runner.in_tools if runner else 0)
+
+
+@contextmanager
+def row_limiter(
+    pipeline: Pipeline, runner: Runner, concurrency: int | str, most: int = sys.maxsize
+) -> Iterator[ConcurrencyLimiter]:
+    """A limiter that follows the model up to `most`, with room besides for rows that are not using it just now."""
+    limiter, model = ConcurrencyLimiter(1), pipeline.model
+    timer: asyncio.TimerHandle
+
+    def resize() -> None:
+        nonlocal timer
+        wanted = concurrency if isinstance(concurrency, int) else min(pipeline.capacity(), most)
+        asleep = min(model.load().backing_off, wanted * _MOST_ASLEEP) if model and pipeline.rows_are_light else 0
+        in_tools = 0 if isinstance(concurrency, int) else min(runner.in_tools, wanted)
+        limiter.resize(wanted + asleep + in_tools)
+        timer = asyncio.get_running_loop().call_later(_RESIZE_SECONDS, resize)
+
+    resize()
+    try:
+        yield limiter
+    finally:
+        timer.cancel()

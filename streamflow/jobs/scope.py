@@ -1,0 +1,156 @@
+"""`RowScope`: all of a job that the code which runs its rows may touch."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn, Protocol, TypeVar
+
+from streamflow.errors import AbortedError, Disposition, StreamflowError
+from streamflow.flow import CancelToken
+from streamflow.jobs.rows import Outcome, Row
+from streamflow.llm.resource import logger as default_logger
+from streamflow.llm.usage import Account, Meter, current_meter
+
+T = TypeVar("T")
+
+
+class EventSink(Protocol):
+    """A hook that takes every event of a job's rows."""
+
+    async def on_event(self, context: Any, event: Any) -> None: ...
+
+
+class RowScope:
+    """The budget, the tokens and the count of rows in flight. A job has one, and so has each of its Ray workers.
+
+    `token` stops rows at once. After `draining` no row starts, and those in flight finish. `save_answer` journals a new
+    answer before a later stage sees it; it is None where no stage could delay or change one.
+    """
+
+    def __init__(
+        self,
+        *,
+        job_id: str | None = None,
+        account: Account | None = None,
+        token: CancelToken | None = None,
+        draining: CancelToken | None = None,
+        logger: logging.Logger = default_logger,
+        events: EventSink | None = None,
+        save_answer: Callable[[Outcome], Outcome] | None = None,
+    ) -> None:
+        self.job_id, self.account, self.logger, self.events = job_id, account, logger, events
+        self.token, self.draining = token or CancelToken(), draining or CancelToken()
+        self._save_answer = save_answer
+        self._in_flight = 0
+        self._idle = asyncio.Event()
+
+    @classmethod
+    def within_current_job(cls, token: CancelToken | None = None) -> "RowScope":
+        """A scope for rows that are no job's own. If the calling code runs inside a job, that job pays for them."""
+        meter = current_meter.get()
+        return cls(account=meter.account if meter else None, token=token)
+
+    @property
+    def in_flight(self) -> int:
+        """How many rows are inside a pipeline or a validator."""
+        return self._in_flight
+
+    @property
+    def saves_answers(self) -> bool:
+        """Whether later stages read each record, so that it is saved before they do."""
+        return self._save_answer is not None
+
+    def row(self, row: Row, *, judging: bool = False) -> "RowInFlight":
+        """`with scope.row(row) as meter:` counts the row in flight, and charges its model calls to it and the job."""
+        return RowInFlight(self, row, judging)
+
+    def hold(self, count: int = 1) -> None:
+        """Count work that a drain must wait for, such as rows in another process, until it is released."""
+        self._in_flight += count
+
+    def release(self, count: int = 1) -> None:
+        self._in_flight -= count
+        if not self._in_flight:
+            self._idle.set()
+
+    def finish(self, outcome: Outcome) -> Outcome | None:
+        """Hand in a row that has run. Returns the outcome to pass on, or None if the row stays pending."""
+        if outcome.error is not None and self.leaves_pending(outcome.error):
+            return None
+        return self.save_answer(outcome)
+
+    def save_answer(self, outcome: Outcome) -> Outcome:
+        """Journal a new answer if later stages will read it. Returns the outcome, failed if it cannot be saved."""
+        return outcome if self._save_answer is None else self._save_answer(outcome)
+
+    def leaves_pending(self, error: BaseException) -> bool:
+        """Whether a row's `error` is about the job and not about the row. If it is, the job drains."""
+        # A token or deadline of the row's own fails only that row, unless the job is stopping anyway. And a terminal's
+        # Ctrl-C also reaches the processes that user code has started, which then raises anything.
+        if isinstance(error, StreamflowError) and not isinstance(error, AbortedError):
+            about_job = error.disposition is Disposition.STOP_JOB
+        else:
+            about_job = self.draining.cancelled or self.token.cancelled
+        if about_job:
+            self.stop(error)
+        return about_job
+
+    def stop(self, error: BaseException) -> None:
+        """Start no more rows, and end with `error` when those in flight have finished. The first error stands."""
+        self.draining.cancel(error)
+
+    @property
+    def stop_error(self) -> BaseException:
+        """What to raise at the end of a drain."""
+        reason = self.draining.reason
+        return reason if isinstance(reason, BaseException) else AbortedError(reason)
+
+    async def raise_when_drained(self) -> NoReturn:
+        """Wait for a drain, then for zero rows in flight, and raise `stop_error`."""
+        await self.draining.wait()
+        while self._in_flight:
+            self._idle.clear()
+            await self._idle.wait()
+        raise self.stop_error
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """A block that a drain interrupts, with `stop_error`."""
+        try:
+            with self.draining.scope():
+                yield
+        except AbortedError:
+            if not self.draining.cancelled:
+                raise
+            raise self.stop_error from self.stop_error.__cause__
+
+    async def until_draining(self, source: AsyncIterable[T]) -> AsyncIterator[T]:
+        """The items of `source`. A drain interrupts the wait for the next one, with `stop_error`."""
+        items = aiter(source)
+        while True:
+            with self.interruptible():
+                try:
+                    item = await anext(items)
+                except StopAsyncIteration:
+                    return
+            yield item
+
+
+class RowInFlight:
+    """One pass of a row through its pipeline, or through its validators if `judging`."""
+
+    __slots__ = ("_binding", "_judging", "_row", "_scope")
+
+    def __init__(self, scope: RowScope, row: Row, judging: bool) -> None:
+        self._scope, self._row, self._judging = scope, row, judging
+
+    def __enter__(self) -> Meter:
+        self._scope.hold()
+        meter = Meter(self._scope.account)
+        self._binding = current_meter.set(meter)
+        return meter
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._scope.release()
+        current_meter.reset(self._binding)
