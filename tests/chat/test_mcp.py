@@ -45,6 +45,14 @@ def http_server(kind):
         ('{"mcpServers": {"a": {}}}', "server 'a' needs either"),
         ('{"mcpServers": {"a": {"command": "x", "args": "y"}}}', "server 'a'.*args"),
         ('{"mcpServers": {"a": {"url": "${STREAMFLOW_UNSET}"}}}', "STREAMFLOW_UNSET is not set"),
+        ('{"mcpServers": {"a": {"command": "x", "aproval": "always"}}}', "'aproval'; did you mean 'approval'"),
+        ('{"mcpServers": {"a": {"command": "x", "Approval": "always"}}}', "did you mean 'approval'"),
+        ('{"mcpServers": {"a": {"command": "x", "disable": true}}}', "did you mean 'disabled'"),
+        ('{"mcpServers": {"a": {"command": "x", "disabledTool": ["rm"]}}}', "did you mean 'disabledTools'"),
+        ('{"mcpServers": {"a": {"command": "x", "requireConfirmation": true}}}', "would have no effect"),
+        ('{"mcpServers": {"a": {"command": "x", "excludeTools": "rm"}}}', "excludeTools: Expected `array`"),
+        ('{"mcpServers": {"a": {"command": "x", "disabled": "false"}}}', "disabled: Expected `bool"),
+        ('{"disabledTools": ["rm"], "mcpServers": {}}', "move it into each server's entry"),
     ],
 )
 async def test_a_bad_file_is_refused_before_anything_starts(tmp_path, text, reason):
@@ -135,3 +143,18 @@ async def test_a_server_that_does_not_start_is_named():
             with pytest.raises(ConfigError, match="cannot connect to MCP server 'bad'"):
                 await open_mcp(servers(bad=entry, good=STDIO)).__aenter__()
     assert asyncio.all_tasks() == {asyncio.current_task()}
+
+
+@pytest.mark.full
+async def test_allow_and_deny_lists_choose_the_tools_in_any_clients_spelling():
+    others = {"timeout": 5, "description": "", "autoApprove": [], "alwaysAllow": ["add"], "trust": True}
+    entries = servers(
+        a=STDIO | others | {"includeTools": ["a*", "meet"], "disabledTools": ["authorized", "long_gone"]},
+        b=STDIO | {"enabled_tools": ["process.id", "crash"], "excludeTools": ["crash"]},
+        off={"command": "none", "enabled": False},
+    )
+    async with open_mcp(entries) as tools:
+        assert sorted(named(tools)) == ["add", "meet", "process_id"]
+    for lists, reason in ({"disabledTools": ["crsah"]}, "did you mean 'crash'"), ({"tools": ["sum"]}, "no tool 'sum'"):
+        with pytest.raises(ConfigError, match=reason):
+            await open_mcp(servers(a=STDIO | lists)).__aenter__()
