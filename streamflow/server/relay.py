@@ -5,27 +5,21 @@ from collections import deque
 from collections.abc import Coroutine
 from typing import Any
 
-from aiohttp import web
 from msgspec import Struct
 from msgspec.json import encode
 
-from streamflow.flow.tasks import cancel_all
+from streamflow.flow.tasks import cancel_all, start_task
 from streamflow.llm.model import Listener, Reply, Request
 from streamflow.server.completions import Chunks, Json, text_field
-from streamflow.server.failures import HTTPError
-from streamflow.server.writing import EVENTS, succeed
+from streamflow.server.exchange import Exchange
 
-_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+EVENT_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _PIECE = 8192
 
 
 class _Piece(Struct, gc=False):
     field: str
     text: str
-
-
-class _Stream(web.StreamResponse):
-    _send_headers_immediately = False  # so the head leaves with the first event, in one write
 
 
 class Relay(Listener):
@@ -38,9 +32,10 @@ class Relay(Listener):
 
     joins_chunks = True
 
-    def __init__(self, http: web.Request, request: Request, chunks: Chunks, hold_back: bool) -> None:
-        self._http, self._request, self._chunks, self._hold_back = http, request, chunks, hold_back
-        self._response: _Stream | None = None
+    def __init__(self, exchange: Exchange, request: Request, chunks: Chunks, hold_back: bool) -> None:
+        self._exchange, self._request, self._chunks, self._hold_back = exchange, request, chunks, hold_back
+        self.has_started = False
+        """Whether the reply's head has been sent."""
         self._unsent: deque[_Piece] = deque()
         self._growing: _Piece | None = None
         """The last piece, while it is unsent and its attempt goes on."""
@@ -67,9 +62,12 @@ class Relay(Listener):
         if self._heard:
             raise error  # the format has no way to take text back
 
-    async def send(self, answering: Coroutine[Any, Any, Reply]) -> web.StreamResponse:
-        """Run `answering`, which this listens to. It is cancelled and awaited if the client goes away."""
-        run = asyncio.create_task(answering)
+    async def send(self, answering: Coroutine[Any, Any, Reply]) -> bytes | None:
+        """Run `answering`, which this listens to. It is cancelled and awaited if the client goes away.
+
+        An answer that came all at once is returned unsent, so that it can leave with its head in one write.
+        """
+        run = start_task(answering, "answer")
         run.add_done_callback(lambda _: self._news.set())
         try:
             while not run.done():
@@ -81,19 +79,17 @@ class Relay(Listener):
             self._unsent.clear()  # a traceback keeps this object until the collector comes
             await cancel_all(run)
             raise
-        try:
-            ending = self._ending(run.result())
-        except Exception as error:
-            if self._response is None:
-                raise
-            ending = _event(HTTPError.of(error).body)
+        if self.has_started and not run.cancelled() and run.exception():
+            while self._unsent:  # what was said before the failure
+                await self._write(self._next())
+        ending = self._ending(run.result())
         while len(self._unsent) > 1:
             await self._write(self._next())
         last = self._next() + ending if self._unsent else ending
-        if self._response is None:  # it all came at once, so it leaves in one write
-            return succeed(self._http, _event(self._chunks.opening()) + last, EVENTS)
-        await self._response.write_eof(last)
-        return self._response
+        if not self.has_started:
+            return event(self._chunks.opening()) + last
+        await self._exchange.write(last)
+        return None
 
     def _ending(self, reply: Reply) -> bytes:
         answer = "content" if "content" in self._heard else text_field(reply)
@@ -101,7 +97,7 @@ class Relay(Listener):
             if text and field not in self._heard:
                 self._add(field, text)  # it was held back, or the model does not stream
         calls = [self._chunks.call(i, call, call.function.arguments) for i, call in enumerate(reply.message.tool_calls)]
-        return b"".join(map(_event, calls + self._chunks.closing(reply, self._request))) + b"data: [DONE]\n\n"
+        return b"".join(map(event, calls + self._chunks.closing(reply, self._request))) + b"data: [DONE]\n\n"
 
     def _add(self, field: str, text: str) -> None:
         if (piece := self._growing) and piece.field == field and len(piece.text) < _PIECE:
@@ -118,15 +114,15 @@ class Relay(Listener):
         piece = self._unsent.popleft()
         if piece is self._growing:
             self._growing = None
-        return _event(self._chunks.delta({piece.field: piece.text}))
+        return event(self._chunks.delta({piece.field: piece.text}))
 
-    async def _write(self, event: bytes) -> None:
-        if self._response is None:
-            self._response = _Stream(headers=_HEADERS)
-            await self._response.prepare(self._http)
-            event = _event(self._chunks.opening()) + event
-        await self._response.write(event)
+    async def _write(self, data: bytes) -> None:
+        if not self.has_started:
+            self.has_started = True
+            await self._exchange.start_stream(EVENT_HEADERS)
+            data = event(self._chunks.opening()) + data
+        await self._exchange.write(data)
 
 
-def _event(body: Json) -> bytes:
+def event(body: Json) -> bytes:
     return b"data: %b\n\n" % encode(body)

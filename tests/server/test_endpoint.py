@@ -13,19 +13,19 @@ from streamflow.llm.errors import ContextOverflowError
 from streamflow.llm.messages import AssistantMessage, FunctionCall, ImagePart, Opaque, ToolCall, UserMessage
 from streamflow.server.agent import Agent
 from streamflow.testing import MockProvider, ScriptedModel, call
-from tests.server.clients import HELLO, WEATHER, add, as_sent_back, ask, both_ways, client_of
+from tests.server.clients import HELLO, WEATHER, add, as_sent_back, ask, both_ways
 
 
 @both_ways
 @pytest.mark.parametrize("api", ["chat", "messages"])
-async def test_an_answer_has_the_providers_text_and_usage(stream, api):
+async def test_an_answer_has_the_providers_text_and_usage(client_of, stream, api):
     async with MockProvider() as provider, client_of(get_model("m", base_url=provider.url, api=api)) as client:
         reply = await ask(client, stream)
     assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == ("You said: hello there", "stop")
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (provider.stats.prompt_tokens, 4)
 
 
-async def test_the_model_is_listed():
+async def test_the_model_is_listed(client_of):
     async with client_of("mock:a/b") as client:
         assert [model.id async for model in client.models.list()] == ["mock:a/b"]
         assert (await client.models.retrieve("mock:a/b")).id == "mock:a/b"
@@ -36,7 +36,7 @@ async def test_the_model_is_listed():
 
 
 @both_ways
-async def test_the_servers_tools_run_inside_and_usage_covers_every_step(stream):
+async def test_the_servers_tools_run_inside_and_usage_covers_every_step(client_of, stream):
     first = Reply(AssistantMessage(None, tool_calls=(call("add", a=1, b=2),)), "tool_calls", Usage(10, 1, 11))
     model = ScriptedModel([first, Reply(AssistantMessage("It is 3."), usage=Usage(20, 2, 22, cached_tokens=7))])
     async with client_of(model, tools=[add]) as client:
@@ -47,7 +47,7 @@ async def test_the_servers_tools_run_inside_and_usage_covers_every_step(stream):
 
 
 @both_ways
-async def test_a_clients_calls_come_back_and_the_servers_are_remembered(stream):
+async def test_a_clients_calls_come_back_and_the_servers_are_remembered(client_of, stream):
     asked = call("weather", city="Oslo")
     model = ScriptedModel([call("add", a=1, b=2), [asked, call("add", a=3, b=4)], "Rain."])
     async with client_of(model, tools=[add], system="Be brief.") as client:
@@ -63,7 +63,7 @@ async def test_a_clients_calls_come_back_and_the_servers_are_remembered(stream):
     assert seen[-1].tool_call_id == asked.id
 
 
-async def test_two_clients_with_the_same_call_ids_keep_their_own_results():
+async def test_two_clients_with_the_same_call_ids_keep_their_own_results(client_of):
     weather = ToolCall("call_0", FunctionCall("weather", "{}"))
     model = ScriptedModel([call("add", a=1, b=1), weather, call("add", a=2, b=2), weather, "done"])
     async with client_of(model, tools=[add]) as client:
@@ -73,7 +73,7 @@ async def test_two_clients_with_the_same_call_ids_keep_their_own_results():
     assert model.requests[-1].messages[2].content == "2"
 
 
-async def test_a_providers_signature_survives_the_clients_tool_call():
+async def test_a_providers_signature_survives_the_clients_tool_call(client_of):
     signed = AssistantMessage(None, "hm", (call("weather"),), Opaque("messages", {"signature": "s"}))
     model = ScriptedModel([signed, "done"])
     async with client_of(model) as client:
@@ -83,7 +83,7 @@ async def test_a_providers_signature_survives_the_clients_tool_call():
     assert model.requests[1].messages[2].tool_call_id == signed.tool_calls[0].id
 
 
-async def test_a_signed_message_goes_back_only_to_its_own_conversation():
+async def test_a_signed_message_goes_back_only_to_its_own_conversation(client_of):
     def signed(text):
         return AssistantMessage(text, None, (ToolCall("call_0", FunctionCall("weather", "{}")),), Opaque("chat", text))
 
@@ -96,7 +96,7 @@ async def test_a_signed_message_goes_back_only_to_its_own_conversation():
     assert model.requests[-1].messages[2] == signed("for Ada")
 
 
-async def test_the_servers_calls_are_remembered_when_a_hook_rewrites_the_question():
+async def test_the_servers_calls_are_remembered_when_a_hook_rewrites_the_question(client_of):
     def before_run(context):
         context.messages[0] = UserMessage(f"Notes. {context.messages[0].content}")
 
@@ -107,7 +107,7 @@ async def test_the_servers_calls_are_remembered_when_a_hook_rewrites_the_questio
     assert [m.content for m in model.requests[-1].messages] == ["Notes. hello there", None, "3", None, "wet"]
 
 
-async def test_the_texts_of_two_steps_are_streamed_apart():
+async def test_the_texts_of_two_steps_are_streamed_apart(client_of):
     model = ScriptedModel([AssistantMessage("Adding.", "think", (call("add", a=1, b=2),)), "It is 3."])
     async with client_of(model, tools=[add]) as client:
         message = (await ask(client, True)).choices[0].message
@@ -115,7 +115,7 @@ async def test_the_texts_of_two_steps_are_streamed_apart():
 
 
 @both_ways
-async def test_limits_end_in_length(stream):
+async def test_limits_end_in_length(client_of, stream):
     async with client_of("mock:echo", max_tokens=2) as client:
         choice = (await ask(client, stream, max_completion_tokens=100)).choices[0]
     assert (choice.message.content, choice.finish_reason) == ("You said:", "length")
@@ -124,14 +124,14 @@ async def test_limits_end_in_length(stream):
 
 
 @both_ways
-async def test_a_structured_answer_is_repaired_before_the_client_sees_it(stream):
+async def test_a_structured_answer_is_repaired_before_the_client_sees_it(client_of, stream):
     schema = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
     wanted = {"type": "json_schema", "json_schema": {"name": "n", "schema": schema}}
     async with client_of(ScriptedModel(["{}", '```json\n{"n": 1}\n```'])) as client:
         assert (await ask(client, stream, response_format=wanted)).choices[0].message.content == '{"n":1}'
 
 
-async def test_a_clients_schema_is_compiled_once():
+async def test_a_clients_schema_is_compiled_once(client_of):
     model = ScriptedModel(["1", "2"])
     wanted = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "integer"}}}
     async with client_of(model) as client:
@@ -140,7 +140,7 @@ async def test_a_clients_schema_is_compiled_once():
     assert model.requests[0].output_schema is model.requests[1].output_schema
 
 
-async def test_the_model_gets_redacted_text_images_and_only_sampling_parameters():
+async def test_the_model_gets_redacted_text_images_and_only_sampling_parameters(client_of):
     model = ScriptedModel(["ok"])
     parts = [{"type": "text", "text": "I am Ada"}, {"type": "image_url", "image_url": {"url": "data:,x"}}]
     messages = [{"role": "developer", "content": "Ada's helper"}, {"role": "user", "content": parts}]
@@ -162,7 +162,7 @@ async def test_the_model_gets_redacted_text_images_and_only_sampling_parameters(
         (RuntimeError("private detail"), 500, None),
     ],
 )
-async def test_a_failure_has_openais_shape(stream, error, status, code):
+async def test_a_failure_has_openais_shape(client_of, stream, error, status, code):
     async with client_of(get_model(ScriptedModel([error]), max_retries=0)) as client:
         with pytest.raises(openai.APIStatusError) as raised:
             await ask(client, stream)
@@ -170,14 +170,14 @@ async def test_a_failure_has_openais_shape(stream, error, status, code):
     assert "private detail" not in raised.value.message
 
 
-async def test_the_sdk_does_not_retry_a_failure_that_follows_a_tool():
+async def test_the_sdk_does_not_retry_a_failure_that_follows_a_tool(client_of):
     model = ScriptedModel([call("add", a=1, b=2), ProviderError("down")])
     async with client_of(model, tools=[add]) as client:
         with pytest.raises(openai.InternalServerError, match="down"):
             await ask(client.with_options(max_retries=2))
 
 
-async def test_the_sdk_does_not_run_a_tool_again_whose_result_is_not_in_the_transcript():
+async def test_the_sdk_does_not_run_a_tool_again_whose_result_is_not_in_the_transcript(client_of):
     ran = []
 
     async def pay() -> None:
@@ -193,14 +193,14 @@ async def test_the_sdk_does_not_run_a_tool_again_whose_result_is_not_in_the_tran
     assert ran == [1]
 
 
-async def test_a_stream_holds_back_what_the_servers_own_check_may_reject():
+async def test_a_stream_holds_back_what_the_servers_own_check_may_reject(client_of):
     config = LoopConfig(check=lambda _, text: "rude" if text == "No." else None, preset="chat")
     agent = Agent(ScriptedModel(["No.", "Gladly."]), config)
     async with agent.model, client_of(agent_for=lambda _: agent) as client:
         assert (await ask(client, True)).choices[0].message.content == "Gladly."
 
 
-async def test_a_stream_that_dies_after_output_ends_in_an_error_and_is_not_repeated():
+async def test_a_stream_that_dies_after_output_ends_in_an_error_and_is_not_repeated(client_of):
     read = asyncio.Event()
 
     class Dying:
@@ -237,7 +237,7 @@ NAMED = {"type": "function", "function": {"name": "weather"}}
         ("responses", {"tool_choice": NAMED, "seed": 1}, {"tool_choice": {"type": "function", "name": "weather"}}),
     ],
 )
-async def test_parameters_reach_the_provider_in_its_own_spelling(api, given, sent):
+async def test_parameters_reach_the_provider_in_its_own_spelling(client_of, api, given, sent):
     async with MockProvider(log=True) as provider, client_of(get_model("m", base_url=provider.url, api=api)) as client:
         await ask(client, tools=WEATHER, **given)
     assert {name: value for name, value in provider.log[0].body.items() if name in given | sent} == sent

@@ -3,6 +3,7 @@
 import asyncio
 import io
 import json
+import logging
 from contextlib import asynccontextmanager
 from types import SimpleNamespace as Hook
 from urllib.parse import urlsplit
@@ -12,17 +13,18 @@ import openai
 import pytest
 from aiohttp import web
 
-from streamflow import ConfigError, Reply, ToolContext, tool
+from streamflow import ConfigError, Reply, ToolContext, get_model, tool
 from streamflow.llm.config import LoopConfig
 from streamflow.llm.messages import AssistantMessage
 from streamflow.llm.usage import Meter
 from streamflow.server.agent import Agent
 from streamflow.server.app import create_app, serving
-from streamflow.testing import ScriptedModel
-from tests.server.clients import HELLO, WEATHER, add, ask, both_ways, client_of
+from streamflow.server.asgi import create_asgi_app
+from streamflow.testing import MockProvider, ScriptedModel
+from tests.server.clients import HELLO, WEATHER, add, ask, both_ways, under_uvicorn
 
 
-async def test_bad_requests_are_refused_with_the_reason():
+async def test_bad_requests_are_refused_with_the_reason(client_of):
     ref = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"$ref": "other.json"}}}
     cases = [
         ({"messages": []}, "messages is empty"),
@@ -101,7 +103,7 @@ async def test_an_applications_own_code_sees_each_request_and_reply(stream, by):
             assert (response.headers["x-seen"], '"hi"' in await response.text()) == ("yes", True)
 
 
-async def test_each_token_reaches_the_client_before_the_next_is_made():
+async def test_each_token_reaches_the_client_before_the_next_is_made(client_of):
     read = asyncio.Queue()
 
     async def complete(request, listen=None):
@@ -122,7 +124,7 @@ async def test_each_token_reaches_the_client_before_the_next_is_made():
 
 @both_ways
 @pytest.mark.parametrize("own_runner", [False, True])
-async def test_a_client_that_hangs_up_cancels_its_run(stream, own_runner):
+async def test_a_client_that_hangs_up_cancels_its_run(client_of, stream, own_runner):
     tokens, stopped = asyncio.Queue(), asyncio.Event()
 
     @tool
@@ -143,7 +145,7 @@ async def test_a_client_that_hangs_up_cancels_its_run(stream, own_runner):
     assert token.reason == "the client hung up"
 
 
-async def test_a_reader_that_stalls_gets_a_long_answer_whole_and_in_order():
+async def test_a_reader_that_stalls_gets_a_long_answer_whole_and_in_order(client_of):
     words, finished = [f"{n:019999} " for n in range(400)], asyncio.Event()
 
     async def complete(request, listen=None):
@@ -162,7 +164,7 @@ async def test_a_reader_that_stalls_gets_a_long_answer_whole_and_in_order():
     assert "".join(pieces).split() == [word.strip() for word in words]
 
 
-async def test_web_pages_and_wrong_keys_are_refused():
+async def test_web_pages_and_wrong_keys_are_refused(client_of):
     async with client_of("mock:echo") as client:
         for headers in ({"Origin": "https://page.example"}, {"Host": "page.example"}):
             with pytest.raises(openai.PermissionDeniedError):
@@ -184,7 +186,7 @@ async def test_unsafe_settings_are_refused_before_listening():
         create_app("mock:echo", tools=[tool(add.execute, approval="always")])
 
 
-async def test_each_key_selects_its_own_model_meter_and_hooks():
+async def test_each_key_selects_its_own_model_meter_and_hooks(client_of):
     class Seen(list):
         def on_message(self, context, message):
             self.append(message.content)
@@ -217,3 +219,113 @@ async def test_pipelined_replies_keep_their_order_and_a_connection_closes_when_a
         writer.close()
     bodies = [json.loads(reply.partition(b"\r\n\r\n")[2]) for reply in replies]
     assert [body["choices"][0]["message"]["content"] for body in bodies] == answers
+
+
+@pytest.mark.parametrize("declared", [True, False])
+async def test_a_request_past_the_limit_is_refused(serve, declared):
+    async def pieces():
+        for _ in range(65):
+            yield bytes(2**20)
+
+    headers = {"Content-Length": str(65 * 2**20)} if declared else {}
+    async with (
+        serve("mock:echo") as url,
+        aiohttp.ClientSession() as http,
+        http.post(f"{url}/chat/completions", data=pieces(), headers=headers) as response,
+    ):
+        assert (response.status, "64 MiB" in await response.text()) == (413, True)
+
+
+async def test_health_needs_no_key_and_no_loopback_host(serve):
+    async with (
+        serve("mock:echo", require_key="a-long-enough-key") as url,
+        aiohttp.ClientSession() as http,
+        http.get(url.replace("/v1", "/health"), headers={"Host": "pod.example"}) as response,
+    ):
+        assert (response.status, await response.json()) == (200, {"status": "ok"})
+
+
+async def test_the_access_log_has_one_line_for_each_request_and_no_secret(client_of, caplog):
+    caplog.set_level(logging.INFO, "streamflow.access")
+    async with client_of("mock:echo", key="sk-access-log-key", require_key="sk-access-log-key") as client:
+        await ask(client, True)
+        with pytest.raises(openai.NotFoundError):
+            await client.models.retrieve("sk-access-log-key\x1b[2J")
+    lines = [record.getMessage().rpartition(" ")[0] for record in caplog.records if record.name == "streamflow.access"]
+    assert lines == ["127.0.0.1 POST /v1/chat/completions 200", "127.0.0.1 GET /v1/models/%2A%2A%2A%1B%5B2J 404"]
+
+
+class Paused:
+    """A model that says half of its answer, and waits to be let go on."""
+
+    def __init__(self):
+        self.waiting, self.go_on = asyncio.Event(), asyncio.Event()
+
+    async def complete(self, request, listen=None):
+        if request.stream:
+            listen.chunk(0.0, "half", "")
+        self.waiting.set()
+        await self.go_on.wait()
+        if request.stream:
+            listen.chunk(0.0, " and half", "")
+        return Reply(AssistantMessage("half and half"))
+
+
+@both_ways
+async def test_a_stop_refuses_new_work_and_lets_an_answer_finish(stream):
+    model = Paused()
+    server = serving(create_app(model), grace=60)
+    url = await server.__aenter__()
+    health = url.replace("/v1", "/health")
+    async with openai.AsyncOpenAI(base_url=url, api_key="none") as client, aiohttp.ClientSession() as kept_alive:
+        await (await kept_alive.get(health)).read()
+        asking = asyncio.create_task(ask(client, stream))
+        await model.waiting.wait()
+        stopping = asyncio.create_task(server.__aexit__(None, None, None))
+        await asyncio.sleep(0.01)
+        async with kept_alive.get(health) as response:
+            assert response.status == 503
+        with pytest.raises(ConnectionRefusedError):
+            await asyncio.open_connection("127.0.0.1", urlsplit(url).port)
+        model.go_on.set()
+        assert (await asking).choices[0].message.content == "half and half"
+        await stopping
+
+
+@both_ways
+async def test_an_answer_that_outlasts_the_grace_ends_in_an_error(stream):
+    model = Paused()
+    async with openai.AsyncOpenAI(api_key="none", max_retries=0, base_url="http://127.0.0.1") as client:
+        async with serving(create_app(model), grace=0.01) as url:
+            asking = asyncio.create_task(ask(client.with_options(base_url=url), stream))
+            await model.waiting.wait()
+        with pytest.raises(openai.APIError, match="shutting down"):
+            await asking
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("has_lifespan", [True, False])
+async def test_a_mounted_asgi_application_holds_its_model_open_for_its_parents_lifespan(has_lifespan):
+    from starlette.applications import Starlette
+
+    async with MockProvider() as provider:
+        model = get_model("m", base_url=provider.url)
+        endpoint = create_asgi_app(model)
+        parent = Starlette(lifespan=endpoint.lifespan if has_lifespan else None)
+        parent.mount("/llm", endpoint)
+        async with (
+            under_uvicorn(parent) as origin,
+            openai.AsyncOpenAI(base_url=f"{origin}/llm/v1", api_key="none") as client,
+        ):
+            assert (await ask(client)).choices[0].message.content
+            await asyncio.sleep(0.05)
+            assert model.is_open is has_lifespan
+    assert not model.is_open
+
+
+async def test_an_asgi_server_is_told_why_the_model_cannot_open():
+    sent = asyncio.Queue()
+    endpoint = create_asgi_app(get_model("m", base_url="http://127.0.0.1/v1", api_key_env="NO_SUCH_KEY"))
+    await endpoint({"type": "lifespan"}, lambda: asyncio.sleep(0, {"type": "lifespan.startup"}), sent.put)
+    message = sent.get_nowait()
+    assert (message["type"], "NO_SUCH_KEY is not set" in message["message"]) == ("lifespan.startup.failed", True)

@@ -7,12 +7,12 @@ from msgspec.json import encode
 
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.model import Reply, Request
-from streamflow.server.guard import read_body
+from streamflow.server.exchange import read_body
 from streamflow.server.mock import messages, sending
 from streamflow.server.mock.answerer import Answerer, error_body
 from streamflow.server.mock.api import Api, Events
 from streamflow.server.mock.conditions import retry_headers
-from streamflow.server.writing import whole_reply
+from streamflow.server.mock.sending import whole_reply
 
 
 class DirectService:

@@ -12,16 +12,17 @@ from streamflow.errors import ConfigError
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.resource import Resource
 from streamflow.providers.scripted import Responder
+from streamflow.server.auth import refusal
 from streamflow.server.completions import model_card
+from streamflow.server.exchange import read_body
 from streamflow.server.failures import cannot_listen
-from streamflow.server.guard import read_body, refusal
 from streamflow.server.mock import chat, messages, sending
 from streamflow.server.mock.answerer import APIS, Answerer
 from streamflow.server.mock.batches import BatchServices, MockBatch
 from streamflow.server.mock.conditions import Conditions
 from streamflow.server.mock.direct import DirectService, error_reply
 from streamflow.server.mock.options import MockOptions
-from streamflow.server.writing import CLOSE, KEEP_OPEN, whole_reply
+from streamflow.server.mock.sending import CLOSE, KEEP_OPEN, whole_reply
 
 _HOST = "127.0.0.1"
 _BACKLOG = 8192

@@ -1,4 +1,4 @@
-"""The mock's ways with a socket: a stream's framing, a reset, and writes on a timetable."""
+"""The mock's ways with a socket: whole replies, a stream's framing, a reset, and writes on a timetable."""
 
 import asyncio
 import math
@@ -6,8 +6,36 @@ import socket
 import struct
 from collections.abc import Iterator
 
+from aiohttp import web
+
 _TICKS_A_SECOND = 2000
 END_OF_STREAM = b"0\r\n\r\n"
+
+
+class _Written(web.StreamResponse):
+    """Tells aiohttp that the reply has been written already."""
+
+    def __init__(self, keep_alive: bool) -> None:
+        super().__init__()
+        self._reuse = keep_alive
+
+    @property
+    def keep_alive(self) -> bool:
+        return self._reuse
+
+    async def prepare(self, request: web.BaseRequest) -> None:
+        pass
+
+    async def write_eof(self, data: bytes = b"") -> None:
+        pass
+
+
+KEEP_OPEN, CLOSE = _Written(True), _Written(False)
+
+
+def whole_reply(status: int, body: bytes, headers: bytes = b"") -> bytes:
+    reply = b"HTTP/1.1 %d %b\r\nContent-Type: application/json\r\nContent-Length: %d\r\n%b\r\n%b"
+    return reply % (status, b"OK" if status == 200 else b"Error", len(body), headers, body)
 
 
 def stream_head(headers: bytes) -> bytes:
