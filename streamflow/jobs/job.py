@@ -27,6 +27,7 @@ from streamflow.jobs.pipelines.base import Pipeline
 from streamflow.jobs.progress import JobResult, Progress, Tally
 from streamflow.jobs.rows import Outcome, Row
 from streamflow.jobs.scope import RowScope
+from streamflow.llm.saved_calls import forget_versions
 from streamflow.llm.usage import Meter, current_meter
 
 _SLOW_STOP_SECONDS = 2.0  # after which a job that is stopping for an error says what it is waiting for
@@ -98,6 +99,7 @@ class Job:
     async def running(self) -> AsyncIterator[None]:
         """The block in which the stages run. Its model calls are the job's, and its end saves every finished row."""
         scope = self.scope
+        forget_versions()
         async with AsyncExitStack() as stack:
             if self._events is not None:
                 await stack.enter_async_context(self._events)
@@ -212,7 +214,7 @@ class Job:
                 self.scope.logger.warning("%s", message)
             errors = None  # it is about to go, with the temporary journal
         counts = (tally.written, tally.rejected, tally.failed)
-        self._result = JobResult(self.id, files.output, errors, *counts, journal.spend.usage)
+        self._result = JobResult(self.id, files.output, errors, *counts, journal.spend.usage, self.scope.calls)
 
     def status(self) -> ExecutorStatus:
         return self._executor.status()
@@ -235,6 +237,7 @@ class Job:
             retries=status.load.retries,
             throttled=status.load.throttled,
             batches=status.batches,
+            calls=replace(self.scope.calls),
         )
 
     def _rows_expected(self, prompts: int) -> int:

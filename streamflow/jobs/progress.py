@@ -3,9 +3,10 @@
 import asyncio
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from streamflow.jobs.rows import Outcome
+from streamflow.llm.replay import CallCounts
 from streamflow.llm.usage import Usage
 
 
@@ -63,6 +64,7 @@ class Progress(Struct, frozen=True):
 
     `read`, `written`, `rejected` and `failed` count all rows so far, those that earlier runs finished too. `scheduled`
     and `completed` count this run's own. `total` may be an estimate. `pace` says what the job is waiting for.
+    `calls` counts this run's model calls, as `replayed` or `bought`.
     """
 
     read: int
@@ -79,6 +81,7 @@ class Progress(Struct, frozen=True):
     retries: int
     throttled: int
     batches: tuple[BatchProgress, ...] = ()
+    calls: CallCounts = field(default_factory=CallCounts)
 
     @property
     def finished(self) -> int:
@@ -88,7 +91,8 @@ class Progress(Struct, frozen=True):
 class JobResult(Struct, frozen=True):
     """A committed job. `records`, `rejected` and `failed` count rows, and `usage` covers all of the job's runs.
 
-    `output_path` is None for stdout, and `errors_path` is None if every row was accepted.
+    `output_path` is None for stdout, and `errors_path` is None if every row was accepted. `calls` counts this run's
+    model calls, as `replayed` or `bought`.
     """
 
     job_id: str
@@ -98,3 +102,4 @@ class JobResult(Struct, frozen=True):
     rejected: int
     failed: int
     usage: Usage
+    calls: CallCounts = field(default_factory=CallCounts)

@@ -4,11 +4,13 @@ import asyncio
 import logging
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NoReturn, Protocol, TypeVar
 
 from streamflow.errors import AbortedError, Disposition, StreamflowError
 from streamflow.flow import CancelToken
 from streamflow.jobs.rows import Outcome, Row
+from streamflow.llm.replay import CallCounts, CallsFactory, Role, SavedCalls, current_calls
 from streamflow.llm.resource import logger as default_logger
 from streamflow.llm.usage import Account, Meter, current_meter
 
@@ -26,6 +28,7 @@ class RowScope:
 
     `token` stops rows at once. After `draining` no row starts, and those in flight finish. `save_answer` journals a new
     answer before a later stage sees it; it is None where no stage could delay or change one.
+    `save_call(row, key, value)` journals one of a row's calls, and `calls` counts them all.
     """
 
     def __init__(
@@ -38,10 +41,12 @@ class RowScope:
         logger: logging.Logger = default_logger,
         events: EventSink | None = None,
         save_answer: Callable[[Outcome], Outcome] | None = None,
+        save_call: Callable[[Row, bytes, bytes | None], None] | None = None,
     ) -> None:
         self.job_id, self.account, self.logger, self.events = job_id, account, logger, events
         self.token, self.draining = token or CancelToken(), draining or CancelToken()
-        self._save_answer = save_answer
+        self.calls = CallCounts()
+        self._save_answer, self._save_call = save_answer, save_call
         self._in_flight = 0
         self._idle = asyncio.Event()
 
@@ -61,9 +66,20 @@ class RowScope:
         """Whether later stages read each record, so that it is saved before they do."""
         return self._save_answer is not None
 
-    def row(self, row: Row, *, judging: bool = False) -> "RowInFlight":
-        """`with scope.row(row) as meter:` counts the row in flight, and charges its model calls to it and the job."""
-        return RowInFlight(self, row, judging)
+    def saved_calls(self, row: Row, role: Role, kind: CallsFactory = SavedCalls) -> SavedCalls | None:
+        """The row's saved calls, or None with no job. Then any row that this one runs inside saves them as its own."""
+        if self._save_call is None:
+            return None
+        return kind(row.identity, {} if row.calls is None else row.calls, partial(self._save_call, row), role)
+
+    def save_call(self, row: Row, key: bytes, value: bytes | None) -> None:
+        """Journal a call that the row made in another process."""
+        if self._save_call is not None:
+            self._save_call(row, key, value)
+
+    def row(self, calls: SavedCalls | None) -> "RowInFlight":
+        """`with scope.row(calls) as meter:` counts a row in flight, and has `calls` and `meter` see its calls."""
+        return RowInFlight(self, calls)
 
     def hold(self, count: int = 1) -> None:
         """Count work that a drain must wait for, such as rows in another process, until it is released."""
@@ -138,19 +154,24 @@ class RowScope:
 
 
 class RowInFlight:
-    """One pass of a row through its pipeline, or through its validators if `judging`."""
+    """One pass of a row through its pipeline, or through its validators."""
 
-    __slots__ = ("_binding", "_judging", "_row", "_scope")
+    __slots__ = ("_calls", "_calls_binding", "_meter_binding", "_scope")
 
-    def __init__(self, scope: RowScope, row: Row, judging: bool) -> None:
-        self._scope, self._row, self._judging = scope, row, judging
+    def __init__(self, scope: RowScope, calls: SavedCalls | None) -> None:
+        self._scope, self._calls = scope, calls
 
     def __enter__(self) -> Meter:
         self._scope.hold()
         meter = Meter(self._scope.account)
-        self._binding = current_meter.set(meter)
+        self._meter_binding = current_meter.set(meter)
+        if self._calls is not None:
+            self._calls_binding = current_calls.set(self._calls)
         return meter
 
     def __exit__(self, *exc_info: object) -> None:
         self._scope.release()
-        current_meter.reset(self._binding)
+        current_meter.reset(self._meter_binding)
+        if self._calls is not None:
+            current_calls.reset(self._calls_binding)
+            self._scope.calls.add(self._calls.counts)

@@ -42,7 +42,7 @@ from streamflow.llm.saved_calls import (
 from streamflow.llm.usage import current_meter
 
 TRANSIENT = (Disposition.RETRY, Disposition.THROTTLE)
-_WHOLE_ENDINGS = ("stop", "tool_calls", "pause")
+_CUT_SHORT = ("length", "incomplete", "content_filter", "refusal")
 _FAULTS_OF_ALL_REPLIES = (
     errors.StepLimitError,
     errors.ToolCallLimitError,
@@ -88,52 +88,58 @@ class PaidModel(Protocol):
         """The reply in a batch's result, or else the `ProviderError` that a direct call would have raised."""
 
 
-class _Inside(Struct):
+class Inside(Struct):
     """The tool, hook or model that calls are being made inside. `paid` are those that it has made."""
 
     row: "SavedCalls"
     place: bytes
-    outer: "_Inside | None"
+    outer: "Inside | None"
     paid: list[Paid] = []
+
+
+class Role(Struct, frozen=True):
+    """Whose calls they are. `name` keeps a judge's apart from the pipeline's.
+
+    The provider's own JSON is saved only where user code could read it: inside tools and hooks, and everywhere with
+    `own_code`. In a `plain` row the first reply is saved only if more follows or the row fails, since otherwise the
+    record holds it.
+    """
+
+    name: bytes = b""
+    own_code: bool = True
+    plain: bool = False
+    has_workspace: bool = False
+
+
+Save = Callable[[bytes, bytes | None], None]
+CallsFactory = Callable[[bytes, dict[bytes, bytes], Save, Role], "SavedCalls"]
 
 
 class SavedCalls:
     """The calls of one run of one row, or of its validators.
 
-    `saved` is what earlier runs left, and `save(key, value)` stores a change to it, where None deletes. `role` keeps a
-    judge's calls apart from the pipeline's. The provider's own JSON is kept only where user code could read it: inside
-    tools and hooks, and everywhere if `own_code`. In a `plain` row the first reply is saved only if more follows or the
-    row fails, since otherwise the record holds it.
+    `saved` is what earlier runs left, and is kept up to date. `save(key, value)` stores a change, where None deletes.
     """
 
     in_batches = False
     """Whether the row runs again for each round of a batch service."""
 
-    muted = False
-    """Whether the run's events are held back, since an earlier round has reported them or a later one will."""
-
     _digests: RequestDigests | None = None
     _held: tuple[PaidModel, Request, Reply] | None = None
     _was_replaying = False
 
-    def __init__(
-        self,
-        identity: bytes,
-        saved: dict[bytes, bytes],
-        save: Callable[[bytes, bytes | None], None],
-        *,
-        role: bytes = b"",
-        own_code: bool = True,
-        plain: bool = False,
-        has_workspace: bool = False,
-    ) -> None:
-        self.counts = CallCounts()
-        self._identity, self._saved, self._save, self._role = identity, saved, save, role
-        self._own_code, self._may_hold = own_code, plain and not saved
-        self.has_workspace = has_workspace
+    def __init__(self, identity: bytes, saved: dict[bytes, bytes], save: Save, role: Role) -> None:
+        self.role, self.counts = role, CallCounts()
+        self._identity, self._saved, self._save = identity, saved, save
+        self._may_hold = role.plain and not saved
         self._occurrences: dict[bytes, int] = {}
-        self._replayed: dict[bytes, bool] = {}  # by key: whether it is a whole reply
+        self._replayed: dict[bytes, str | None] = {}  # by key: a reply's stop reason, "error", or None for a value
         self._randoms: dict[bytes, random.Random] = {}
+
+    @property
+    def muted(self) -> bool:
+        """Whether the run's events are held back, since an earlier round has reported them or a later one will."""
+        return False
 
     @property
     def random(self) -> random.Random:
@@ -183,7 +189,7 @@ class SavedCalls:
         key = digest(place + encode(version))
         if type(found := loaded(self._saved.get(key))) is SavedValue:
             await asyncio.sleep(0)
-            self._replayed[key] = True
+            self._replayed[key] = None
             self._count_replayed(found.inner)
             return found.value
         with self._inside(place) as inside:
@@ -207,12 +213,12 @@ class SavedCalls:
     def note_side_effect(self) -> None:
         """The row has done something that it would do again if it ran again."""
 
-    def offer(self, model: str, version: bytes, request: Request, reply: Reply) -> None:
-        """Before the row runs: save the reply to its first request, which so far only a record has held."""
+    def offer(self, model: str, version: bytes, request: Request, value: SavedReply | BatchResult) -> None:
+        """Save an answer that was kept elsewhere, for the next time that the row makes this request."""
         key = digest(self._place(self._asked(model, request)) + version)
+        self._may_hold = False
         if key not in self._saved:
-            self._may_hold = False
-            self._put(key, SavedReply.of(request, reply, with_body=False))
+            self._put(key, value)
 
     def save_held(self) -> None:
         """Save a plain row's first reply after all."""
@@ -226,12 +232,17 @@ class SavedCalls:
 
         None are if anything was bought, since then the failure is a new one, nor for an exception in the user's code.
         """
-        if self.counts.bought or not isinstance(error, errors.LoopError | errors.ProviderError):
+        if self.counts.bought:
             return False
-        keys = list(self._replayed)
-        if not isinstance(error, _FAULTS_OF_ALL_REPLIES):
-            broken = [key for key in keys if not self._replayed[key]]
-            keys = (broken or keys if isinstance(error, errors.LoopError) else broken)[-1:]
+        keys: list[bytes] = []
+        if isinstance(error, _FAULTS_OF_ALL_REPLIES):
+            keys = list(self._replayed)
+        elif isinstance(error, errors.ProviderError | errors.TruncatedError | errors.FilteredError):
+            ended = ("error",) if isinstance(error, errors.ProviderError) else _CUT_SHORT
+            keys = [key for key, ending in self._replayed.items() if ending in ended][-1:]
+        # A reply may also be empty, or be cut off though it does not say so.
+        if not keys and isinstance(error, errors.TruncatedError | errors.EmptyAnswerError):
+            keys = [key for key, ending in self._replayed.items() if ending is not None][-1:]
         for key in keys:
             self._put(key, None)
         return bool(keys)
@@ -242,18 +253,16 @@ class SavedCalls:
         found = loaded(self._saved.get(key))
         if type(found) is SavedReply:
             await asyncio.sleep(0)  # so that branches of the row take turns, as they did when they had to wait
-            self._replayed[key], self._was_replaying = found.stop_reason in _WHOLE_ENDINGS, True
+            self._replayed[key], self._was_replaying = found.stop_reason, True
             self._count_replayed(((model.name, found.usage),))
             return _heard(found.reply(), request, listen)
         if type(found) is BatchResult:
             try:
-                return _heard(await self._read(key, found, model, request), request, listen)
+                return await self._read(key, found, model, request, listen)
             except errors.ProviderError as error:
                 if error.disposition not in TRANSIENT:
                     raise
-        if self._was_replaying:
-            self._was_replaying = False
-            self._blame_tools(request)
+        self._note_miss(request)
         return await self._buy(key, place, model, request, listen)
 
     async def _buy(
@@ -271,11 +280,13 @@ class SavedCalls:
         self._keep(key, request, reply)
         return reply
 
-    async def _read(self, key: bytes, result: BatchResult, model: PaidModel, request: Request) -> Reply:
+    async def _read(
+        self, key: bytes, result: BatchResult, model: PaidModel, request: Request, listen: Listener | None
+    ) -> Reply:
         """The job counted the result's usage when it collected the batch, so only the row hears of it."""
         _count_in_row((model.name, result.usage))
         if result.seen:
-            self._replayed[key] = False
+            self._replayed[key] = "error"
         else:
             self.counts.bought += 1
         try:
@@ -284,10 +295,10 @@ class SavedCalls:
             self._put(key, None if error.disposition in TRANSIENT else replace(result, seen=True))
             raise
         self._keep(key, request, reply)
-        return reply
+        return _heard(reply, request, listen)
 
     def _keep(self, key: bytes, request: Request, reply: Reply) -> None:
-        with_body = self._own_code or self._outer() is not None
+        with_body = self.role.own_code or self._outer() is not None
         try:
             self._put(key, SavedReply.of(request, reply, with_body=with_body))
         except UNENCODABLE:
@@ -301,9 +312,10 @@ class SavedCalls:
             data = self._saved[key] = stored(value)
             self._save(key, data)
 
-    def _blame_tools(self, request: Request) -> None:
-        """Count each tool whose result in `request` is not the one that a saved reply answers."""
-        if not (results := last_tool_results(request.messages)):
+    def _note_miss(self, request: Request) -> None:
+        """If replay ends at `request`, count each tool whose result there is not the one that a saved reply answers."""
+        was_replaying, self._was_replaying = self._was_replaying, False
+        if not (was_replaying and (results := last_tool_results(request.messages))):
             return
         unused = (loaded(data) for key, data in self._saved.items() if key not in self._replayed)
         answered = {pair for each in unused if type(each) is SavedReply for pair in each.tool_results}
@@ -336,16 +348,16 @@ class SavedCalls:
         self._occurrences[asked] = occurrence + 1
         return b"%b#%d" % (asked, occurrence)
 
-    def _outer(self) -> _Inside | None:
+    def _outer(self) -> Inside | None:
         inside = _current_inside.get()
         return inside if inside is not None and inside.row is self else None  # a tool may run a job of its own
 
     def _outer_place(self) -> bytes:
-        return self._role if (inside := self._outer()) is None else inside.place
+        return self.role.name if (inside := self._outer()) is None else inside.place
 
     @contextmanager
-    def _inside(self, place: bytes) -> Iterator[_Inside]:
-        inside = _Inside(self, digest(place), self._outer())
+    def _inside(self, place: bytes) -> Iterator[Inside]:
+        inside = Inside(self, digest(place), self._outer())
         binding = _current_inside.set(inside)
         try:
             yield inside
@@ -380,4 +392,4 @@ def _heard(reply: Reply, request: Request, listen: Listener | None) -> Reply:
 
 
 current_calls: ContextVar[SavedCalls | None] = ContextVar("current_calls", default=None)
-_current_inside: ContextVar[_Inside | None] = ContextVar("current_inside", default=None)
+_current_inside: ContextVar[Inside | None] = ContextVar("current_inside", default=None)

@@ -18,7 +18,7 @@ from streamflow.llm.fingerprint import fingerprint
 from streamflow.llm.messages import AssistantMessage, Message, ToolCall, ToolMessage, well_formed
 from streamflow.llm.model import Reply, Request, StopReason
 from streamflow.llm.usage import Usage
-from streamflow.masking import mask_secrets
+from streamflow.masking import mask_json
 
 UNENCODABLE = (TypeError, ValueError, RecursionError, msgspec.MsgspecError)
 KEY_BYTES = 16
@@ -124,7 +124,7 @@ _decode = msgspec.json.Decoder(Value).decode
 
 def stored(value: Value) -> bytes:
     """`value` as it is saved, with secrets masked."""
-    return mask_secrets(encode(value).decode()).encode()
+    return mask_json(encode(value))
 
 
 def loaded(data: bytes | None) -> Value | None:

@@ -60,7 +60,7 @@ class SavedTools:
     def _replays(self, tool: Tool) -> bool:
         if tool.replay is not None:
             return tool.replay
-        if tool.context_parameter and self._calls.has_workspace:  # the new workspace would lack its work
+        if tool.context_parameter and self._calls.role.has_workspace:  # the new workspace would lack its work
             return False
         own = self._context.config
         is_own = own is not None and own.tools_by_name.get(tool.name) is tool

@@ -17,7 +17,7 @@ from streamflow.llm.loop import run_loop
 from streamflow.llm.messages import AssistantMessage, FunctionCall, Logprob, Opaque, ToolCall, UserMessage
 from streamflow.llm.model import Reply, Request
 from streamflow.llm.options import LoopOptions
-from streamflow.llm.replay import SavedCalls, current_calls
+from streamflow.llm.replay import Role, SavedCalls, current_calls
 from streamflow.llm.tools import ToolContext
 from streamflow.llm.usage import Meter, Usage, current_meter
 from streamflow.masking import register_secret
@@ -48,7 +48,7 @@ class Row:
         self.model, self.saved = get_model(self.teacher, max_retries=0), {}
 
     async def run(self, code, prompt="hello", config=None, identity=b"row"):
-        self.calls, self.meter = SavedCalls(identity, dict(self.saved), self._save), Meter()
+        self.calls, self.meter = SavedCalls(identity, dict(self.saved), self._save, Role()), Meter()
         log = logging.getLogger("test")
         self.context = RunContext("job", "run", prompt, {}, [], self.model, CancelToken(), log, config=config)
 

@@ -86,6 +86,16 @@ class Pipeline(Resource, ABC):
         return True
 
     @property
+    def has_own_code(self) -> bool:
+        """Whether user code makes its model calls, and so sees the replies. If not, only the loop does."""
+        return True
+
+    @property
+    def plain_settings(self) -> dict[str, Any] | None:
+        """With no user code: what a request holds that its record does not. The record can then stand for its reply."""
+        return None
+
+    @property
     def user_code(self) -> list[object]:
         tools = [each.execute for each in self.config.tools if not isinstance(each, ProviderTool)]
         return [*tools, *self.config.hook_objects, *filter(None, (self.config.approver, self.config.redact))]

@@ -11,6 +11,7 @@ from streamflow.llm.loop import run_loop
 from streamflow.llm.model import Model
 from streamflow.llm.options import LoopOptions
 from streamflow.providers.factory import get_model
+from streamflow.providers.retrying_model import RetryingModel
 
 
 class ChatPipeline(Pipeline):
@@ -34,6 +35,17 @@ class ChatPipeline(Pipeline):
     @property
     def reads_metadata(self) -> bool:
         return self.config.reads_context
+
+    @property
+    def has_own_code(self) -> bool:
+        return type(self).respond is not ChatPipeline.respond
+
+    @property
+    def plain_settings(self) -> dict[str, Any] | None:
+        model = self.model
+        if self.has_own_code or self.user_code or not isinstance(model, RetryingModel) or model.runs_user_code:
+            return None
+        return {"model": model.identity, "schema": self.config.output_schema}
 
     async def respond(self, context: RunContext) -> Transcript:
         return from_loop(await run_loop(context))

@@ -3,14 +3,16 @@
 import asyncio
 import secrets
 import time
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import count
 from typing import Any, Protocol
 
 import msgspec
+from msgspec import Struct
 
 from streamflow.jobs.environments import CurrentDirectory, Environment, get_environment
 from streamflow.jobs.environments.leasing import leased
+from streamflow.jobs.pipelines.earlier import PAUSED, offer_record, resume_paused
 from streamflow.jobs.pipelines.records import Transcript, checked
 from streamflow.jobs.rows import SCHEMA_VERSION, Outcome, Row
 from streamflow.jobs.scope import RowScope
@@ -18,6 +20,7 @@ from streamflow.llm.config import LoopConfig
 from streamflow.llm.context import RunContext
 from streamflow.llm.messages import Record, UserMessage, text_of, without_opaque
 from streamflow.llm.model import ManagedModel
+from streamflow.llm.replay import CallsFactory, Role, SavedCalls
 from streamflow.llm.usage import Meter
 
 ROW_ERRORS = (Exception, SystemExit, asyncio.CancelledError)
@@ -37,7 +40,20 @@ class Responder(Protocol):
     @property
     def reads_metadata(self) -> bool: ...
 
+    @property
+    def has_own_code(self) -> bool: ...
+
+    @property
+    def plain_settings(self) -> dict[str, Any] | None: ...
+
     async def respond(self, context: RunContext) -> Transcript: ...
+
+
+class RunStart(Struct, frozen=True, array_like=True):
+    """A run's id, and the time at which it began. A row that waits for batches keeps these from round to round."""
+
+    run_id: str
+    at: float
 
 
 class Runner:
@@ -59,27 +75,48 @@ class Runner:
         self._job_id = scope.job_id or self._prefix
         self._shared = {"schema_version": SCHEMA_VERSION, "job_id": self._job_id, **pipeline.description}
         self._hooked = bool(pipeline.config.hook_objects)
+        is_plain = pipeline.plain_settings is not None
+        self._role = Role(own_code=pipeline.has_own_code, plain=is_plain, has_workspace=self._shared_lease is None)
 
     @property
     def in_tools(self) -> int:
         """How many of its rows are running a tool."""
         return self._config.running_tools.runs
 
-    async def run(self, row: Row) -> Outcome:
-        """Any error, even one that should stop the job, comes back as a failed outcome."""
+    def start(self) -> RunStart:
+        return RunStart(f"{self._prefix}-{next(self._runs)}", time.time())
+
+    async def run(self, row: Row, start: RunStart | None = None, kind: CallsFactory = SavedCalls) -> Outcome:
+        """Any error, even one that should stop the job, comes back as a failed outcome.
+
+        If saved replies fail a row that is being retried, as they did before, it runs once more without them.
+        """
         prompt = row.prompt
         if prompt.error is not None:
             return Outcome(row, "failed", None, prompt.error)
         if row.saved_record is not None:
             return Outcome(row, "accepted", row.saved_record)
-        context = self.context(row)
-        with self._scope.row(row) as meter:
-            try:
-                if self._shared_lease is not None:
-                    return await self.conclude(row, context, meter, time.time(), await self._pipeline.respond(context))
-                return await leased(self._environment, context, lambda: self._answer(row, context, meter))
-            except ROW_ERRORS as error:
-                return failure(row, context, meter, error)
+        calls = self._scope.saved_calls(row, self._role, kind)
+        if calls is not None and row.earlier is not None:
+            offer_record(calls, prompt, *row.earlier)
+        while True:
+            begun = start or self.start()
+            context = self.context(row, begun.run_id)
+            with self._scope.row(calls) as meter:
+                try:
+                    if calls is not None and row.calls and PAUSED in row.calls:
+                        made = await resume_paused(context, row.calls[PAUSED], calls, meter)
+                    elif self._shared_lease is not None:
+                        made = await self._pipeline.respond(context)
+                    else:
+                        return await leased(self._environment, context, partial(self._answer, row, context, meter))
+                    return await self.conclude(row, context, meter, begun.at, made)
+                except ROW_ERRORS as error:
+                    if calls is not None:
+                        calls.save_held()
+                    if not (calls is not None and row.retry and calls.forget_fault(error)):
+                        return failure(row, context, meter, error)
+            calls = self._scope.saved_calls(row, self._role, kind)
 
     async def _answer(self, row: Row, context: RunContext, meter: Meter) -> Outcome:
         return await self.conclude(row, context, meter, time.time(), await self._pipeline.respond(context))
@@ -99,7 +136,7 @@ class Runner:
             record = await self._after_run(context, record)
         return Outcome(row, "accepted", record, None, meter.usage)
 
-    def context(self, row: Row) -> RunContext:
+    def context(self, row: Row, run_id: str) -> RunContext:
         prompt = row.prompt
         messages = prompt.opening
         asked = prompt.turns or [message.content for message in messages if isinstance(message, UserMessage)][-1:]
@@ -110,7 +147,7 @@ class Runner:
         model: Any = self._pipeline.model
         return RunContext(
             self._job_id,
-            f"{self._prefix}-{next(self._runs)}",
+            run_id,
             text_of(asked[0]) if asked else "",
             metadata or {},
             messages,

@@ -15,9 +15,11 @@ from streamflow.jobs.pipelines.runner import ROW_ERRORS, is_cancellation
 from streamflow.jobs.rows import Outcome
 from streamflow.jobs.scope import RowScope
 from streamflow.jobs.validators import Judgement, Validator, Verdict, unique_answers
+from streamflow.llm.replay import Role
 from streamflow.llm.usage import Usage
 
 _JUDGED_AT_ONCE = 256
+_JUDGE = Role(b"judge")
 
 
 def validate(
@@ -61,7 +63,8 @@ def validate(
 
 async def _judge(checks: list[Validator], job: Job | None, scope: RowScope, outcome: Outcome) -> Outcome | None:
     """The outcome with its verdict, or None if a validator met an error that stops the job."""
-    with scope.row(outcome.row, judging=True) as meter:
+    answer, calls = outcome, scope.saved_calls(outcome.row, _JUDGE)
+    with scope.row(calls) as meter:
         try:
             for check in checks:
                 if outcome.record is None or outcome.status != "accepted":
@@ -75,6 +78,8 @@ async def _judge(checks: list[Validator], job: Job | None, scope: RowScope, outc
                 raise
             if scope.leaves_pending(error):
                 return None
+            if calls is not None and answer.row.retry and calls.forget_fault(error):
+                return await _judge(checks, job, scope, answer)
             outcome = outcome.failed(error)
     if meter.usage is None or outcome.record is None:
         return outcome

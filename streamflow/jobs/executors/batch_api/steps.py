@@ -60,12 +60,12 @@ class Stepper:
         """None if the job is draining, or the row meets an error that stops it: the row stays as it was saved."""
         if self.scope.draining.cancelled:
             return None
-        with self.scope.row(entry.row) as meter:
+        with self.scope.row(None) as meter:
             moved = await self._step(entry, meter)
         return self.scope.finish(moved) if isinstance(moved, Outcome) else moved
 
     async def _step(self, entry: Entry, meter: Meter) -> Outcome | Pause:
-        row, context = entry.row, self.runner.context(entry.row)
+        row, context = entry.row, self.runner.context(entry.row, self.runner.start().run_id)
         replies, started, state = _Replies(self, entry.result, context, meter), time.time(), None
         if entry.paused is not None:
             paused = _decode(entry.paused)
