@@ -7,7 +7,7 @@ import atheris
 from fuzz.harness import Choices, pick, run, several, split
 
 with atheris.instrument_imports(include=["streamflow.wire"]):
-    from streamflow.wire.sse import Framer, data_lines
+    from streamflow.wire.stream import Framer, data_lines
 
 LINES = (
     b"data: a",

@@ -7,7 +7,7 @@ from fuzz.harness import Choices, run, several, split
 with atheris.instrument_imports(include=["streamflow.wire", "streamflow.providers"]):
     from streamflow.llm.model import Listener
     from streamflow.providers.text_calls import LiveAnswer, read_constrained, read_free
-    from streamflow.wire.think import LiveThinking, split_thinking
+    from streamflow.wire.reasoning import LiveReasoning, split_reasoning
 
 SPACES = (" ", "\n", "\t", " " * 70, "\n" * 70)
 THOUGHTS = ("<think>", "</think>", "<", "</", "think>", "a", "\u4e2d", "```", *SPACES)
@@ -27,11 +27,11 @@ class Heard(Listener):
 
 
 def check_thinking(choices: Choices) -> None:
-    text, live = "".join(several(choices, THOUGHTS, 10)), LiveThinking()
+    text, live = "".join(several(choices, THOUGHTS, 10)), LiveReasoning(lambda mark: False)
     heard = [*map(live.feed, split(choices, text)), live.flush()]
     said, thought = ("".join(pieces) for pieces in zip(*heard, strict=True))
-    answer, thinking = split_thinking(text, None)
-    if text.lstrip().startswith("<think>"):
+    answer, thinking = split_reasoning(text, None, lambda mark: False)
+    if text.lstrip().startswith(("<think>", "</think>")):
         assert (said, thought.strip()) == (answer, thinking), text
     else:  # a closing tag that was never opened comes too late for a listener
         assert (said, thought) == (text, "") and text.endswith(answer), text

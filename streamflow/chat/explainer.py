@@ -33,7 +33,7 @@ from streamflow.llm.config import LoopConfig
 from streamflow.llm.context import RunContext
 from streamflow.llm.errors import ContextOverflowError, LoopError, TruncatedError
 from streamflow.llm.loop import run_loop
-from streamflow.llm.model import ManagedModel, Model
+from streamflow.llm.model import Model
 from streamflow.llm.options import LoopOptions
 from streamflow.llm.redaction import Redact, Redactor, map_text
 from streamflow.llm.resource import Resource, logger
@@ -41,8 +41,7 @@ from streamflow.llm.templates import compile_template
 from streamflow.llm.tokens import estimate_message, estimate_tokens
 from streamflow.llm.usage import Meter, current_meter
 from streamflow.options import Count
-from streamflow.providers.factory import first_endpoint, get_model
-from streamflow.wire.chat import ChatCodec
+from streamflow.providers.factory import get_model
 
 Domains = Mapping[str, str] | StrPath | None
 """More templates by name, or a TOML file of them. Each is one line that says what to look for."""
@@ -57,8 +56,7 @@ _TASKS = {
 }
 _SHORTER = "That was cut off. Reply with the whole JSON again, in half the words."
 _REPAIR_TOKENS = 200  # for the request to repair, and the chat template's markers
-# Mistral has its own name for the seed, and Gemini's OpenAI-compatible API refuses a request that has one.
-_SEED_NAMES = {"mistral": "random_seed", "gemini": None}
+_GREEDY = {"temperature": 0, "seed": 0}
 
 
 class Explainer(Resource):
@@ -77,8 +75,7 @@ class Explainer(Resource):
         redact: Redact | None = None,
     ) -> None:
         self.model = get_model(model)
-        greedy = _greedy(self.model) if deterministic else {}
-        self._parameters = greedy | dict(parameters or {})
+        self._parameters: dict[str, Any] = {**(_GREEDY if deterministic else {}), **(parameters or {})}
         self.deterministic = deterministic and self._parameters["temperature"] == 0
         self._domains = _all_domains(domains)
         self._config = LoopConfig(output_schema=Answer, redact=redact)
@@ -178,14 +175,6 @@ class Explainer(Resource):
 
 def _as_answer(value: Any) -> Answer:
     return msgspec.convert(value, Answer, strict=False)
-
-
-def _greedy(model: ManagedModel) -> dict[str, Any]:
-    """Temperature 0, and a seed wherever the API has one, since the others refuse a request that names it."""
-    endpoint = first_endpoint(model)
-    has_seed = isinstance(endpoint.codec, ChatCodec | None)
-    name = _SEED_NAMES.get(endpoint.vendor or "", "seed") if has_seed else None
-    return {"temperature": 0} | ({name: 0} if name else {})
 
 
 class _Payload(Struct, rename="camel"):

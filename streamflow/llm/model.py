@@ -94,7 +94,8 @@ class Reply(Struct, frozen=True):
 
     `provider_calls` are the tools that the vendor ran itself. `body` is the provider's own JSON, for a plain call, and
     `headers` are the HTTP reply's. `finish_reason` is the provider's own word for an `incomplete` ending, if it gave
-    one. Each of `embeddings` is a vector of packed 32-bit floats. A reply that is `replayed` from a job's journal
+    one. Each of `embeddings` is a vector of packed 32-bit floats. `masked` says that a secret was hidden in the
+    message. A reply that is `replayed` from a job's journal
     cost nothing this time, and has no `headers`.
     """
 
@@ -109,6 +110,7 @@ class Reply(Struct, frozen=True):
     headers: Mapping[str, str] | None = None
     finish_reason: str | None = None
     embeddings: tuple[bytes, ...] = ()
+    masked: bool = False
     replayed: bool = False
 
     @property

@@ -24,6 +24,7 @@ from streamflow.providers.http.transport import HTTPTarget, Response, Transport
 from streamflow.providers.options import ModelOptions
 from streamflow.wire.codec import Codec
 from streamflow.wire.errors import refused
+from streamflow.wire.formats import codec_for
 from streamflow.wire.stream import Stream
 
 # How long a finished stream may take to end its body, which is what lets the connection be used again.
@@ -123,7 +124,8 @@ class HTTPEndpoint(Endpoint):
 
     def preview(self, request: Request) -> dict[str, Any]:
         """The URL and the body that `request` would be sent with. It needs no key, and sends nothing."""
-        codec = type(self.codec)(self.codec.model, self.codec.dialect)  # fresh, since a codec remembers what it sent
+        fresh = type(self.codec)(self.codec.model, self.codec.dialect)  # since a codec remembers what it sent
+        codec = codec_for(fresh, request)
         return {
             "url": self.credentials.shown(codec.path),
             "body": hide_credentials(msgspec.json.decode(codec.encode(request))),
@@ -160,7 +162,7 @@ class HTTPEndpoint(Endpoint):
     async def complete(self, request: Request, listen: Listener | None = None) -> Reply:
         """Make one attempt, raising a `ProviderError` if it fails. Cancelling it closes its connection."""
         link = self._link or self._opened_link()
-        codec = self.codec
+        codec = codec_for(self.codec, request)
         if (target := link.targets.get(codec.path)) is None:
             target = link.targets[codec.path] = self._target(codec, await self.key())
         body = codec.encode(request)

@@ -9,10 +9,9 @@ from streamflow.llm.model import Listener, Load, ManagedModel, Model, Reply, Req
 from streamflow.providers.base import Endpoint
 from streamflow.providers.http.transport import Transport
 from streamflow.providers.options import ModelOptions
-from streamflow.providers.presets import http_endpoints
 from streamflow.providers.retrying_model import RetryingModel
 from streamflow.providers.text_tools import TextTools
-from streamflow.providers.vendors import VENDORS
+from streamflow.providers.vendors import VENDORS, http_endpoints
 
 _PREFIXES = (*VENDORS, "local", "mock")
 

@@ -137,7 +137,9 @@ class _Engine:
 
 
 def _arguments(request: Request) -> dict[str, Any]:
-    arguments = dict(request.parameters)
+    if request.embed:
+        raise ConfigError("a local: model makes no embeddings; serve an embedding model with llama.cpp, vLLM or Ollama")
+    arguments = {name: value for name, value in request.parameters.items() if value is not None}
     refuse_unknown(arguments, _PARAMETERS)
     if arguments.pop("seed", None) is not None and arguments.get("temperature") != 0:
         raise ConfigError("a local: model cannot seed its sampling; drop seed, or set temperature to 0")

@@ -20,7 +20,8 @@ class ModelOptions(Options, frozen=True, kw_only=True):
     ] = ()
     api_key: Annotated[str | None, about("The key itself.", secret=True)] = None
     api: Annotated[
-        Literal["chat", "responses", "messages"] | None, about("The wire format, if not the provider's usual one.")
+        Literal["chat", "responses", "messages", "completions"] | None,
+        about("The wire format, if not the provider's usual one."),
     ] = None
     headers: Annotated[dict[str, str], about("An extra HTTP header, as NAME=VALUE.", flag="--header")] = field(
         default_factory=dict

@@ -1,4 +1,4 @@
-"""What tokens cost: the user's price, or a vendor's list price from genai-prices."""
+"""What tokens cost, by the user's price or a vendor's list price from genai-prices, and the most that a request can."""
 
 import math
 from datetime import UTC, datetime, timedelta
@@ -9,10 +9,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from streamflow.errors import ConfigError
-from streamflow.llm.model import Request
+from streamflow.llm.messages import AssistantMessage, ImagePart
+from streamflow.llm.model import OUTPUT_CAPS, ProviderTool, Request
+from streamflow.llm.tokens import estimate_request
 from streamflow.llm.usage import Usage
 from streamflow.providers.base import Endpoint
-from streamflow.providers.bounds import most_output, most_prompt, refuse_surcharges
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelPrice
@@ -20,9 +21,30 @@ if TYPE_CHECKING:
 BATCH_SHARE = 0.5
 """What the batch services charge, as a share of the usual price."""
 
+_SEARCH = 0.01  # Anthropic's and OpenAI's, which stands in where no list has another
+
+# Providers add instructions of their own to a request that has tools or a schema, and bill for them.
+_HIDDEN_TOKENS = 1000
+_IMAGE_TOKENS = 50_000  # gpt-4o-mini bills up to 48,169 for one
+
+# Each of these has the vendor search, run the model more than once, or add text that the request does not hold.
+_UNBOUNDED = (
+    *("tools", "plugins", "mcp_servers", "web_search_options", "search_parameters"),
+    *("previous_response_id", "conversation", "prediction"),
+    *("context_management", "compaction", "fallbacks", "container"),
+)
+# Parameters that can raise the price of a token, each with the values that do not.
+_STANDARD: dict[str, tuple[object, ...]] = {
+    "service_tier": ("auto", "default", "flex", "standard_only"),
+    "speed": ("standard",),
+    "inference_geo": ("global",),
+    "modalities": (["text"],),
+    "cache_control": ({"type": "ephemeral"}, {"type": "ephemeral", "ttl": "5m"}),
+}
+
 
 class Price(Struct, frozen=True):
-    """USD a million tokens, and a `fee` in USD a request.
+    """USD a million tokens, a `fee` in USD a request, and the USD of each web `search` that the vendor runs.
 
     Each of `tiers` is a prompt length and the price of a whole request that is longer, longest first. A `listed`
     price is the vendor's standard one, and says nothing of its dearer services.
@@ -35,6 +57,7 @@ class Price(Struct, frozen=True):
     fee: float = 0.0
     tiers: tuple[tuple[int, "Price"], ...] = ()
     listed: bool = False
+    search: float = _SEARCH
 
     @classmethod
     def parse(cls, given: str | tuple[float, float]) -> "Price":
@@ -54,14 +77,15 @@ class Price(Struct, frozen=True):
         price = self._for(prompt) if self.tiers else self
         cached, written = usage.cached_tokens or 0, usage.cache_write_tokens or 0
         millionths = max(prompt - cached - written, 0) * price.input + completion * price.output
-        return (millionths + cached * price.cached + written * price.cache_write) / 1e6 + price.fee
+        fees = price.fee + (usage.web_searches or 0) * price.search
+        return (millionths + cached * price.cached + written * price.cache_write) / 1e6 + fees
 
     def worst(self, request: Request) -> float:
         """The most that `request` can cost. Raises `ConfigError` if nothing bounds it."""
         if self.listed:
-            refuse_surcharges(request)
-        output = most_output(request) if self.output else 0
-        prompt = most_prompt(request)
+            _refuse_surcharges(request)
+        output = _most_output(request) if self.output and not request.embed else 0
+        prompt = _most_prompt(request)
         price = self._for(prompt)
         return (prompt * max(price.input, price.cache_write) + output * price.output) / 1e6 + price.fee
 
@@ -108,7 +132,8 @@ def _look_up(url: str, model: str) -> Listing:
         return Listing()
     # Some prices change with the hour, and a job that began in a cheap one must not pass its budget in a dear one.
     hours = (found.get_prices(datetime.now(UTC) + timedelta(hours=ahead)) for ahead in range(24))
-    known = [each for each in hours if each.input_mtok is not None and each.output_mtok is not None]
+    embeds = "embed" in model  # and so has no output to put a price on
+    known = [each for each in hours if each.input_mtok is not None and (embeds or each.output_mtok is not None)]
     if not known:
         return Listing(None, found.context_window)
     listed = max(known, key=lambda each: _price_at(each, 0).output)
@@ -126,4 +151,50 @@ def _price_at(listed: "ModelPrice", prompt_tokens: int) -> Price:
 
     prompt = rate("input_mtok")
     cached, written = rate("cache_read_mtok", prompt), rate("cache_write_mtok", prompt)
-    return Price(prompt, rate("output_mtok"), cached, written, rate("requests_kcount") / 1000)
+    fee, search = rate("requests_kcount") / 1000, rate("web_searches_kcount", _SEARCH * 1000) / 1000
+    return Price(prompt, rate("output_mtok"), cached, written, fee, search=search)
+
+
+def _most_prompt(request: Request) -> int:
+    """A token for each byte, counting parameters, which may hold text, and the reasoning that is sent back."""
+    for name, value in request.parameters.items():
+        if name in _UNBOUNDED and value is not None and not _only_clears(value):
+            raise ConfigError(f"nothing bounds what the parameter {name} costs: drop either it or the budget")
+    if any(isinstance(tool, ProviderTool) for tool in request.tools):
+        raise ConfigError("nothing bounds what a vendor's own tool costs: drop either the tool or the budget")
+    tokens = estimate_request(request, bytes_per_token=1)
+    tokens += sum(len(ascii(value)) for value in request.parameters.values() if not isinstance(value, int | float))
+    for message in request.messages:
+        if isinstance(message.content, tuple):
+            tokens += _IMAGE_TOKENS * sum(isinstance(part, ImagePart) for part in message.content)
+        elif isinstance(message, AssistantMessage) and message.opaque is not None:
+            tokens += len(ascii(message.opaque.data))
+    return tokens + (_HIDDEN_TOKENS if request.tools or request.output_schema else 0)
+
+
+def _most_output(request: Request) -> int:
+    """Only `max_tokens` is sure to bind. Its other names win where a server knows them, and are ignored elsewhere."""
+    if not _largest(request, "max_tokens"):
+        raise ConfigError("a budget needs a cap on each answer: give --max-tokens, or the parameter max_tokens")
+    return _largest(request, *OUTPUT_CAPS) * (_largest(request, "n", "best_of") or 1)
+
+
+def _refuse_surcharges(request: Request) -> None:
+    for name, standard in _STANDARD.items():
+        if (value := request.parameters.get(name)) is not None and value not in standard:
+            raise ConfigError(
+                f"the parameter {name} may cost more than the list price, so a budget needs its own: "
+                "give --price IN,OUT in USD a million tokens"
+            )
+
+
+def _only_clears(value: object) -> bool:
+    """Whether it is a `context_management` whose edits only take text out, whereas compaction is billed on top."""
+    match value:
+        case {"edits": list(edits)}:
+            return all(isinstance(edit, dict) and str(edit.get("type")).startswith("clear_") for edit in edits)
+    return False
+
+
+def _largest(request: Request, *names: str) -> int:
+    return max([0, *(value for name in names if isinstance(value := request.parameters.get(name), int))])

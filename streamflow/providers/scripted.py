@@ -14,12 +14,21 @@ from typing import Any
 import msgspec
 
 from streamflow.errors import ConfigError
-from streamflow.llm.messages import AssistantMessage, FunctionCall, ToolCall, ToolMessage, UserMessage, text_of
+from streamflow.llm.messages import (
+    AssistantMessage,
+    FunctionCall,
+    SystemMessage,
+    ToolCall,
+    ToolMessage,
+    UserMessage,
+    text_of,
+)
 from streamflow.llm.model import Listener, Reply, Request, StopReason, ToolSpec
 from streamflow.llm.tokens import estimate_request
 from streamflow.llm.usage import Usage
 from streamflow.providers.base import Endpoint
 from streamflow.providers.schema_example import example_of
+from streamflow.wire.schemas import instructed
 
 Answer = str | ToolCall | Sequence[ToolCall] | AssistantMessage | Reply | BaseException
 Responder = Callable[[Request], Answer | Awaitable[Answer]]
@@ -57,8 +66,8 @@ def make_up(request: Request, tokens: int | None = None) -> str | ToolCall:
             if isinstance(tool, ToolSpec):
                 arguments = _json(example_of({"type": "object", **tool.parameters}))
                 return ToolCall(f"call_at_{len(request.messages)}", FunctionCall(tool.name, arguments))
-    if request.output_schema is not None:
-        return _json(example_of(request.output_schema))
+    if (schema := _wanted_schema(request)) is not None:
+        return _json(example_of(schema))
     text = f"You said: {_echo(last_prompt(request))}{said}"
     if tokens is None:
         return text
@@ -137,6 +146,13 @@ class ScriptedModel(MockModel):
         for reply in self._script:
             return reply
         raise ConfigError(f"the script has no reply for request {len(self.requests)}; add one")
+
+
+def _wanted_schema(request: Request) -> dict[str, Any] | None:
+    first = request.messages[0] if request.messages else None
+    if request.output_schema is None and type(first) is SystemMessage:
+        return instructed(first.content)
+    return request.output_schema
 
 
 def _json(value: Any) -> str:

@@ -13,7 +13,7 @@ from streamflow.llm.model import Listener, Load, Reply, Request, ToolSpec
 from streamflow.providers.base import Endpoint
 from streamflow.providers.credentials import Credentials
 from streamflow.providers.text_calls import LiveAnswer, read_constrained, read_free
-from streamflow.wire.codec import replayable_arguments
+from streamflow.wire.codec import chosen_tool, replayable_arguments
 
 _CALLING = 'To call a tool, reply with only this JSON, and wait for the result: {"name": NAME, "arguments": {...}}'
 _ANSWERING = 'To answer the user, reply with only this JSON: {"answer": ANSWER}'
@@ -55,7 +55,7 @@ class TextTools(Endpoint):
         return self.inner.preview(self._rewritten(request, _offered(request)))
 
     async def complete(self, request: Request, listen: Listener | None = None) -> Reply:
-        if not self._always and self.inner.calls_tools:
+        if request.embed or (not self._always and self.inner.calls_tools):
             return await self.inner.complete(request, listen)
         tools = _offered(request)
         sent = self._rewritten(request, tools)
@@ -68,7 +68,7 @@ class TextTools(Endpoint):
         text, calls = read_constrained(reply.text, request.output_schema) if wrapped else read_free(reply.text, names)
         if live is not None:
             live.finish(text)
-        message = AssistantMessage(text or None, reply.message.thinking, calls)
+        message = replace(reply.message, content=text or None, tool_calls=calls, opaque=None)
         stop = "tool_calls" if calls and reply.stop_reason == "stop" else reply.stop_reason
         return replace(reply, message=message, stop_reason=stop)
 
@@ -96,12 +96,8 @@ def _offered(request: Request) -> list[ToolSpec]:
     tools = [tool for tool in request.tools if isinstance(tool, ToolSpec)]
     if len(tools) < len(request.tools):
         raise UnsupportedToolError("a model that is told of its tools in text cannot run a ProviderTool; remove it")
-    match request.parameters.get("tool_choice"):
-        case "none":
-            return []
-        case {"function": {"name": name}} | {"name": name}:
-            return [tool for tool in tools if tool.name == name]
-    return tools
+    choice = request.parameters.get("tool_choice")
+    return [] if choice == "none" else [tool for tool in tools if chosen_tool(choice) in (None, tool.name)]
 
 
 def _is_stuck(messages: Sequence[Message]) -> bool:

@@ -23,7 +23,7 @@ from streamflow.llm.usage import Meter, current_meter
 from streamflow.providers.factory import get_model
 from streamflow.server.backstage import Backstage
 from streamflow.server.failures import HTTPError
-from streamflow.server.parameters import allowed, spelling_for
+from streamflow.server.parameters import allowed
 
 _LARGEST_SCHEMA = 128 * 2**10
 # Any other way for a run to end is a limit.
@@ -45,7 +45,6 @@ class Agent:
         self._streamed = config.replace(options=replace(config.options, stream=True))
         self._meter = meter
         self._backstage = Backstage()
-        self._respell = spelling_for(self.model)
 
     def may_reject(self, request: Request) -> bool:
         """Whether an answer to `request` is checked, and so might be sent back for repair."""
@@ -75,10 +74,7 @@ class Agent:
         return Reply(message, _STOP_REASONS.get(result.stop_reason, "length"), result.usage, self.model.name)
 
     def _parameters(self, request: Request) -> dict[str, Any]:
-        chosen = allowed(request, self._plain.parameters)
-        if self._respell:
-            self._respell(chosen)
-        return chosen
+        return allowed(request, self._plain.parameters)
 
 
 async def _extended(config: LoopConfig, request: Request) -> LoopConfig:

@@ -8,16 +8,14 @@ from streamflow.errors import ConfigError
 from streamflow.llm.messages import AssistantMessage, ImagePart, Message, SystemMessage, TextPart, ToolMessage
 from streamflow.llm.model import Request, ToolSpec
 from streamflow.wire import anthropic_reply, schemas
-from streamflow.wire.cache import mark_last, mark_message
-from streamflow.wire.codec import Codec
+from streamflow.wire.cache import THINKING_BLOCKS, mark_last, mark_message
+from streamflow.wire.codec import Codec, chosen_tool
+from streamflow.wire.dialect import THINKING_BUDGET_MODELS
 from streamflow.wire.replies import Json, arguments_object
 
 _DEFAULT_MAX_TOKENS = 16384  # the format has no default of its own
 _LEAST_BUDGET = 1024
 _BUDGETS = {"minimal": _LEAST_BUDGET, "low": 2048, "medium": 4096, "high": 8192, "xhigh": 16384, "max": 32768}
-# Up to version 4.5 a model is given a number of tokens to think in. Later ones take the effort itself.
-_TAKES_BUDGET = re.compile(r"claude-(3|[a-z]+-4(?![-.]([6-9]|\d\d)(?!\d)))")
-_THOUGHTS = ("thinking", "redacted_thinking")
 _CALL_KEYS = ("type", "id", "name", "input")
 _NOT_IN_ID = re.compile(r"[^a-zA-Z0-9_-]")
 
@@ -29,7 +27,7 @@ class MessagesCodec(Codec):
     read = staticmethod(anthropic_reply.read)
     reader = anthropic_reply.MessagesStream
 
-    def body(self, request: Request) -> Json:
+    def body(self, request: Request, output_format: Json | None) -> Json:
         system: list[Json] = []
         turns: list[Json] = []
         for message in request.messages:
@@ -43,14 +41,9 @@ class MessagesCodec(Codec):
                 else:
                     turns.append({"role": role, "content": blocks})
         body: Json = {"model": self.model, "max_tokens": _DEFAULT_MAX_TOKENS, "messages": turns}
-        config: Json = {}
-        if request.output_schema is not None:
-            if (schema := schemas.closed(request.output_schema)) is not None:
-                config["format"] = {"type": "json_schema", "schema": schema}
-            if schema is None or self.dialect.schema_in_chat_only:
-                system += _text(schemas.instruction(request.output_schema))
+        config: Json = {} if output_format is None else {"format": output_format}
         cache_tools = cache_system = cache_end = False
-        may_repeat = system or request.tools or request.will_continue
+        may_repeat = system or request.tools or request.will_continue or len(turns) > 1
         # Vercel's gateway places its own markers.
         if self.dialect.cache and may_repeat and self.dialect.vendor != "vercel":
             cache_tools, cache_system, cache_end = self.reuse.of(request)
@@ -64,14 +57,34 @@ class MessagesCodec(Codec):
             body["stream"] = True
         if request.parameters:
             body.update(request.parameters)
+            self._respell(body)
             if effort := body.pop("reasoning_effort", None):
                 self._think(body, config, effort, capped="max_tokens" in request.parameters)
         if config:
             body["output_config"] = config | (body.get("output_config") or {})
         return body
 
+    def output_format(self, schema: Json) -> Json | None:
+        closed = schemas.closed(schema)
+        return None if closed is None else {"type": "json_schema", "schema": closed}
+
     def tool(self, tool: ToolSpec) -> Json:
         return {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
+
+    def _respell(self, body: Json) -> None:
+        """Give parameters of OpenAI's chat format their names in this one."""
+        self.drop_chat_parameters(body)
+        if stop := body.pop("stop", None):
+            body.setdefault("stop_sequences", [stop] if isinstance(stop, str) else stop)
+        choice, one_call = body.get("tool_choice"), body.pop("parallel_tool_calls", True) is False
+        if isinstance(choice, str):
+            choice = {"type": "any" if choice == "required" else choice}
+        elif isinstance(choice, dict) and choice.get("type") == "function":
+            choice = {"type": "tool", "name": chosen_tool(choice)}
+        if one_call and "tools" in body and choice != {"type": "none"}:
+            choice = (choice or {"type": "auto"}) | {"disable_parallel_tool_use": True}
+        if choice:
+            body["tool_choice"] = choice
 
     def _blocks(self, message: Message) -> list[Json]:
         if isinstance(message, AssistantMessage):
@@ -102,14 +115,14 @@ class MessagesCodec(Codec):
         if text == (message.content or "") and kept_calls == calls:
             return [block for block in kept if block["type"] != "text" or block.get("text")]
         # A hook that has redacted or shortened the message is not to be undone.
-        return [*(block for block in kept if block["type"] in _THOUGHTS), *_text(message.content), *calls]
+        return [*(block for block in kept if block["type"] in THINKING_BLOCKS), *_text(message.content), *calls]
 
     def _think(self, body: Json, config: Json, effort: str, *, capped: bool) -> None:
         if "thinking" in body:
             return
         if effort == "none":
             body["thinking"] = {"type": "disabled"}
-        elif not _TAKES_BUDGET.search(self.model):
+        elif not re.search(THINKING_BUDGET_MODELS, self.model):
             body["thinking"] = {"type": "adaptive", "display": "summarized"}
             config["effort"] = "low" if effort == "minimal" else effort
         elif effort not in _BUDGETS:

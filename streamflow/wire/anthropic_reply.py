@@ -2,54 +2,61 @@
 
 from typing import Any
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from streamflow.llm.messages import AssistantMessage, FunctionCall, Opaque, ToolCall
-from streamflow.llm.model import Listener, Reply, StopReason
+from streamflow.llm.model import Listener, Reply
 from streamflow.llm.usage import Usage
+from streamflow.wire.decoding import Decoder, convert
 from streamflow.wire.errors import incomplete, reported, truncated
 from streamflow.wire.replies import (
     Billed,
+    Count,
     Exchange,
     Identified,
     Json,
     arguments_object,
     arguments_text,
-    believed,
     call_id,
+    known,
 )
 from streamflow.wire.stream import Stream
-from streamflow.wire.think import split_thinking
 
 FORMAT = "messages"
 
-_STOPS: dict[str | None, StopReason] = {
-    "max_tokens": "length",
-    "model_context_window_exceeded": "length",
-    "refusal": "refusal",
-    "pause_turn": "pause",
-}
-
 
 class _OutputDetails(Struct, gc=False):
-    thinking_tokens: int | None = None
+    thinking_tokens: Count | None = None
+
+
+class _ServerTools(Struct, gc=False):
+    web_search_requests: Count | None = None
 
 
 class _Counts(Billed, gc=False):
-    input_tokens: int | None = None
-    output_tokens: int | None = None
-    cache_creation_input_tokens: int | None = None
-    cache_read_input_tokens: int | None = None
+    input_tokens: Count | None = None
+    output_tokens: Count | None = None
+    cache_creation_input_tokens: Count | None = None
+    cache_read_input_tokens: Count | None = None
     output_tokens_details: _OutputDetails | None = None
+    server_tool_use: _ServerTools | None = None
+    iterations: "list[_Counts] | None" = None
 
     def usage(self) -> Usage | None:
-        read, written, output = self.cache_read_input_tokens, self.cache_creation_input_tokens, self.output_tokens
-        prompt = None if self.input_tokens is None else self.input_tokens + (read or 0) + (written or 0)
+        counts = self._with_iterations() if self.iterations else self
+        read, written, output = counts.cache_read_input_tokens, counts.cache_creation_input_tokens, counts.output_tokens
+        prompt = None if counts.input_tokens is None else counts.input_tokens + (read or 0) + (written or 0)
         total = None if prompt is None or output is None else prompt + output
         thinking = self.output_tokens_details.thinking_tokens if self.output_tokens_details else None
-        return believed(Usage(prompt, output, total, read, written, thinking, self.usd()))
+        searches = self.server_tool_use.web_search_requests if self.server_tool_use else None
+        return known(Usage(prompt, output, total, read, written, thinking, self.usd(), searches or None))
+
+    def _with_iterations(self) -> "_Counts":
+        """Each iteration is billed, though the counts at the top leave out those that compact or advise."""
+        top, parts = asdict(self), [asdict(each) for each in self.iterations or ()]
+        sums = {name: sum(part[name] or 0 for part in parts) for name in top if name.endswith("_tokens")}
+        return replace(self, **{name: count for name, count in sums.items() if count > (top[name] or 0)})
 
 
 class _Block(Struct, gc=False):
@@ -74,6 +81,7 @@ class _Delta(Struct, gc=False):
     thinking: str | None = None
     partial_json: str | None = None
     signature: str | None = None
+    content: Any = None
     citation: Any = None
     stop_reason: str | None = None
 
@@ -88,8 +96,7 @@ class _Event(Struct, gc=False):
     error: Any = None
 
 
-_decode = msgspec.json.Decoder(_Message, strict=False).decode
-_Blocks = list[_Block]
+_decode = Decoder(_Message).decode
 
 
 def read(body: bytes, exchange: Exchange) -> Reply:
@@ -106,7 +113,7 @@ def _assemble(message: _Message, exchange: Exchange) -> Reply:
     text, thoughts, plain = "", [], True
     calls: dict[str, ToolCall] = {}
     vendor_calls: list[ToolCall] = []
-    for block in msgspec.convert(content, _Blocks):
+    for block in (convert(each, _Block) for each in content):
         if block.type == "text":
             text += block.text or ""
             continue
@@ -119,10 +126,9 @@ def _assemble(message: _Message, exchange: Exchange) -> Reply:
             else:
                 vendor_calls.append(call)
         plain = plain and block.type == "tool_use"
-    text, thinking = split_thinking(text, "\n\n".join(thoughts))
     opaque = None if plain else Opaque(FORMAT, content)
-    said = AssistantMessage(text or None, thinking or None, tuple(calls.values()), opaque)
-    return exchange.reply(said, _STOPS.get(message.stop_reason, "stop"), usage, message, tuple(vendor_calls))
+    said = AssistantMessage(text or None, "\n\n".join(thoughts) or None, tuple(calls.values()), opaque)
+    return exchange.reply(said, message.stop_reason, usage, message, tuple(vendor_calls))
 
 
 class _OpenBlock(Struct):
@@ -131,11 +137,13 @@ class _OpenBlock(Struct):
     thinking: list[str] = []
     signature: list[str] = []
     input: list[str] = []
+    content: list[str] = []  # the summary in a compaction block
     citations: list[Any] = []
 
     def whole(self) -> Json:
         block = dict(self.start)
-        for field, pieces in (("text", self.text), ("thinking", self.thinking), ("signature", self.signature)):
+        joined = {"text": self.text, "thinking": self.thinking, "signature": self.signature, "content": self.content}
+        for field, pieces in joined.items():
             if pieces:
                 block[field] = f"{block.get(field) or ''}{''.join(pieces)}"
         if text := "".join(self.input):
@@ -147,7 +155,7 @@ class _OpenBlock(Struct):
 
 
 class MessagesStream(Stream[_Event]):
-    decoder = msgspec.json.Decoder(_Event, strict=False)
+    decoder = Decoder(_Event)
 
     def __init__(self, exchange: Exchange, listen: Listener | None) -> None:
         super().__init__(exchange, listen)
@@ -180,6 +188,8 @@ class MessagesStream(Stream[_Event]):
                     block.signature.append(delta.signature)
                 elif delta.citation:
                     block.citations.append(delta.citation)
+                elif isinstance(delta.content, str):
+                    block.content.append(delta.content)
                 continue
             progress = True
             if self.listen is not None:

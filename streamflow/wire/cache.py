@@ -1,20 +1,22 @@
 """Prompt caching: when a write to the cache will be read again, and the markers that ask for one."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
 
-from streamflow.llm.messages import SystemMessage
+from streamflow.llm.messages import AssistantMessage, Message, SystemMessage
 from streamflow.llm.model import ProviderTool, Request
 
 _MARKER = {"cache_control": {"type": "ephemeral"}}
+_BREAKPOINT = {"prompt_cache_breakpoint": {"mode": "explicit"}}
+_USERS_OWN = ("prompt_cache_options", "prompt_cache_key", "prompt_cache_retention")
 _REMEMBERED = 4096
-_UNMARKABLE = ("thinking", "redacted_thinking")
+THINKING_BLOCKS = ("thinking", "redacted_thinking")
 
 
 class Reuse:
-    """Remembers the tools and system prompts of recent requests. A write costs extra, so only repeats earn one."""
+    """Remembers what recent requests began with. A write costs extra, so only repeats earn one."""
 
     def __init__(self) -> None:
         self._seen: set[int] = set()
@@ -34,7 +36,10 @@ class Reuse:
         if self._tools_have_marker or _has_marker(request.parameters):
             return False, False, False
         if request.will_continue:
+            self._again(_turn_key(request.messages[-1:]))
             return True, True, True
+        if len(request.messages) > 2 and hash(_turn_key(_before_last_reply(request.messages))) in self._seen:
+            return True, True, True  # the last turn of a conversation, which reads the cache only if it is marked
         key = self._tools_key
         first = request.messages[0] if request.messages else None
         system = first.content if isinstance(first, SystemMessage) else None
@@ -50,10 +55,36 @@ class Reuse:
         return False
 
 
+def _turn_key(messages: Sequence[Message]) -> object:
+    return tuple((message.role, message.content) for message in messages)
+
+
+def _before_last_reply(messages: Sequence[Message]) -> Sequence[Message]:
+    replies = [index for index, message in enumerate(messages) if type(message) is AssistantMessage]
+    return messages[replies[-1] - 1 : replies[-1]] if replies else ()
+
+
+def limit_cache_writes(
+    body: dict[str, Any], items: list[Any], part: str, request: Request, reuse: Reuse | None
+) -> None:
+    """Have OpenAI write to its cache only what will be read again. With no `reuse`, that is nothing.
+
+    `items` are the body's messages, and `part` the type of their text parts.
+    """
+    if reuse is not None and any(name in request.parameters for name in _USERS_OWN):
+        return
+    tools, system, end = (False, False, False) if reuse is None else reuse.of(request)
+    if end or (tools and not system):  # its own breakpoint, at the end, is then the right one or the only one
+        return
+    body["prompt_cache_options"] = {"mode": "explicit"}
+    if system:
+        items[0] = {"role": "system", "content": [{"type": part, "text": request.messages[0].content, **_BREAKPOINT}]}
+
+
 def mark_last(items: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """A copy of some tools or content blocks, with a marker on the last that can take one."""
     for index in reversed(range(len(items))):
-        if (item := items[index]).get("type") not in _UNMARKABLE:
+        if (item := items[index]).get("type") not in THINKING_BLOCKS:
             return [*items[:index], item | _MARKER, *items[index + 1 :]]
     return items
 

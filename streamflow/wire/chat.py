@@ -2,17 +2,19 @@
 
 import re
 import zlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from streamflow.llm.messages import AssistantMessage, SystemMessage, ToolMessage
+from streamflow.llm.messages import AssistantMessage, Message, SystemMessage, ToolMessage, UserMessage
 from streamflow.llm.model import Request, ToolSpec
 from streamflow.wire import chat_reply, schemas
-from streamflow.wire.cache import mark_message
+from streamflow.wire.cache import limit_cache_writes, mark_message
 from streamflow.wire.chat_stream import ChatStream
-from streamflow.wire.codec import Codec, Dialect, replayable_arguments
+from streamflow.wire.codec import Codec, replayable_arguments
 from streamflow.wire.replies import Json
 
 _FOREIGN_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
+_INTERRUPTED = AssistantMessage("(I stopped here, without an answer.)")
 
 
 class ChatCodec(Codec):
@@ -21,16 +23,13 @@ class ChatCodec(Codec):
     read = staticmethod(chat_reply.read)
     reader = ChatStream
 
-    def __init__(self, model: str, dialect: Dialect | None = None) -> None:
-        super().__init__(model, dialect)
-        self._marks = self.dialect.cache and self.dialect.vendor == "openrouter" and "anthropic/" in model
-
-    def body(self, request: Request) -> Json:
+    def body(self, request: Request, output_format: Json | None) -> Json:
         dialect = self.dialect
+        given = _with_replies_to_tools(request.messages) if dialect.needs_reply_to_tools else request.messages
         # System and user messages are already in this format's shape.
         messages: list[Any] = [
             self._assistant(m) if type(m) is AssistantMessage else self._result(m) if type(m) is ToolMessage else m
-            for m in request.messages
+            for m in given
         ]
         body: Json = {"model": self.model, "messages": messages}
         if request.tools:
@@ -39,21 +38,29 @@ class ChatCodec(Codec):
             body["stream"] = True
             if dialect.stream_options:
                 body["stream_options"] = {"include_usage": True}
-        if (schema := request.output_schema) is not None:
-            if dialect.json_schema:
-                body["response_format"] = {"type": "json_schema", "json_schema": schemas.openai_format(schema)}
-            else:
-                body["response_format"] = {"type": "json_object"}
-                messages.insert(0, SystemMessage(schemas.instruction(schema)))
-        if self._marks:
+        if output_format is not None:
+            body["response_format"] = output_format
+        if dialect.cache_markers and dialect.cache:
             self._mark(body, request)
+        elif dialect.cache_breakpoints:
+            limit_cache_writes(body, messages, "text", request, self.reuse if dialect.cache else None)
         if request.parameters:
             body.update(request.parameters)
             if "max_tokens" in body:
                 body.setdefault(dialect.max_tokens_field, body.pop("max_tokens"))
             if dialect.nested_effort and "reasoning_effort" in body:
                 body.setdefault("reasoning", {"effort": body.pop("reasoning_effort")})
+            if "seed" in body:
+                seed = body.pop("seed")
+                body |= {dialect.seed_field: seed} if dialect.seed_field else {}
+            if "top_logprobs" in body:
+                body.setdefault("logprobs", True)
         return body
+
+    def output_format(self, schema: Json) -> Json:
+        if not self.dialect.json_schema:
+            return {"type": "json_object"}
+        return {"type": "json_schema", "json_schema": schemas.openai_format(schema)}
 
     def tool(self, tool: ToolSpec) -> Json:
         return {"type": "function", "function": tool}
@@ -102,3 +109,11 @@ class ChatCodec(Codec):
             messages[0] = mark_message(messages[0])
         if end and messages:
             messages[-1] = mark_message(messages[-1])
+
+
+def _with_replies_to_tools(messages: Sequence[Message]) -> Iterator[Message]:
+    """A turn that reached its step limit, or was stopped, ends with a tool's result."""
+    for index, message in enumerate(messages):
+        if index and type(message) is UserMessage and type(messages[index - 1]) is ToolMessage:
+            yield _INTERRUPTED
+        yield message

@@ -1,40 +1,43 @@
-"""Reads a reply in the OpenAI chat format, with each vendor's deviations. Every field may be null or absent."""
+"""Reads a reply in OpenAI's chat or completions format, with each vendor's deviations. Any field may be null."""
 
 from typing import Any
 
-import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
-from streamflow.llm.messages import AssistantMessage, FunctionCall, Opaque, ToolCall
-from streamflow.llm.model import ProviderTool, Reply, Request, StopReason, ToolSpec
+from streamflow.llm.messages import AssistantMessage, FunctionCall, Logprob, Opaque, ToolCall
+from streamflow.llm.model import ProviderTool, Reply, Request, ToolSpec
 from streamflow.llm.usage import Usage
+from streamflow.wire.decoding import Decoder
 from streamflow.wire.errors import incomplete, reported
-from streamflow.wire.replies import Billed, Details, Exchange, Identified, Json, arguments_text, believed, call_id
-from streamflow.wire.think import split_thinking
+from streamflow.wire.replies import (
+    Billed,
+    Count,
+    Details,
+    Exchange,
+    Identified,
+    Json,
+    arguments_text,
+    call_id,
+    ending_of,
+    known,
+    text_in,
+)
 
 FORMAT = "chat"
 
-# Any other reason is a normal end. None stands for a failure of the server's, which is worth another attempt.
-_STOPS: dict[str, StopReason | None] = {
-    **dict.fromkeys(("length", "model_length", "max_tokens", "model_context_window_exceeded"), "length"),
-    **dict.fromkeys(("max_output_tokens", "repetition"), "length"),
-    **dict.fromkeys(("content_filter", "safety", "recitation", "sensitive"), "content_filter"),
-    **dict.fromkeys(("content_filtered", "guardrail_intervened", "prohibited_content", "blocklist"), "content_filter"),
-    **dict.fromkeys(("error", "abort", "insufficient_system_resource", "network_error"), None),
-    **dict.fromkeys(("function_call_filter", "malformed_function_call", "cancelled", "canceled", "timeout"), None),
-    "refusal": "refusal",
-}
+_REASONING_PARTS = ("think", "thought", "reasoning", "summary", "redacted")  # how the types of such parts begin
 
 
 class Counts(Billed, gc=False):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    total_tokens: int | None = None
+    prompt_tokens: Count | None = None
+    completion_tokens: Count | None = None
+    total_tokens: Count | None = None
     prompt_tokens_details: Details | None = None
     completion_tokens_details: Details | None = None
-    prompt_cache_hit_tokens: int | None = None
-    num_cached_tokens: int | None = None
-    cached_tokens: int | None = None
+    prompt_cache_hit_tokens: Count | None = None
+    num_cached_tokens: Count | None = None
+    cached_tokens: Count | None = None
 
     def usage(self) -> Usage | None:
         prompt, completion, total = self.prompt_tokens, self.completion_tokens, self.total_tokens
@@ -42,11 +45,11 @@ class Counts(Billed, gc=False):
         if (details := self.prompt_tokens_details) is not None:
             cached, written = cached or details.cached_tokens, details.cache_write_tokens
         reasoning = self.completion_tokens_details.reasoning_tokens if self.completion_tokens_details else None
-        if prompt is not None and completion is not None:
-            if total is not None and total > prompt + completion:  # Gemini and xAI count reasoning in the total only
-                reasoning, completion = reasoning or total - prompt - completion, total - prompt
-            total = prompt + completion
-        return believed(Usage(prompt, completion, total, cached, written, reasoning, self.usd()))
+        if prompt is None or completion is None:
+            return known(Usage(prompt, completion, total, cached, written, reasoning, self.usd()))
+        if total is not None and total > prompt + completion:  # Gemini and xAI count reasoning in the total only
+            reasoning, completion = reasoning or total - prompt - completion, total - prompt
+        return Usage(prompt, completion, prompt + completion, cached, written, reasoning, self.usd())
 
 
 class Function(Struct, gc=False):
@@ -61,28 +64,67 @@ class Call(Struct, gc=False):
     extra_content: Any = None
 
 
-class Part(Struct, gc=False):
-    text: str | None = None
-    thinking: "str | list[Part] | None" = None
-
-
 class Said(Struct, gc=False):
     """A whole message, or one delta of it."""
 
-    content: str | list[Part] | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
+    content: str | list[Any] | Json | None = None
+    reasoning_content: Any = None
+    reasoning: Any = None
     tool_calls: list[Call] | None = None
     refusal: str | None = None
     reasoning_details: list[Json] | None = None
     function_call: Function | None = None
     extra_content: Any = None
+    thinking: Any = None
+    reasoning_text: Any = None
+
+    def thought(self) -> str:
+        """The reasoning, in whichever field it came."""
+        return text_in(self.reasoning_content or self.reasoning or self.thinking or self.reasoning_text) or text_in(
+            self.reasoning_details
+        )
 
 
-class _Choice(Struct, gc=False):
-    message: Said | None = None
-    finish_reason: str | None = None
+class Logprobs(Struct, gc=False):
+    """The chat format lists `content`. The completions format has three lists side by side."""
+
+    content: tuple[Logprob, ...] | None = None
+    tokens: list[str] | None = None
+    token_logprobs: list[float | None] | None = None
+    top_logprobs: list[dict[str, float | None] | None] | None = None
+
+    def listed(self) -> tuple[Logprob, ...] | None:
+        if self.tokens is None or self.token_logprobs is None:
+            return self.content
+        tops = self.top_logprobs or [None] * len(self.tokens)
+        return tuple(
+            Logprob(token, logprob, tuple(Logprob(*pair) for pair in (top or {}).items()))
+            for token, logprob, top in zip(self.tokens, self.token_logprobs, tops, strict=False)
+        )
+
+
+class ChoiceFields(Struct, gc=False):
+    """What a choice has both whole and in a chunk. `text` is the completions format's."""
+
+    index: int | None = None
+    text: str | None = None
+    finish_reason: Any = None
+    native_finish_reason: str | None = None
     error: Any = None
+    logprobs: Logprobs | None = None
+    token_ids: tuple[int, ...] | None = None
+    prompt_token_ids: tuple[int, ...] | None = None
+
+    def finish(self) -> str | None:
+        """Its word for the ending. A gateway may say "stop" for a word of its provider's that is known to be bad."""
+        finish, native = self.finish_reason, self.native_finish_reason
+        if native and ending_of(native) in ("length", "content_filter", "refusal", None) and not is_bad(finish):
+            return native
+        return str(finish) if finish else None
+
+
+class Choice(ChoiceFields, gc=False):
+    message: Said | None = None
 
 
 class Envelope(Identified, gc=False):
@@ -91,16 +133,17 @@ class Envelope(Identified, gc=False):
     usage: Counts | None = None
     message: Any = None
     code: Any = None
+    prompt_token_ids: tuple[int, ...] | None = None
 
     def failure(self) -> Any:
         return self.error or (self.message and {"message": self.message, "code": self.code})
 
 
 class _Completion(Envelope, gc=False):
-    choices: list[_Choice] | None = None
+    choices: list[Choice] | None = None
 
 
-_decode = msgspec.json.Decoder(_Completion, strict=False).decode
+_decode = Decoder(_Completion).decode
 
 
 def read(body: bytes, exchange: Exchange) -> Reply:
@@ -110,52 +153,84 @@ def read(body: bytes, exchange: Exchange) -> Reply:
         if failure := completion.failure():
             raise reported(failure, exchange.request, usage)
         raise incomplete("the reply has no choices", usage)
-    choice = completion.choices[0]
-    if failure := completion.error or choice.error:
-        raise reported(failure, exchange.request, usage)
-    if choice.message is None and choice.finish_reason in (None, "stop"):
-        raise incomplete("the reply has no message", usage)
-    return assemble(choice.message or Said(), choice.finish_reason, completion, usage, exchange)
+    if completion.error:
+        raise reported(completion.error, exchange.request, usage)
+    return assemble(completion.choices, completion, usage, exchange)
 
 
-def assemble(said: Said, finish: str | None, envelope: Envelope, usage: Usage | None, exchange: Exchange) -> Reply:
-    """The reply for a whole message, plain or put together from a stream."""
-    stop: StopReason | None = "stop"
-    if finish and finish != "stop":
-        stop = _STOPS.get(finish.partition(":")[0].lower(), "stop")
-        if finish in ("tool_calls", "function_call") and not (said.tool_calls or said.function_call):
-            raise incomplete("the reply says that it calls a tool, and holds no call", usage)
-    if stop is None:
-        raise incomplete(f"the provider gave up on the answer ({finish})", usage, "server_error")
+def assemble(choices: list[Choice], envelope: Envelope, usage: Usage | None, exchange: Exchange) -> Reply:
+    """The reply for whole choices, plain or put together from a stream."""
+    choice = choices[0] if len(choices) == 1 else _merged(choices, exchange.request)
+    if choice.error:
+        raise reported(choice.error, exchange.request, usage)
+    finish = "stop" if choice.finish_reason == "stop" and not choice.native_finish_reason else choice.finish()
+    if (said := choice.message) is None:
+        if choice.text is None and finish in (None, "stop"):
+            raise incomplete("the reply has no message", usage)
+        said = Said(choice.text)
 
     kept: Json = {}
-    content, thinking = said.content, said.reasoning_content or said.reasoning
-    if said.reasoning_content is not None or thinking or said.reasoning_details or said.extra_content:
-        kept["message"] = _echoed(said)
-        thinking = thinking or details_text(said.reasoning_details or [])
-    if isinstance(content, list):
-        content, thought = split_parts(content)
-        if thought:
-            thinking = thought
+    content, thinking = said.content, ""
+    if (
+        said.reasoning_content is not None
+        or said.reasoning
+        or said.reasoning_details
+        or said.extra_content
+        or said.thinking
+        or said.reasoning_text
+    ):
+        thinking = said.thought()
+        if echoed := _echoed(said):
+            kept["message"] = echoed
+    if isinstance(content, list | dict):
+        content, thought, is_mistral = split_parts(content)
+        thinking = thought or thinking
+        if thought and is_mistral:
             kept["parts"] = [{"type": "thinking", "thinking": [{"type": "text", "text": thought}]}]
-    if content:
-        content, thinking = split_thinking(content, thinking)
     if said.refusal:
-        content, stop = content or said.refusal, "refusal"
+        content, finish = content or said.refusal, "refusal"
 
     calls, vendor_calls = _calls(said, kept, exchange.request) if said.tool_calls or said.function_call else ((), ())
-    message = AssistantMessage(content or None, thinking or None, calls, Opaque(FORMAT, kept) if kept else None)
-    return exchange.reply(message, stop, usage, envelope, vendor_calls)
+    message = AssistantMessage(
+        content or None,
+        thinking or None,
+        calls,
+        Opaque(FORMAT, kept) if kept else None,
+        choice.logprobs.listed() if choice.logprobs else None,
+        choice.token_ids,
+        choice.prompt_token_ids or envelope.prompt_token_ids,
+    )
+    return exchange.reply(message, finish, usage, envelope, vendor_calls)
 
 
-def split_parts(parts: list[Part]) -> tuple[str, str]:
-    """The text and the reasoning in a list of content parts."""
-    thoughts = (split_parts(p.thinking)[0] if isinstance(p.thinking, list) else p.thinking or "" for p in parts)
-    return "".join(part.text or "" for part in parts), "".join(thoughts)
+def is_bad(finish: Any) -> bool:
+    """Whether a finish reason was given, and is not one of a whole answer."""
+    return bool(finish) and ending_of(str(finish)) not in ("stop", "tool_calls")
 
 
-def details_text(details: list[Json]) -> str:
-    return "".join(str(detail.get("text") or detail.get("summary") or "") for detail in details)
+def split_parts(parts: list[Any] | Json) -> tuple[str, str, bool]:
+    """The text and the reasoning in content parts, and whether that has the shape which Mistral wants back."""
+    text, thought, is_mistral = "", "", False
+    for part in parts if isinstance(parts, list) else [parts]:
+        fields = part if isinstance(part, dict) else {}
+        if str(fields.get("type")).startswith(_REASONING_PARTS) or fields.get("thought") or fields.get("thinking"):
+            thought, is_mistral = thought + text_in(part), is_mistral or isinstance(fields.get("thinking"), list)
+        else:
+            text += text_in(part)
+    return text, thought, is_mistral
+
+
+def _merged(choices: list[Choice], request: Request) -> Choice:
+    """Some gateways give each block of one answer a choice of its own. Choices that were asked for are not read."""
+    whole = choices[0]
+    for other in choices[1:] if request.parameters.get("n") in (None, 1) else ():
+        said, more = whole.message or Said(), other.message or Said()
+        if more.tool_calls or (more.content and not said.content):
+            calls = [*(said.tool_calls or ()), *(more.tool_calls or ())]
+            said = replace(said, content=said.content or more.content, tool_calls=calls)
+            finish = whole.finish() if is_bad(whole.finish()) else other.finish() or whole.finish()
+            whole = replace(whole, message=said, finish_reason=finish, error=whole.error or other.error)
+    return whole
 
 
 def _echoed(said: Said) -> Json:

@@ -2,26 +2,28 @@
 
 from typing import Any
 
-import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
-from streamflow.llm.messages import AssistantMessage, FunctionCall, Opaque, ToolCall
-from streamflow.llm.model import Listener, Reply, StopReason
+from streamflow.llm.messages import AssistantMessage, FunctionCall, Logprob, Opaque, ToolCall
+from streamflow.llm.model import Listener, Reply
 from streamflow.llm.usage import Usage
+from streamflow.wire.decoding import Decoder, convert
 from streamflow.wire.errors import incomplete, reported, truncated
 from streamflow.wire.replies import (
     Billed,
+    Count,
     Details,
     Exchange,
     Identified,
     Json,
     arguments_text,
-    believed,
     call_id,
+    known,
     reached_cap,
+    text_in,
 )
 from streamflow.wire.stream import Stream
-from streamflow.wire.think import split_thinking
 
 FORMAT = "responses"
 
@@ -32,8 +34,8 @@ _NO_PROGRESS = ("keepalive", "ping", "response.in_progress", "response.queued", 
 
 
 class _Counts(Billed, gc=False):
-    input_tokens: int | None = None
-    output_tokens: int | None = None
+    input_tokens: Count | None = None
+    output_tokens: Count | None = None
     input_tokens_details: Details | None = None
     output_tokens_details: Details | None = None
 
@@ -43,25 +45,37 @@ class _Counts(Billed, gc=False):
         cache = self.input_tokens_details or Details()
         reasoning = self.output_tokens_details.reasoning_tokens if self.output_tokens_details else None
         usage = Usage(prompt, output, total, cache.cached_tokens, cache.cache_write_tokens, reasoning, self.usd())
-        return believed(usage)
+        return known(usage)
 
 
 class _Part(Struct, gc=False):
     text: str | None = None
     refusal: str | None = None
+    logprobs: tuple[Logprob, ...] | None = None
 
 
 class _Item(Struct, gc=False):
     """The fields that are read. An item is replayed from its own JSON, with any others."""
 
     type: str
-    content: list[_Part] | None = None
-    summary: list[_Part] | None = None
+    content: Any = None
+    summary: Any = None
+    status: Any = None
+    phase: str | None = None
+    namespace: str | None = None
     id: str | None = None
     call_id: str | None = None
     name: str | None = None
     arguments: Any = None
     action: Any = None
+
+    @property
+    def is_answer(self) -> bool:
+        return self.type == "message" and self.phase != "commentary"
+
+    def parts(self) -> list[_Part]:
+        content = self.content if isinstance(self.content, list) else [self.content or ""]
+        return [_Part(part) if isinstance(part, str) else convert(part, _Part) for part in content]
 
 
 class _Incomplete(Struct, gc=False):
@@ -85,8 +99,7 @@ class _Event(Struct, gc=False):
     message: Any = None
 
 
-_decode = msgspec.json.Decoder(_Response, strict=False).decode
-_Items = list[_Item]
+_decode = Decoder(_Response).decode
 
 
 def read(body: bytes, exchange: Exchange) -> Reply:
@@ -94,59 +107,75 @@ def read(body: bytes, exchange: Exchange) -> Reply:
 
 
 def text_and_calls(output: list[Json]) -> tuple[str, list[tuple[str | None, str | None, str]]]:
-    """The text of some items, and the id, name and arguments of each call among them."""
-    items = msgspec.convert(output, _Items)
-    text = "".join(part.text or "" for item in items if item.type == "message" for part in item.content or ())
+    """The answer in some items, and the id, name and arguments of each call among them."""
+    items = _items(output)
+    text = "".join(part.text or "" for item in items if item.is_answer for part in item.parts())
     return text, [(i.call_id, i.name, arguments_text(i.arguments)) for i in items if i.type == "function_call"]
+
+
+def _items(output: list[Json]) -> list[_Item]:
+    return [convert(item, _Item) for item in output]
 
 
 def _assemble(response: _Response, exchange: Exchange) -> Reply:
     usage = response.usage.usage() if response.usage else None
     if response.error or response.status == "failed":
         raise reported(response.error or "the response failed", exchange.request, usage)
-    if response.output is None or response.status not in ("completed", "incomplete", None):
-        raise incomplete(f"the reply is not finished (its status is {response.status})", usage)
-    text, refusal, thoughts, plain = "", "", [], True
+    if response.output is None:
+        raise incomplete(f"the reply has no output (its status is {response.status})", usage)
+    items = _items(response.output)
+    parts: list[_Part] = []
+    thoughts: list[str] = []
     calls: dict[str, ToolCall] = {}
     vendor_calls: list[ToolCall] = []
-    for item in msgspec.convert(response.output, _Items):
-        if item.type == "message":
-            for part in item.content or ():
-                text += part.text or ""
-                refusal += part.refusal or ""
+    for item in items:
+        if item.is_answer:
+            parts += item.parts()
         elif item.type == "function_call":
             call = ToolCall(call_id(item.call_id, calls), FunctionCall(item.name or "", arguments_text(item.arguments)))
             calls[call.id] = call
-        else:
-            plain = False
-            if item.type == "reasoning":
-                thoughts += [part.text for part in item.content or item.summary or () if part.text]
-            elif item.type.endswith("_call"):
-                name = item.name or item.type.removesuffix("_call")
-                function = FunctionCall(name, arguments_text(item.arguments or item.action))
-                vendor_calls.append(ToolCall(call_id(item.id), function))
-    text, thinking = split_thinking(text, "\n\n".join(thoughts))
-    stop: StopReason = "stop"
-    if refusal:
-        stop = "refusal"
-    elif response.incomplete_details and response.incomplete_details.reason == "content_filter":
-        stop = "content_filter"
-    elif response.status == "incomplete" or reached_cap(exchange.request, usage):
-        stop = "length"  # llama.cpp calls a cut answer completed
-    opaque = None if plain else Opaque(FORMAT, response.output)
-    message = AssistantMessage(text or refusal or None, thinking or None, tuple(calls.values()), opaque)
-    return exchange.reply(message, stop, usage, response, tuple(vendor_calls))
+        elif item.type in ("reasoning", "message"):  # such a message is commentary on the way to the answer
+            given = item.content or item.summary
+            thoughts += filter(None, map(text_in, given if isinstance(given, list) else [given]))
+        elif item.type.endswith("_call"):
+            name = item.name or item.type.removesuffix("_call")
+            function = FunctionCall(name, arguments_text(item.arguments or item.action))
+            vendor_calls.append(ToolCall(call_id(item.id), function))
+    if usage and (searches := sum(call.function.name == "web_search" for call in vendor_calls)):
+        usage = replace(usage, web_searches=searches)
+    text, refusal = "".join(part.text or "" for part in parts), "".join(part.refusal or "" for part in parts)
+    plain = all(item.type in ("message", "function_call") and not (item.phase or item.namespace) for item in items)
+    message = AssistantMessage(
+        text or refusal or None,
+        "\n\n".join(thoughts) or None,
+        tuple(calls.values()),
+        None if plain else Opaque(FORMAT, response.output),
+        tuple(logprob for part in parts for logprob in part.logprobs or ()) or None,
+    )
+    finish = "refusal" if refusal else _finish(response, items)
+    if finish == "completed" and not exchange.request.output_schema and reached_cap(exchange.request, usage):
+        finish = "length"  # llama.cpp calls a cut answer completed, however low the cap
+    return exchange.reply(message, finish, usage, response, tuple(vendor_calls))
+
+
+def _finish(response: _Response, items: list[_Item]) -> str | None:
+    """The most telling of the response's words for how it ended."""
+    if response.incomplete_details and response.incomplete_details.reason:
+        return response.incomplete_details.reason
+    cut = any(item.status == "incomplete" for item in items if item.type in ("message", "function_call"))
+    return "incomplete" if cut and response.status in ("completed", None) else response.status
 
 
 class ResponsesStream(Stream[_Event]):
     """The last event repeats the whole response, so deltas are only passed on to the listener."""
 
-    decoder = msgspec.json.Decoder(_Event, strict=False)
+    decoder = Decoder(_Event)
 
     def __init__(self, exchange: Exchange, listen: Listener | None) -> None:
         super().__init__(exchange, listen)
         self._items: list[Json] = []
         self._response: _Response | None = None
+        self._commentary = False  # whether the open item is such a message
 
     @property
     def usage(self) -> Usage | None:
@@ -164,7 +193,9 @@ class ResponsesStream(Stream[_Event]):
             elif delta:
                 progress = True
                 if self.listen is not None and isinstance(delta, str):
-                    self.tell(at, delta if kind in _TEXT_DELTAS else "", delta if kind in _THINKING_DELTAS else "")
+                    is_text = kind in _TEXT_DELTAS
+                    is_thinking = kind in _THINKING_DELTAS or (is_text and self._commentary)
+                    self.tell(at, delta if is_text and not is_thinking else "", delta if is_thinking else "")
         return progress
 
     def held(self) -> list[Json]:
@@ -179,7 +210,9 @@ class ResponsesStream(Stream[_Event]):
     def _take_other(self, event: _Event) -> None:
         if event.error or event.type == "error":
             raise self.failure(event.error or {"code": event.code, "message": event.message})
-        if event.type == "response.output_item.done" and event.item is not None:
+        if event.type == "response.output_item.added":
+            self._commentary = (event.item or {}).get("phase") == "commentary"
+        elif event.type == "response.output_item.done" and event.item is not None:
             self._items.append(event.item)
         elif event.type in _ENDS and event.response is not None:
             self._response, self.done = event.response, True

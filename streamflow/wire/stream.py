@@ -1,6 +1,8 @@
 """The reading of a streamed reply, as far as it is the same in every format."""
 
+import re
 from abc import ABC, abstractmethod
+from codecs import BOM_UTF8
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -8,13 +10,47 @@ import msgspec
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.model import Listener, Reply
 from streamflow.llm.usage import Usage
-from streamflow.masking import mask_secrets
+from streamflow.masking import StreamMask
+from streamflow.wire.decoding import Decoder
 from streamflow.wire.errors import MAX_REPLY_BYTES, UNREADABLE, reported, too_large, unreadable
+from streamflow.wire.reasoning import LiveReasoning
 from streamflow.wire.replies import Exchange
-from streamflow.wire.sse import Framer, data_lines
-from streamflow.wire.think import LiveThinking
 
 Event = TypeVar("Event")
+
+data_lines = re.compile(rb"\ndata: ?(.*)").findall
+"""What follows `data:` on each line of what a `Framer` returns. Every format repeats an event's name in its JSON."""
+
+# A failure outside the format's own events: in a field called `error`, in an event of that name, or as bare JSON.
+_failure_in = re.compile(rb"\n(?:error:(.*)|event: ?error\b|([{\[](?s:.*)))").search
+
+
+class Framer:
+    """Finds where server-sent events end, in bytes, so that neither a long line nor a split character matters.
+
+    It holds at most one unfinished event, and never scans it twice.
+    """
+
+    __slots__ = ("_unfinished",)
+
+    def __init__(self) -> None:
+        self._unfinished = bytearray()
+
+    def feed(self, data: bytes) -> bytes:
+        """The events that `data` completes, with a line feed before every line."""
+        data = data.replace(b"\r", b"")  # JSON escapes its own, so any other belongs to a line ending
+        unfinished = self._unfinished
+        if unfinished or not data.endswith(b"\n\n"):
+            scanned = max(len(unfinished) - 1, 0)
+            unfinished += data
+            end = unfinished.rfind(b"\n\n", scanned)
+            if end < 0:
+                if len(unfinished) > MAX_REPLY_BYTES:
+                    raise too_large()
+                return b""
+            data = bytes(unfinished[:end])
+            del unfinished[: end + 2]
+        return b"\n" + data.removeprefix(BOM_UTF8)  # a stream may open with one
 
 
 class Stream(ABC, Generic[Event]):
@@ -23,7 +59,7 @@ class Stream(ABC, Generic[Event]):
     A listener hears each event by itself, unless its `joins_chunks` is true: then it hears each read's text at once.
     """
 
-    decoder: msgspec.json.Decoder[Event]
+    decoder: Decoder[Event]
 
     def __init__(self, exchange: Exchange, listen: Listener | None) -> None:
         self.exchange = exchange
@@ -33,8 +69,9 @@ class Stream(ABC, Generic[Event]):
         self._framer = Framer()
         self._received = 0
         self._weigh_at = MAX_REPLY_BYTES
-        self._tags = LiveThinking()
-        self._told_thinking = False
+        self._marks = None if listen is None or exchange.verbatim else LiveReasoning(exchange.in_prompt)
+        self._told_text = self._told_thinking = False
+        self._text_mask, self._thinking_mask = StreamMask(), StreamMask()
         self._told_at = 0.0
         self._joins: bool = getattr(listen, "joins_chunks", False)
         self._untold: list[str] = []
@@ -44,9 +81,8 @@ class Stream(ABC, Generic[Event]):
         if self.done:
             return False
         events = self._framer.feed(data)
-        try:
-            progress = self._read(events, at)
-        except UNREADABLE:
+        progress = self._read_together(events, at)
+        if progress is None:
             progress = self._read_one_by_one(events, at)
         if self._untold:
             self._tell_joined(at)
@@ -64,12 +100,17 @@ class Stream(ABC, Generic[Event]):
             reply = self.reply()
         except UNREADABLE as error:
             raise unreadable(error, b"", self.usage) from None
-        if self.listen is not None and any(held := self._tags.flush()):
-            self.listen.chunk(self._told_at, *held)
+        if self.listen is not None:
+            if self._marks is not None and any(held := self._marks.flush()):
+                self._pass_on(self._told_at, held[0], "", held[1])
+            if any(held := (self._text_mask.flush(), self._thinking_mask.flush())):
+                self.listen.chunk(self._told_at, *held)
+            if not self._told_text and reply.text.strip():  # it was wrapped, or came where no answer was expected
+                self.listen.chunk(self._told_at, reply.text, "")
         return reply
 
     def tell(self, at: float, text: str, thinking: str) -> None:
-        """Pass output on to the listener, with any reasoning in tags taken out of the text."""
+        """Pass output on to the listener, with any reasoning in marks taken out of the text."""
         if self._joins and text and not thinking:
             self._untold.append(text)
             return
@@ -103,17 +144,25 @@ class Stream(ABC, Generic[Event]):
         self._untold.clear()
 
     def _tell(self, at: float, text: str, thinking: str) -> None:
-        assert self.listen is not None
         self._told_at = at
+        marked = ""
+        if text and self._marks is not None:
+            text, marked = self._marks.feed(text)
+            if not (text or thinking or marked):
+                return
+        self._pass_on(at, text, thinking, marked)
+
+    def _pass_on(self, at: float, text: str, thinking: str, marked: str) -> None:
+        assert self.listen is not None
         if thinking:
             self._told_thinking = True
-        if text:
-            text, tagged = self._tags.feed(text)
-            if tagged and not self._told_thinking:  # llama.cpp can send the reasoning both ways
-                thinking = tagged
-            if not (text or thinking):
-                return
-        self.listen.chunk(at, text and mask_secrets(text), thinking and mask_secrets(thinking))
+        elif not self._told_thinking:  # llama.cpp can send the reasoning both in its field and in marks
+            thinking = marked
+        if self.exchange.wrapped:
+            text = ""
+        elif not self._told_text and text and not text.isspace():
+            self._told_text = True
+        self.listen.chunk(at, text and self._text_mask.feed(text), thinking and self._thinking_mask.feed(thinking))
 
     def _weigh(self) -> None:
         """The limit is on the answer and not on its framing, which can be a hundred times as large."""
@@ -122,23 +171,43 @@ class Stream(ABC, Generic[Event]):
             raise too_large()
         self._weigh_at = self._received + max(room, MAX_REPLY_BYTES // 8)
 
-    def _read(self, events: bytes, at: float) -> bool:
-        """Decodes them all in one call, since JSON marks its own end."""
+    def _read_together(self, events: bytes, at: float) -> bool | None:
+        """Decodes all the events in one call, since JSON marks its own end. Returns None if any is out of the usual."""
+        if b"rror" in events and _failure_in(events):
+            return None
         lines = data_lines(events)
         if ended := b"[DONE]" in lines:
             del lines[lines.index(b"[DONE]") :]
-        progress = self.take(self.decoder.decode_lines(b"\n".join(lines)), at)
+        try:
+            decoded = self.decoder.exact.decode_lines(b"\n".join(lines))
+        except UNREADABLE:
+            return None
+        progress = self.take(decoded, at)
         if ended:
             self.done = True
         return progress
 
     def _read_one_by_one(self, events: bytes, at: float) -> bool:
-        """What came before an unreadable event still counts: it may be the usage, an error or the reply's end."""
-        for event in events.split(b"\n\n"):
-            try:
-                self._read(b"\n" + event, at)
-            except UNREADABLE as error:
-                raise unreadable(error, event.strip(), self.usage) from None
+        """What came before a failure or an unreadable event still counts: it may be the usage or the reply's end."""
+        progress = False
+        for event in (b"\n" + event for event in events.split(b"\n\n")):
+            data = b"\n".join(data_lines(event)).strip()
+            if b"rror" in event and (found := _failure_in(event)):
+                raise self.failure(_payload(found[1] or found[2] or data))
+            if (taken := self._read_together(event, at)) is None:
+                try:
+                    taken = data != b"[DONE]" and self.take([self.decoder.decode(data)], at)
+                except UNREADABLE as error:
+                    raise unreadable(error, event.strip(), self.usage) from None
+                self.done |= data == b"[DONE]"
+            progress |= taken
             if self.done:
                 break
-        return True
+        return progress
+
+
+def _payload(data: bytes) -> Any:
+    try:
+        return msgspec.json.decode(data)
+    except UNREADABLE:
+        return data.decode(errors="replace")

@@ -228,7 +228,7 @@ NAMED = {"type": "function", "function": {"name": "weather"}}
         ("chat", {"stop": "x", "seed": 1, "tool_choice": NAMED}, {"stop": "x", "seed": 1, "tool_choice": NAMED}),
         ("messages", {"stop": "x", "seed": 1, "presence_penalty": 0}, {"stop_sequences": ["x"]}),
         ("messages", {"tool_choice": "none"}, {"tool_choice": {"type": "none"}}),
-        ("messages", {"tool_choice": "required"}, {"tool_choice": {"type": "any", "disable_parallel_tool_use": False}}),
+        ("messages", {"tool_choice": "required"}, {"tool_choice": {"type": "any"}}),
         (
             "messages",
             {"tool_choice": NAMED, "parallel_tool_calls": False},

@@ -3,12 +3,16 @@
 import json
 
 import pytest
+from msgspec.structs import replace
 
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.messages import UserMessage
 from streamflow.llm.model import Listener, Request
+from streamflow.providers.vendors import VENDORS
+from streamflow.wire.chat import ChatCodec
 
 ASK = Request([UserMessage("hi")])
+NO_ARGUMENTS = {"type": "object", "properties": {}}
 DONE = b"data: [DONE]\n\n"
 
 
@@ -48,6 +52,20 @@ def streamed(codec, data, size=None, request=ASK, listen=None):
     for start in range(0, len(data), size or len(data) or 1):
         stream.feed(data[start : start + (size or len(data))])
     return stream.finish()
+
+
+def chat_reply(request=ASK, finish="stop", usage=None, codec=None, **said):
+    """The reply to a chat message, which must be the same plain and streamed a character and a byte at a time."""
+    codec, content = codec or ChatCodec("m"), said.get("content")
+    plain = codec.decode(completion(finish, usage, **said), request)
+    pieces = [delta(content=each) for each in content] if isinstance(content, str) else []
+    data = sse(delta(**said | ({"content": ""} if pieces else {})), *pieces, delta(finish), {"usage": usage}) + DONE
+    assert replace(plain, body=None) == streamed(codec, data, 1, request, Heard())
+    return plain
+
+
+def vendor_codec(vendor, model="m", kind=ChatCodec, **changes):
+    return kind(model, replace(VENDORS[vendor].dialect, vendor=vendor, **changes))
 
 
 def sent(codec, request):

@@ -6,7 +6,7 @@ from streamflow.llm.messages import AssistantMessage, Opaque, SystemMessage, Tex
 from streamflow.llm.model import ProviderTool, Request, ToolSpec
 from streamflow.wire.anthropic import MessagesCodec
 from streamflow.wire.chat import ChatCodec
-from streamflow.wire.codec import Dialect
+from streamflow.wire.dialect import Dialect
 from tests.wire.frames import ASK, sent
 
 TOOLS = (ToolSpec("f", "", {}), ProviderTool({"type": "web_search"}))

@@ -2,8 +2,6 @@ import json
 
 import msgspec
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from streamflow.errors import ConfigError, Disposition
 from streamflow.llm.messages import (
@@ -22,8 +20,8 @@ from streamflow.llm.messages import (
 from streamflow.llm.model import ProviderTool, Request, ToolSpec
 from streamflow.providers.vendors import VENDORS
 from streamflow.wire.chat import ChatCodec
-from streamflow.wire.codec import Dialect
-from tests.wire.frames import ASK, DONE, Heard, calls_of, completion, delta, failure, sent, sse, streamed
+from streamflow.wire.dialect import Dialect
+from tests.wire.frames import ASK, DONE, NO_ARGUMENTS, calls_of, completion, delta, failure, sent, sse, streamed
 
 CODEC = ChatCodec("m")
 HISTORY = [
@@ -42,7 +40,7 @@ def call(name=None, arguments=None, **fields):
 
 def test_a_whole_request():
     picture = UserMessage((TextPart("what?"), ImagePart(ImageURL("https://example.com/a.png"))))
-    tools = (ToolSpec("f", "Does.", {"type": "object"}), ProviderTool({"type": "browser_search"}))
+    tools = (ToolSpec("f", "Does.", NO_ARGUMENTS), ProviderTool({"type": "browser_search"}))
     request = Request([SystemMessage("s"), picture, *HISTORY], tools, parameters={"top_p": 1}, stream=True)
     assert sent(CODEC, request) == {
         "model": "m",
@@ -59,7 +57,7 @@ def test_a_whole_request():
             {"role": "tool", "tool_call_id": "call:1", "content": "bad JSON"},
         ],
         "tools": [
-            {"type": "function", "function": {"name": "f", "description": "Does.", "parameters": {"type": "object"}}},
+            {"type": "function", "function": {"name": "f", "description": "Does.", "parameters": NO_ARGUMENTS}},
             {"type": "browser_search"},
         ],
         "stream": True,
@@ -116,32 +114,6 @@ def test_even_empty_reasoning_goes_back():
 def test_another_formats_opaque_fields_are_not_sent():
     message = AssistantMessage("a", opaque=Opaque("messages", [{"signature": "s"}]))
     assert sent(CODEC, Request([message]))["messages"] == [{"role": "assistant", "content": "a"}]
-
-
-@pytest.mark.parametrize(
-    ("content", "text", "thinking"),
-    [
-        ("\n<think>a < b</think>\n\nyes", "yes", "a < b"),
-        ("<think>cut off", None, "cut off"),
-        ("<think>\n\n</think>\n\nyes", "yes", None),
-        ("so\n</think>\n\nyes", "yes", "so"),
-        ("End it with </think> as usual.", "End it with </think> as usual.", None),
-        ("So:\n<think>\nx\n</think>\ny", "So:\n<think>\nx\n</think>\ny", None),
-        ("```\n</think>\n```", "```\n</think>\n```", None),
-    ],
-)
-def test_think_tags(content, text, thinking):
-    message = CODEC.decode(completion(content=content), ASK).message
-    assert (message.content, message.thinking) == (text, thinking)
-
-
-@settings(derandomize=True, max_examples=80, deadline=None, database=None)
-@given(st.lists(st.sampled_from(["<think>", "</think>", "<", "<thi", " ", "a"]), max_size=6), st.integers(1, 9))
-def test_a_listener_hears_what_the_reply_holds(tokens, size):
-    text, heard = "".join(tokens), Heard()
-    pieces = [delta(content=text[start : start + size]) for start in range(0, len(text), size)]
-    reply = streamed(CODEC, sse(*pieces, delta("stop")), listen=heard)
-    assert (heard.text, heard.thinking.strip()) == (reply.text, reply.message.thinking or "")
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ from streamflow.masking import register_secret
 from streamflow.wire.anthropic import MessagesCodec
 from streamflow.wire.chat import ChatCodec
 from streamflow.wire.errors import refused
+from streamflow.wire.reasoning import LiveReasoning
 from streamflow.wire.responses import ResponsesCodec
-from streamflow.wire.think import LiveThinking
 from tests.wire import test_messages
 from tests.wire.frames import ASK, DONE, Heard, completion, delta, failure, sse, streamed
 
@@ -85,6 +85,6 @@ def test_a_megabyte_of_surrogates_that_is_cut_off_is_retried():
 
 
 def test_a_long_run_of_white_space_is_kept_until_a_word_comes():
-    live = LiveThinking()
+    live = LiveReasoning(lambda mark: False)
     assert {live.feed("\n" * 100) for _ in range(20_000)} == {("", "")}
     assert live.feed("a") == ("\n" * 2_000_000 + "a", "")

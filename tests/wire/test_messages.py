@@ -16,7 +16,7 @@ from streamflow.llm.messages import (
 )
 from streamflow.llm.model import ProviderTool, Request, ToolSpec
 from streamflow.wire.anthropic import MessagesCodec
-from tests.wire.frames import ASK, failure, sent, sse, streamed
+from tests.wire.frames import ASK, NO_ARGUMENTS, failure, sent, sse, streamed
 
 CODEC = MessagesCodec("m")
 START = {"type": "message_start", "message": {"content": [], "usage": {"input_tokens": 5, "output_tokens": 1}}}
@@ -51,12 +51,12 @@ def test_a_whole_request():
         ToolMessage("b", "f", "no", is_error=True),
         UserMessage("go on"),
     ]
-    tools = (ToolSpec("f", "Does.", {"type": "object"}), ProviderTool({"type": "web_search_20250305", "name": "w"}))
+    tools = (ToolSpec("f", "Does.", NO_ARGUMENTS), ProviderTool({"type": "web_search_20250305", "name": "w"}))
     assert sent(MessagesCodec("m"), Request(messages, tools, parameters={"max_tokens": 9})) == {
         "model": "m",
         "max_tokens": 9,
         "system": [{"type": "text", "text": "s"}],
-        "tools": [{"name": "f", "description": "Does.", "input_schema": {"type": "object"}}, tools[1].spec],
+        "tools": [{"name": "f", "description": "Does.", "input_schema": NO_ARGUMENTS}, tools[1].spec],
         "messages": [
             {
                 "role": "user",

@@ -9,7 +9,7 @@ from streamflow.llm.messages import ImagePart, ImageURL, SystemMessage, TextPart
 from streamflow.llm.model import Request, ToolSpec
 from streamflow.llm.usage import Usage
 from streamflow.wire.responses import ResponsesCodec
-from tests.wire.frames import ASK, Heard, calls_of, failure, sent, sse, streamed
+from tests.wire.frames import ASK, NO_ARGUMENTS, Heard, calls_of, failure, sent, sse, streamed
 
 CODEC = ResponsesCodec("gpt-5")
 SAID = {"type": "message", "id": "msg_1", "role": "assistant", "content": [{"type": "output_text", "text": "a"}]}
@@ -45,7 +45,9 @@ def test_a_whole_request():
             },
             {"type": "function_call_output", "call_id": "c", "output": "1"},
         ],
-        "tools": [{"type": "function", "name": "f", "description": "Does.", "parameters": {}, "strict": False}],
+        "tools": [
+            {"type": "function", "name": "f", "description": "Does.", "parameters": NO_ARGUMENTS, "strict": False}
+        ],
         "max_output_tokens": 99,
         "reasoning": {"effort": "low", "summary": "auto"},
     }
@@ -56,7 +58,7 @@ def test_a_reply_is_read_and_its_items_go_back_unchanged():
     usage = {"input_tokens": 5, "output_tokens": 7, "output_tokens_details": {"reasoning_tokens": 3}}
     reply = plain(usage=usage)
     assert (reply.text, reply.message.thinking, reply.stop_reason) == ("a", "hm", "tool_calls")
-    assert (calls_of(reply), reply.usage) == ([("f", {"a": 1})], Usage(5, 7, 12, reasoning_tokens=3))
+    assert (calls_of(reply), reply.usage) == ([("f", {"a": 1})], Usage(5, 7, 12, reasoning_tokens=3, web_searches=1))
     assert [(c.function.name, c.function.arguments) for c in reply.provider_calls] == [("web_search", '{"query":"q"}')]
     assert sent(CODEC, Request([reply.message]))["input"] == OUTPUT
 
@@ -64,7 +66,7 @@ def test_a_reply_is_read_and_its_items_go_back_unchanged():
 def test_an_edited_message_is_sent_as_it_now_stands():
     items = sent(CODEC, Request([replace(plain().message, content="***")]))["input"]
     assert [item["type"] for item in items] == ["message", "function_call"]
-    assert items[0]["content"][0]["text"] == "***"
+    assert items[0]["content"] == "***"
 
 
 @pytest.mark.parametrize("last_output", [OUTPUT, []])
@@ -86,7 +88,7 @@ def test_cut_filtered_and_refused_replies_say_so():
     assert plain(status="incomplete", incomplete_details={"reason": "max_output_tokens"}).stop_reason == "length"
     assert plain(status="incomplete", incomplete_details={"reason": "content_filter"}).stop_reason == "content_filter"
     assert plain(output=[{**SAID, "content": [{"type": "refusal", "refusal": "no"}]}]).stop_reason == "refusal"
-    with pytest.raises(ProviderError, match="not finished"):
+    with pytest.raises(ProviderError, match="did not finish"):
         plain(status="cancelled")
 
 

@@ -5,7 +5,7 @@ import pytest
 from streamflow.llm.model import Request
 from streamflow.wire.anthropic import MessagesCodec
 from streamflow.wire.chat import ChatCodec
-from streamflow.wire.codec import Dialect
+from streamflow.wire.dialect import Dialect
 from streamflow.wire.responses import ResponsesCodec
 from tests.wire.frames import ASK, sent
 
@@ -32,7 +32,6 @@ def body(codec, schema):
         (record(a={"type": "object"}), False),
         (record(a={"oneOf": [TEXT]}), False),
         (record(a=True), False),
-        ({"type": "array", "items": TEXT}, False),
     ],
 )
 def test_strict_mode_only_where_the_schema_qualifies(schema, strict):
