@@ -3,20 +3,24 @@
 Each name is imported when it is first used, so that a program pays only for the parts that it needs.
 """
 
+from collections.abc import Callable
 from importlib import import_module
-
-# The loader also reads from a zip, and importlib.resources is slow to import.
-_STUB = __spec__.loader.get_data(f"{__file__.rpartition('.')[0]}.pyi").decode()
-_MODULES = {words[-1]: words[1] for words in map(str.split, _STUB.splitlines()) if words[:1] == ["from"]}
-
-__all__ = sorted(_MODULES)
+from importlib.machinery import ModuleSpec
 
 
-def __getattr__(name: str) -> object:
-    if name not in _MODULES:
-        raise AttributeError(f"module 'streamflow' has no attribute {name!r}")
-    return getattr(import_module(_MODULES[name]), name)
+def _lazy_exports(spec: ModuleSpec) -> tuple[list[str], Callable[[str], object], Callable[[], list[str]]]:
+    """`__all__`, `__getattr__` and `__dir__` for a module whose stub imports its names, one a line."""
+    # The loader also reads from a zip, and importlib.resources is slow to import.
+    stub = spec.loader.get_data(f"{spec.origin.rpartition('.')[0]}.pyi").decode()
+    modules = {words[-1]: words[1] for words in map(str.split, stub.splitlines()) if words[:1] == ["from"]}
+    names = sorted(modules)
+
+    def find(name: str) -> object:
+        if name not in modules:
+            raise AttributeError(f"module {spec.name!r} has no attribute {name!r}")
+        return getattr(import_module(modules[name]), name)
+
+    return names, find, lambda: names
 
 
-def __dir__() -> list[str]:
-    return __all__
+__all__, __getattr__, __dir__ = _lazy_exports(__spec__)

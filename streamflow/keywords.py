@@ -7,7 +7,10 @@
 
 from collections.abc import Mapping, Sequence
 from os import PathLike
-from typing import Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
+
+if TYPE_CHECKING:
+    from streamflow.jobs.environments import Environment
 
 
 class ModelKeywords(TypedDict, total=False):
@@ -134,6 +137,8 @@ class InputKeywords(TypedDict, total=False):
 
 
 class EnvironmentKeywords(TypedDict, total=False):
+    environment: 'Environment | Literal["current-directory", "filesystem", "sandbox"] | None'
+    """Where each row's commands run. By default here, and for trace in a sandbox."""
     workspace_from: str | PathLike[str] | None
     """A folder that each workspace starts as a copy of."""
     retain: Sequence[Literal["aborted", "always", "failure", "never", "success"]]
@@ -186,12 +191,17 @@ class RunJobKeywords(InputKeywords, JobKeywords, total=False):
 class ExportKeywords(TypedDict, total=False):
     format: Literal["openai", "parquet", "sharegpt", "trl"]
     """The format to write."""
-    output: str | PathLike[str]
-    """The file to write. It is replaced only when whole."""
     thinking: Literal["drop", "field", "inline"] | None
     """Where reasoning goes. By default: a field in trl and parquet, inline in sharegpt, dropped in openai."""
     journal: str | PathLike[str] | None
     """Where the job's journal is kept, if not at OUT.journal."""
+
+
+class MergeKeywords(TypedDict, total=False):
+    allow_changes: bool
+    """Accept shards that were made with different settings."""
+    allow_gaps: bool
+    """Accept shards that lack rows, with no errors file to say why."""
 
 
 class BenchKeywords(ModelKeywords, InputKeywords, total=False):

@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack
 from datetime import UTC, datetime
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import Any, Unpack
 
 from msgspec.structs import asdict
 
@@ -27,6 +27,7 @@ from streamflow.jobs.budget import Budget, Spend
 from streamflow.jobs.inputs import InputOptions, PromptSource
 from streamflow.jobs.pipelines.base import Pipeline
 from streamflow.jobs.rows import Reason
+from streamflow.keywords import BenchKeywords
 from streamflow.llm.hooks import resolved
 from streamflow.llm.model import Model
 from streamflow.options import refuse_unknown
@@ -43,7 +44,7 @@ async def run_bench(
     pipeline: Pipeline | None = None,
     token: CancelToken | None = None,
     on_run: Callable[[Run], object] | None = None,
-    **options: Any,
+    **options: Unpack[BenchKeywords],
 ) -> Report:
     """Measure `model`, or each of `endpoints`. `options` are the flags of `streamflow bench`, as keywords.
 
@@ -51,9 +52,10 @@ async def run_bench(
     report holds what was measured and says why in `stopped`; if nothing was measured, the error is raised.
     """
     refuse_unknown(options, (name for struct in _STRUCTS for name in struct.__struct_fields__))
-    targets = make_targets(model, TargetOptions.take(options), pipeline.model if pipeline else None)
-    shape, load, reading = WorkOptions.take(options), LoadOptions.take(options), InputOptions.take(options)
-    paths = FileOptions.take(options)
+    given: dict[str, Any] = {**options}
+    targets = make_targets(model, TargetOptions.take(given), pipeline.model if pipeline else None)
+    shape, load, reading = WorkOptions.take(given), LoadOptions.take(given), InputOptions.take(given)
+    paths = FileOptions.take(given)
     parse_objectives(load.slo)
     token = token or CancelToken()
     budget = Budget(load.budget, Spend(), stall_timeout=_STALL_SECONDS, draining=token, concurrency=None)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO, Unpack
 
 import msgspec
 from msgspec import Struct
@@ -11,6 +11,7 @@ from streamflow.atomic import StrPath
 from streamflow.datasets.dataset import Dataset, DatasetError, State, with_dataset
 from streamflow.datasets.formats import Converter, Json, Row
 from streamflow.datasets.options import ExportOptions
+from streamflow.keywords import ExportKeywords
 
 # Hugging Face `datasets` fixes the types of a JSON file's columns by this much of it.
 _SCHEMA_BYTES = 10 * 2**20 - 2**16
@@ -29,7 +30,7 @@ class ExportResult(Struct, frozen=True):
     moved: int = 0
 
 
-async def export_dataset(dataset: StrPath, output: StrPath, **options: Any) -> ExportResult:
+async def export_dataset(dataset: StrPath, output: StrPath, **options: Unpack[ExportKeywords]) -> ExportResult:
     """Write the accepted rows of a running, stopped or finished job, in order. `options` are `ExportOptions`.
 
     If it fails or is cancelled, any earlier `output` is left as it was.

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
 from statistics import mode
-from typing import BinaryIO
+from typing import BinaryIO, Unpack
 
 from msgspec import Struct
 
@@ -15,6 +15,7 @@ from streamflow.datasets.dataset import Dataset, DatasetError, with_dataset
 from streamflow.datasets.options import MergeOptions
 from streamflow.errors import ConflictError
 from streamflow.jobs.journal.schema import LINE_END, Shard
+from streamflow.keywords import MergeKeywords
 
 _MOST_NAMED = 20
 
@@ -40,7 +41,7 @@ class _Line(Struct, gc=False):
     metadata: _Place
 
 
-async def merge_shards(shards: Iterable[StrPath], output: StrPath, **options: bool) -> MergeResult:
+async def merge_shards(shards: Iterable[StrPath], output: StrPath, **options: Unpack[MergeKeywords]) -> MergeResult:
     """Write the records of every shard of a job to `output`, in input order. `options` are `MergeOptions`.
 
     A shard that is missing, doubled, unfinished, short of rows or from another job is refused by name. If merging

@@ -1,17 +1,20 @@
 """A dry run: everything that can be checked or estimated with nothing sent."""
 
+from collections.abc import Iterable
 from contextlib import aclosing
-from typing import Any
+from typing import Any, Unpack
 
 import msgspec
 from msgspec import Struct
 
 from streamflow.atomic import StrPath
-from streamflow.jobs.inputs import read_prompts
+from streamflow.jobs.inputs import PromptSource, read_prompts
 from streamflow.jobs.inputs.options import InputOptions
 from streamflow.jobs.pipelines.base import Pipeline
 from streamflow.jobs.prompt import InputError, Prompt
 from streamflow.jobs.run import opened_job
+from streamflow.jobs.validators import Validator
+from streamflow.keywords import RunJobKeywords
 from streamflow.llm.messages import UserMessage
 from streamflow.llm.model import Request
 from streamflow.llm.tokens import estimate_message, estimate_request
@@ -41,12 +44,20 @@ class Preview(Struct):
     first_request: Any = None
 
 
-async def preview_job(prompts: Any, output: StrPath, pipeline: Pipeline, **options: Any) -> Preview:
+async def preview_job(
+    prompts: PromptSource,
+    output: StrPath,
+    pipeline: Pipeline,
+    *,
+    validators: Iterable[Validator] = (),
+    **options: Unpack[RunJobKeywords],
+) -> Preview:
     """Read the whole input and raise what `run_job` would raise before its first request. It leaves nothing behind."""
-    reader = read_prompts(prompts, InputOptions.take(options))
+    given: dict[str, Any] = {**options}
+    reader = read_prompts(prompts, InputOptions.take(given))
     pipeline.config.compile()
-    validators, inputs = options.pop("validators", ()), [reader.path] if reader.path else []
-    async with opened_job(output, pipeline, options, validators, inputs, dry_run=True) as job:
+    inputs = [reader.path] if reader.path else []
+    async with opened_job(output, pipeline, given, validators, inputs, dry_run=True) as job:
         samples, (first, step) = job.options.samples, job.options.stride
         if not job.options.ray:  # there it is for the workers to open
             async with job.environment:

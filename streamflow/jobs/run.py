@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import msgspec
 
@@ -16,7 +16,7 @@ from streamflow.jobs.environments.factory import take_environment
 from streamflow.jobs.environments.options import EnvironmentOptions
 from streamflow.jobs.errors import IncompleteError, RowsFailedError
 from streamflow.jobs.files import job_files
-from streamflow.jobs.inputs import read_prompts
+from streamflow.jobs.inputs import PromptSource, read_prompts
 from streamflow.jobs.inputs.options import InputOptions
 from streamflow.jobs.job import Job
 from streamflow.jobs.journal.opening import open_journal
@@ -31,12 +31,13 @@ from streamflow.jobs.stages.schedule import schedule
 from streamflow.jobs.stages.validate import validate
 from streamflow.jobs.stages.write import write_ordered
 from streamflow.jobs.validators import Validator
+from streamflow.keywords import JobKeywords, RunJobKeywords
 from streamflow.llm.resource import logger as default_logger
 from streamflow.options import refuse_unknown
 
 
 async def run_job(
-    prompts: Any,
+    prompts: PromptSource,
     output: StrPath,
     pipeline: Pipeline,
     *,
@@ -45,7 +46,7 @@ async def run_job(
     drain: CancelToken | None = None,
     on_progress: Callable[[Progress], Any] | None = None,
     logger: logging.Logger | None = None,
-    **options: Any,
+    **options: Unpack[RunJobKeywords],
 ) -> JobResult:
     """Run each prompt through `pipeline`, and write the records to `output` in input order.
 
@@ -60,9 +61,10 @@ async def run_job(
         raise ConfigError("validators takes a list: write validators=[...]")
     structs = (JobOptions, InputOptions, EnvironmentOptions)
     refuse_unknown(options, [name for struct in structs for name in struct.__struct_fields__])
-    reader, checks = read_prompts(prompts, InputOptions.take(options)), list(validators)
+    given: dict[str, Any] = {**options}
+    reader, checks = read_prompts(prompts, InputOptions.take(given)), list(validators)
     inputs = [reader.path] if reader.path else []
-    opened = opened_job(output, pipeline, options, checks, inputs, token, drain, logger, saves_answers=bool(checks))
+    opened = opened_job(output, pipeline, given, checks, inputs, token, drain, logger, saves_answers=bool(checks))
     reporter = None
     try:
         async with opened as job:
@@ -96,7 +98,7 @@ def open_job(
     token: CancelToken | None = None,
     drain: CancelToken | None = None,
     logger: logging.Logger | None = None,
-    **options: Any,
+    **options: Unpack[JobKeywords],
 ) -> AbstractAsyncContextManager[Job]:
     """Lock and check a job's files and journal, for stages that are composed by hand.
 
@@ -105,7 +107,7 @@ def open_job(
     However the block is left, every finished row is saved. `inputs` are files that the job must not overwrite.
     Every model call inside the block, in a stage of your own too, counts toward the job's usage and budget.
     """
-    return opened_job(output, pipeline, options, validators, inputs, token, drain, logger, saves_answers=True)
+    return opened_job(output, pipeline, {**options}, validators, inputs, token, drain, logger, saves_answers=True)
 
 
 @asynccontextmanager

@@ -87,16 +87,6 @@ class LoopConfig(Generic[Output]):
         self.running_tools = RunningTools()
 
     @property
-    def tools_running(self) -> int:
-        return self.running_tools.runs + self._tools_elsewhere
-
-    @tools_running.setter
-    def tools_running(self, runs: int) -> None:
-        self._tools_elsewhere = runs
-
-    _tools_elsewhere = 0
-
-    @property
     def needs_approver(self) -> bool:
         """Whether a run could pause for an approval, having no approver to ask."""
         return self.approver is None and self._has_approvals

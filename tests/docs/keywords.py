@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec import inspect as types
 
 from streamflow.bench.options import FileOptions, LoadOptions, TargetOptions, WorkOptions
-from streamflow.datasets.options import ExportOptions
+from streamflow.datasets.options import ExportOptions, MergeOptions
 from streamflow.jobs.environments.options import EnvironmentOptions
 from streamflow.jobs.inputs.options import InputOptions
 from streamflow.jobs.options import JobOptions
@@ -32,10 +32,11 @@ KEYWORDS = {
     "LoopKeywords": Keywords((LoopOptions,), bases=("ChatKeywords",)),
     "TraceKeywords": Keywords((TraceOptions,), bases=("LoopKeywords",)),
     "InputKeywords": Keywords((InputOptions,)),
-    "EnvironmentKeywords": Keywords((EnvironmentOptions,), by_name=("environment",)),
+    "EnvironmentKeywords": Keywords((EnvironmentOptions,)),
     "JobKeywords": Keywords((JobOptions,), bases=("EnvironmentKeywords",)),
     "RunJobKeywords": Keywords(bases=("InputKeywords", "JobKeywords")),
-    "ExportKeywords": Keywords((ExportOptions,)),
+    "ExportKeywords": Keywords((ExportOptions,), by_name=("output",)),
+    "MergeKeywords": Keywords((MergeOptions,), by_name=("output",)),
     "BenchKeywords": Keywords(
         (TargetOptions, WorkOptions, LoadOptions, FileOptions), ("ModelKeywords", "InputKeywords"), by_name=("model",)
     ),
@@ -52,8 +53,13 @@ _HEAD = '''"""The options as keywords, for editors and type checkers: a call tak
 
 from collections.abc import Mapping, Sequence
 from os import PathLike
-from typing import Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
+
+if TYPE_CHECKING:
+    from streamflow.jobs.environments import Environment
 '''
+_OBJECTS = {"environment": "Environment"}
+"""The options that, as keywords, also take an object of this type."""
 _PLAIN = {
     types.AnyType: "Any",
     types.BoolType: "bool",
@@ -84,6 +90,10 @@ def annotation(kind, path=False):
     return _PLAIN[type(kind)]
 
 
+def annotation_of(field):
+    return " | ".join(filter(None, (_OBJECTS.get(field.name), annotation(field.type))))
+
+
 def own_fields(name):
     """The fields that a TypedDict has besides those of its bases."""
     structs, bases, by_name = KEYWORDS[name]
@@ -100,7 +110,8 @@ def source():
     for name, keywords in KEYWORDS.items():
         lines.append(f"\nclass {name}({', '.join(keywords.bases) or 'TypedDict'}, total=False):")
         for field in own_fields(name):
-            lines.append(f"    {field.name}: {annotation(field.type)}")
+            written = annotation_of(field)
+            lines.append(f"    {field.name}: {repr(written) if field.name in _OBJECTS else written}")
             lines.append(f'    """{field.type.extra_json_schema["description"]}"""')
         lines.append("" if own_fields(name) else "    pass\n")
     return "\n".join(lines)

@@ -1,5 +1,6 @@
-"""Writes the reference pages from the code. Run it with `make docs`."""
+"""Writes the reference pages, and the stub of `streamflow.types`, from the code. Run it with `make docs`."""
 
+import ast
 import inspect
 import re
 from io import StringIO
@@ -7,27 +8,13 @@ from pathlib import Path
 
 from rich.console import Console
 
-import streamflow
-import streamflow.testing
 from streamflow.cli.app import COMMANDS, make_app
-from streamflow.cli.flags import flags_of
+from streamflow.cli.flags import Flag
 from streamflow.cli.help import HELP_ALL
-from streamflow.datasets.options import ExportOptions
-from streamflow.jobs.environments.options import EnvironmentOptions
-from streamflow.jobs.inputs.options import InputOptions
-from streamflow.jobs.options import JobOptions
-from streamflow.llm.options import LoopOptions
-from streamflow.providers.options import ModelOptions
+from tests.docs import keywords, surface
 
-DOCS = Path(__file__).parents[2] / "docs"
-OPTIONS = {
-    ModelOptions: "`get_model`",
-    LoopOptions: "`ChatPipeline` and `as_pipeline`, and with other defaults of `ChatSession`",
-    InputOptions: "`run_job` and `preview_job`",
-    JobOptions: "`run_job`, `preview_job` and `open_job`",
-    EnvironmentOptions: "those three and `Pipeline.run`",
-    ExportOptions: "`export_dataset`",
-}
+ROOT = Path(__file__).parents[2]
+_WIDTH = 110
 
 
 def cli():
@@ -43,47 +30,110 @@ def cli():
 def api():
     parts = [
         "# API reference\n",
-        "These names import from `streamflow`. The topic pages show them in use.",
-        "[Options](#options) lists the keywords behind `**options`.\n",
+        "The topic pages show these names in use. The package is typed, so an editor completes what is here, and",
+        "mypy and pyright check it. Every type here can be imported from [`streamflow.types`](#streamflowtypes).",
+        "[Options](#options) lists the keywords behind each `**options`.\n",
     ]
-    for module, prefix in (streamflow, ""), (streamflow.testing, "testing."):
-        for name in sorted(module.__all__, key=str.lower):
-            value = getattr(module, name)
-            parts.append(f"## {prefix}{name}\n\n{_described(name, value)}")
-            if inspect.isclass(value):
-                methods = {key: each for key, each in vars(value).items() if inspect.isfunction(each) and key[0] != "_"}
-                parts += [_described(f"{name}.{key}", each) for key, each in methods.items() if each.__doc__]
-    return "\n".join([*parts, "## Options\n", *map(_table, OPTIONS)])
+    for place, definitions in surface.exported().items():
+        parts += [f"## {place}\n", *map(_entry, definitions)] if definitions else []
+    shown = {each for definitions in surface.exported().values() for each in definitions}
+    others = [each for each in surface.types() if each not in shown and each.name not in keywords.KEYWORDS]
+    parts += ["## streamflow.types\n", *map(_entry, others)]
+    return "\n".join([*parts, "## Options\n", *map(_options, keywords.KEYWORDS)])
 
 
-def _table(options):
-    rows = [f"| `{flag.name}` | {_cell(flag.help())} |\n" for flag in flags_of(options)]
-    head = f"### {options.__name__}\n\nKeywords of {OPTIONS[options]}.\n\n| keyword | meaning |\n|---|---|\n"
-    return head + "".join(rows)
+def types_stub():
+    lines = [f"from {each.module} import {each.name} as {each.name}\n" for each in surface.types()]
+    head = "# `make docs` writes this file from the public signatures. Do not edit it.\n# ruff: noqa: I001\n\n"
+    return head + "".join(lines)
+
+
+def _entry(definition):
+    if not definition.is_class:
+        return f"### {definition.name}\n\n{_described(_declaration(definition), definition.doc)}"
+    members = surface.members(definition)
+    inside = [each for each in members if each.name == "__init__" or not each.is_function]
+    named = [ast.unparse(base) for base in definition.nodes[0].bases]
+    bases = ", ".join(name for name in named if not re.match(r"_|Struct$|ABC$|Resource$", name))
+    body = "".join(f"\n    {line}" for each in inside for line in _declaration(each).splitlines())
+    head = f"class {definition.name}{f'({bases})' * bool(bases)}:{body or ' ...'}"
+    notes = "\n".join(f"- `{each.name}`: {' '.join(each.doc.split())}" for each in inside if each.doc)
+    parts = [f"### {definition.name}\n", _described(head, f"{definition.doc}\n\n{notes}")]
+    parts += [_described(_declaration(each, f"{definition.name}."), each.doc) for each in members if each not in inside]
+    return "\n".join(parts)
+
+
+def _described(declaration, doc):
+    return f"```py\n{declaration}\n```\n\n{inspect.cleandoc(doc).strip()}".rstrip() + "\n"
+
+
+def _declaration(definition, owner=""):
+    node = definition.nodes[0]
+    if not definition.is_function:
+        return _source(node)
+    if surface.is_property(node):
+        return f"{owner}{definition.name}: {_annotation(node.returns)}"
+    return "\n".join(_signature(each, owner) for each in surface.signatures(definition))
+
+
+def _signature(node, owner):
+    parameters = list(_parameters(node.args))
+    returns = _annotation(node.returns)
+    is_async = isinstance(node, ast.AsyncFunctionDef)
+    if "asynccontextmanager" in surface.decorators(node):
+        is_async, returns = False, returns.replace("AsyncIterator", "AbstractAsyncContextManager", 1)
+    start, end = f"{'async ' * is_async}def {owner}{node.name}(", f") -> {returns}"
+    if len(line := start + ", ".join(parameters) + end) <= _WIDTH:
+        return line
+    return "\n".join((start, *(f"    {each}," for each in parameters), end))
+
+
+def _parameters(arguments):
+    def one(parameter, default=None, stars=""):
+        annotation = f": {_annotation(parameter.annotation)}" if parameter.annotation else ""
+        return f"{stars}{parameter.arg}{annotation}" + (f" = {_source(default)}" if default else "")
+
+    positional = [*arguments.posonlyargs, *arguments.args]
+    defaults = [None] * (len(positional) - len(arguments.defaults)) + arguments.defaults
+    for number, (parameter, default) in enumerate(zip(positional, defaults, strict=True), 1):
+        if parameter.arg not in ("self", "cls"):
+            yield one(parameter, default)
+            yield from "/" * (number == len(arguments.posonlyargs))
+    if arguments.vararg or arguments.kwonlyargs:
+        yield one(arguments.vararg, stars="*") if arguments.vararg else "*"
+    yield from map(one, arguments.kwonlyargs, arguments.kw_defaults)
+    if arguments.kwarg:
+        yield one(arguments.kwarg, stars="**")
+
+
+def _annotation(node):
+    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else _source(node)
+
+
+def _source(node):
+    if isinstance(node, ast.AnnAssign):
+        return f"{node.target.id}: {_annotation(node.annotation)}" + (f" = {_source(node.value)}" if node.value else "")
+    return ast.unparse(node).replace("'", '"')
+
+
+def _options(name):
+    bases = " and ".join(f"[{base}](#{base.lower()})" for base in keywords.KEYWORDS[name].bases)
+    rows = [
+        f"| `{field.name}` | `{_cell(keywords.annotation_of(field))}` | {_cell(Flag(field).help())} |\n"
+        for field in keywords.own_fields(name)
+    ]
+    inherited = f"All of {bases}{', and:' if rows else '.'}\n\n" if bases else ""
+    table = "| keyword | type | meaning |\n|---|---|---|\n" + "".join(rows) if rows else ""
+    return f"### {name}\n\n{inherited}{table}".rstrip() + "\n"
 
 
 def _cell(text):
     return text.replace("|", r"\|")
 
 
-def _described(name, value):
-    """Names and simple defaults only, which read the same on every Python."""
-    try:
-        given = [each for each in inspect.signature(value).parameters.values() if each.name not in ("self", "cls")]
-    except ValueError:
-        given = []
-    plain = [each.replace(annotation=each.empty, default=_simple(each.default)) for each in given]
-    signature = re.sub(r"\bEllipsis\b", "...", str(inspect.Signature(plain, __validate_parameters__=False)))
-    prefix = "await " if inspect.iscoroutinefunction(value) else ""
-    return f"`{prefix}{name}{signature}`\n\n{inspect.cleandoc(value.__doc__ or '')}".rstrip() + "\n"
-
-
-def _simple(default):
-    return default if default is inspect.Parameter.empty or isinstance(default, str | int | float | None) else ...
-
-
-PAGES = {"cli.md": cli, "api.md": api}
+EXACT = {"docs/api.md": api, "streamflow/types.pyi": types_stub, "streamflow/keywords.py": keywords.source}
+"""The files that read the same whatever the libraries' versions."""
 
 if __name__ == "__main__":
-    for file, write in PAGES.items():
-        (DOCS / file).write_text(write())
+    for file, write in (EXACT | {"docs/cli.md": cli}).items():
+        (ROOT / file).write_text(write())

@@ -1,11 +1,14 @@
 """Runs a program so that nothing of it is left behind."""
 
 import asyncio
+import atexit
 import os
 import sys
 from asyncio.subprocess import PIPE, Process
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
+from functools import cache
+from importlib.resources import as_file, files
 from pathlib import Path
 
 from msgspec import Struct
@@ -16,7 +19,6 @@ from streamflow.flow.tasks import finish
 
 LARGEST_OUTPUT = 64 * 2**20
 _BLOCK = 2**16
-_REAPER = str(Path(__file__).with_name("reaper.py"))
 
 
 class CommandError(StreamflowError):
@@ -33,13 +35,21 @@ class CommandResult(Struct, frozen=True):
     stderr: str
 
 
+@cache
+def package_file(package: str, name: str) -> Path:
+    """A file of ours for another program to read. If the package is in a zip, it is a copy that lasts until exit."""
+    held = ExitStack()
+    atexit.register(held.close)
+    return held.enter_context(as_file(files(package) / name))
+
+
 @asynccontextmanager
 async def supervised(arguments: list[str], cwd: Path, env: Mapping[str, str]) -> AsyncIterator[Process]:
     """Start a program under the reaper. No read of its pipes may be under way when the block is left."""
     watched, lifeline = os.pipe()
     starting = asyncio.ensure_future(
         asyncio.create_subprocess_exec(
-            *(sys.executable, "-I", "-S", _REAPER, str(watched), *arguments),
+            *(sys.executable, "-I", "-S", str(package_file(__package__, "reaper.py")), str(watched), *arguments),
             stdin=PIPE,
             stdout=PIPE,
             stderr=PIPE,

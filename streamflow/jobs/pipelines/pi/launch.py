@@ -13,11 +13,11 @@ from pathlib import Path
 import msgspec
 
 from streamflow.jobs.environments import Lease
+from streamflow.jobs.environments.process import package_file
 from streamflow.jobs.pipelines.pi.endpoint import Endpoint
 from streamflow.jobs.pipelines.pi.install import Installation, check_helpers
 from streamflow.jobs.pipelines.pi.options import TraceOptions
 
-_PRELOAD = Path(__file__).with_name("preload.cjs")
 _FLAGS = (
     *("--mode", "rpc", "--no-session"),
     # A workspace or a home may hold any of these, and they would run code or change the prompt.
@@ -59,7 +59,8 @@ class Launcher:
             env["STREAMFLOW_SOCKET"] = place.share(self._endpoint.socket, "/opt/pi/endpoint")
             env["STREAMFLOW_PORT"] = str(self._endpoint.port)
         tools = ("--tools", ",".join(self._options.pi_tools)) if self._options.pi_tools else ("--no-tools",)
-        command = [node, "--require", place.share(_PRELOAD, "/opt/pi/preload.cjs"), script, *_FLAGS, *tools]
+        preload = place.share(package_file(__package__, "preload.cjs"), "/opt/pi/preload.cjs")
+        command = [node, "--require", preload, script, *_FLAGS, *tools]
         with tempfile.TemporaryDirectory(dir=self._endpoint.socket.parent) as folder:
             for name, content in self._files(token, system).items():
                 (file := Path(folder, name)).write_bytes(content)
