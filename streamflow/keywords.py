@@ -3,6 +3,7 @@
 `make docs` writes this file from the option structs, where each option is declared. Do not edit it.
 """
 
+# ruff: noqa: E501, RUF100
 # fmt: off
 
 from collections.abc import Mapping, Sequence
@@ -20,7 +21,7 @@ class ModelKeywords(TypedDict, total=False):
     """The variable that holds the key. Repeat it for several keys, or one for each URL."""
     api_key: str | None
     """The key itself."""
-    api: Literal["chat", "messages", "responses"] | None
+    api: Literal["chat", "completions", "messages", "responses"] | None
     """The wire format, if not the provider's usual one."""
     headers: Mapping[str, str]
     """An extra HTTP header, as NAME=VALUE."""

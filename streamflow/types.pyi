@@ -1,9 +1,12 @@
 # `make docs` writes this file from the public signatures. Do not edit it.
-# ruff: noqa: I001
+# ruff: noqa: I001, RUF100
 
 from streamflow.errors import AbortedError as AbortedError
+from streamflow.llm.usage import Account as Account
 from streamflow.llm.events import ActionResult as ActionResult
 from streamflow.llm.events import ActionsRequested as ActionsRequested
+from streamflow.server.agent import Agent as Agent
+from streamflow.server.service import AgentFor as AgentFor
 from streamflow.providers.scripted import Answer as Answer
 from streamflow.llm.tools import Approval as Approval
 from streamflow.chat.session import ApprovalNeededError as ApprovalNeededError
@@ -14,6 +17,7 @@ from streamflow.jobs.progress import BatchProgress as BatchProgress
 from streamflow.keywords import BenchKeywords as BenchKeywords
 from streamflow.llm.tools import Call as Call
 from streamflow.flow.cancel import Callback as Callback
+from streamflow.llm.replay import CallCounts as CallCounts
 from streamflow.llm.events import CallInvalid as CallInvalid
 from streamflow.flow.cancel import CancelToken as CancelToken
 from streamflow.flow.running import Chain as Chain
@@ -24,7 +28,6 @@ from streamflow.jobs.pipelines.chat import ChatPipeline as ChatPipeline
 from streamflow.chat.session import ChatSession as ChatSession
 from streamflow.llm.config import Check as Check
 from streamflow.bench.report import Client as Client
-from streamflow.wire.codec import Codec as Codec
 from streamflow.jobs.environments.process import CommandResult as CommandResult
 from streamflow.llm.events import CompactionCompleted as CompactionCompleted
 from streamflow.flow.limiters import ConcurrencyLimiter as ConcurrencyLimiter
@@ -33,32 +36,28 @@ from streamflow.errors import ConflictError as ConflictError
 from streamflow.llm.messages import Content as Content
 from streamflow.llm.messages import ContentLike as ContentLike
 from streamflow.options import Count as Count
-from streamflow.providers.credentials import Credentials as Credentials
 from streamflow.datasets.dataset import DatasetError as DatasetError
 from streamflow.llm.config import Decision as Decision
-from streamflow.wire.codec import Dialect as Dialect
 from streamflow.providers.http.direct import DirectTransport as DirectTransport
 from streamflow.errors import Disposition as Disposition
 from streamflow.reporting.histogram import Distribution as Distribution
 from streamflow.chat.explainer import Domains as Domains
 from streamflow.jobs.environments.base import Ending as Ending
-from streamflow.providers.base import Endpoint as Endpoint
 from streamflow.jobs.environments.base import Environment as Environment
 from streamflow.keywords import EnvironmentKeywords as EnvironmentKeywords
+from streamflow.bench.report import ErrorCount as ErrorCount
 from streamflow.flow.mapping import ErrorTypes as ErrorTypes
 from streamflow.llm.events import Event as Event
 from streamflow.llm.stream import EventStream as EventStream
 from streamflow.chat.evidence import Evidence as Evidence
-from streamflow.wire.replies import Exchange as Exchange
 from streamflow.chat.dispatch import ExecuteTool as ExecuteTool
 from streamflow.chat.explainer import Explainer as Explainer
+from streamflow.chat.explainer import ExplainerKeywords as ExplainerKeywords
 from streamflow.chat.evidence import Explanation as Explanation
 from streamflow.chat.evidence import ExplanationMeta as ExplanationMeta
 from streamflow.keywords import ExportKeywords as ExportKeywords
 from streamflow.datasets.export import ExportResult as ExportResult
-from streamflow.bench.report import Failure as Failure
 from streamflow.datasets.summary import Failure as Failure
-from streamflow.server.mock.options import Fault as Fault
 from streamflow.bench.report import Figures as Figures
 from streamflow.flow.chain import Flow as Flow
 from streamflow.flow.report import FlowReport as FlowReport
@@ -67,7 +66,6 @@ from streamflow.llm.messages import FunctionCall as FunctionCall
 from streamflow.llm.tools import FunctionTool as FunctionTool
 from streamflow.llm.model import GenerateKeywords as GenerateKeywords
 from streamflow.llm.model import Generation as Generation
-from streamflow.wire.replies import Headers as Headers
 from streamflow.llm.hooks import HookObject as HookObject
 from streamflow.llm.config import HookObjects as HookObjects
 from streamflow.llm.hooks import Hooks as Hooks
@@ -83,8 +81,6 @@ from streamflow.bench.report import Interval as Interval
 from streamflow.jobs.job import Job as Job
 from streamflow.keywords import JobKeywords as JobKeywords
 from streamflow.jobs.progress import JobResult as JobResult
-from streamflow.server.completions import Json as Json
-from streamflow.wire.replies import Json as Json
 from streamflow.jobs.validators import Judgement as Judgement
 from streamflow.chat.evidence import Label as Label
 from streamflow.jobs.environments.base import Lease as Lease
@@ -102,22 +98,21 @@ from streamflow.keywords import MergeKeywords as MergeKeywords
 from streamflow.datasets.merge import MergeResult as MergeResult
 from streamflow.llm.messages import Message as Message
 from streamflow.llm.messages import MessageLike as MessageLike
+from streamflow.llm.usage import Meter as Meter
 from streamflow.server.mock.batches import MockBatch as MockBatch
-from streamflow.providers.scripted import MockModel as MockModel
+from streamflow.keywords import MockKeywords as MockKeywords
 from streamflow.server.mock.options import MockOptions as MockOptions
 from streamflow.server.mock.provider import MockProvider as MockProvider
 from streamflow.llm.model import Model as Model
 from streamflow.keywords import ModelKeywords as ModelKeywords
 from streamflow.options import Natural as Natural
+from streamflow.bench.report import ObjectiveResult as ObjectiveResult
 from streamflow.llm.messages import Opaque as Opaque
-from streamflow.wire.routing import OpenRouterRouting as OpenRouterRouting
 from streamflow.jobs.rows import Outcome as Outcome
 from streamflow.llm.answers import OutputSchema as OutputSchema
 from streamflow.llm.model import OutputShape as OutputShape
 from streamflow.jobs.pipelines.base import Pipeline as Pipeline
 from streamflow.jobs.pipelines.pi.pipeline import PiTracePipeline as PiTracePipeline
-from streamflow.server.mock.options import Port as Port
-from streamflow.options import Positive as Positive
 from streamflow.jobs.preview import Preview as Preview
 from streamflow.llm.config import Problems as Problems
 from streamflow.jobs.progress import Progress as Progress
@@ -136,7 +131,6 @@ from streamflow.llm.model import Reply as Reply
 from streamflow.bench.report import Report as Report
 from streamflow.llm.model import Request as Request
 from streamflow.providers.scripted import Responder as Responder
-from streamflow.wire.routing import Routing as Routing
 from streamflow.jobs.rows import Row as Row
 from streamflow.jobs.errors import RowsFailedError as RowsFailedError
 from streamflow.bench.report import Run as Run
@@ -156,7 +150,6 @@ from streamflow.llm.events import StepFailed as StepFailed
 from streamflow.llm.events import StepRetried as StepRetried
 from streamflow.llm.events import StepStarted as StepStarted
 from streamflow.llm.model import StopReason as StopReason
-from streamflow.wire.stream import Stream as Stream
 from streamflow.errors import StreamflowError as StreamflowError
 from streamflow.atomic import StrPath as StrPath
 from streamflow.datasets.summary import Summary as Summary
@@ -179,6 +172,4 @@ from streamflow.llm.events import TurnStarted as TurnStarted
 from streamflow.llm.usage import Usage as Usage
 from streamflow.llm.messages import UserMessage as UserMessage
 from streamflow.jobs.validators import Validator as Validator
-from streamflow.wire.routing import VercelRouting as VercelRouting
-from streamflow.bench.report import Verdict as Verdict
 from streamflow.jobs.validators import Verdict as Verdict

@@ -49,7 +49,7 @@ class Figures(Distribution, frozen=True):
         return replace(super().of(values), ci95=intervals)
 
 
-class Verdict(Struct, frozen=True):
+class ObjectiveResult(Struct, frozen=True):
     """One objective at one load. `value` is None if nothing was measured, or the percentile falls among failures."""
 
     objective: str
@@ -68,7 +68,7 @@ class Client(Struct, frozen=True):
     peak_in_flight: int
 
 
-class Failure(Struct):
+class ErrorCount(Struct):
     """How often one kind of error came, and the first one's message."""
 
     count: int
@@ -90,7 +90,7 @@ class Run(Struct, frozen=True, kw_only=True):
     requests: int
     failed: int
     error_rate: float | None
-    errors: dict[str, Failure]
+    errors: dict[str, ErrorCount]
     ttft_ms: Figures
     first_answer_ms: Figures
     tpot_ms: Figures
@@ -110,7 +110,7 @@ class Run(Struct, frozen=True, kw_only=True):
     output_tokens_per_s_ci95: Interval | None
     total_tokens_per_s: float | None
     goodput_per_s: float | None
-    slo: list[Verdict]
+    slo: list[ObjectiveResult]
     slo_met: bool | None
     client: Client
     warnings: list[str]

@@ -4,7 +4,7 @@ import math
 import re
 from typing import Self
 
-from streamflow.bench.report import Verdict
+from streamflow.bench.report import ObjectiveResult
 from streamflow.bench.timing import Sample
 from streamflow.errors import ConfigError
 from streamflow.reporting.histogram import Histogram
@@ -52,16 +52,16 @@ class Objective:
         self._within += within
         return within
 
-    def verdict(self) -> Verdict:
+    def verdict(self) -> ObjectiveResult:
         if not self._judged:
-            return Verdict(self.text, None, False)
+            return ObjectiveResult(self.text, None, False)
         needed, timed = math.ceil(round(self._judged * self.percent / 100, 6)), self._values.count
         value = None
         if self.metric is None:
             value = (self._judged - timed) / self._judged
         elif 0 < needed <= timed:
             value = round(self._values.percentile(100 * needed / timed), 3)
-        return Verdict(self.text, value, self._within >= needed)
+        return ObjectiveResult(self.text, value, self._within >= needed)
 
 
 def parse_objectives(given: str | tuple[str, ...]) -> list[Objective]:

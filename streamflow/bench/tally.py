@@ -5,7 +5,7 @@ from typing import Any
 
 from streamflow.bench.checks import check_client, warnings_for
 from streamflow.bench.monitor import Monitor
-from streamflow.bench.report import Failure, Figures, Run
+from streamflow.bench.report import ErrorCount, Figures, Run
 from streamflow.bench.rounds import Round, throughput_interval
 from streamflow.bench.slo import Objective
 from streamflow.bench.timing import Sample
@@ -31,7 +31,7 @@ class Tally:
         self.requests = 0
         self._objectives = objectives
         self._delays = Histogram()
-        self._errors: dict[str, Failure] = {}
+        self._errors: dict[str, ErrorCount] = {}
         self._sums: dict[str, Any] = {}
         self._good = self._estimated = 0
 
@@ -48,7 +48,7 @@ class Tally:
                 self._sums[name] = self._sums.get(name, 0) + value
         if sample.error is not None:
             kind = sample.error if sample.error in self._errors or len(self._errors) < _MOST_KINDS else "other"
-            self._errors.setdefault(kind, Failure(0, sample.message or "")).count += 1
+            self._errors.setdefault(kind, ErrorCount(0, sample.message or "")).count += 1
             return
         for name in _OF_SAMPLES:
             if (value := getattr(sample, name)) is not None:

@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack
 from functools import cache, lru_cache, partial
 from importlib.resources import files
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, Unpack
 
 import msgspec
 from msgspec import Struct
@@ -177,6 +177,15 @@ def _as_answer(value: Any) -> Answer:
     return msgspec.convert(value, Answer, strict=False)
 
 
+class ExplainerKeywords(TypedDict, total=False):
+    """The settings of an `Explainer`."""
+
+    deterministic: bool
+    domains: Domains
+    parameters: Mapping[str, Any] | None
+    redact: Redact | None
+
+
 class _Payload(Struct, rename="camel"):
     task: str | None = None
     domain: str | None = None
@@ -187,7 +196,7 @@ class _Payload(Struct, rename="camel"):
 
 
 async def explain_payload(
-    payload: Mapping[str, Any] | str | bytes, model: str | Model | None = None, **settings: Any
+    payload: Mapping[str, Any] | str | bytes, model: str | Model | None = None, **settings: Unpack[ExplainerKeywords]
 ) -> dict[str, Any]:
     """`explain`, from gitsema's JSON to a dict. `model` replaces the payload's, and `settings` are the Explainer's."""
     try:

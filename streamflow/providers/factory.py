@@ -2,9 +2,10 @@
 
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from difflib import get_close_matches
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, Unpack, runtime_checkable
 
 from streamflow.errors import ConfigError
+from streamflow.keywords import ModelKeywords
 from streamflow.llm.model import Listener, Load, ManagedModel, Model, Reply, Request, context_window_of
 from streamflow.providers.base import Endpoint
 from streamflow.providers.http.transport import Transport
@@ -51,7 +52,9 @@ def first_endpoint(model: ManagedModel) -> Endpoint:
     return model.endpoints[0] if isinstance(model, RetryingModel) else _Adapted(model)
 
 
-def get_model(model: str | Model, *, transport: Transport | None = None, **options: Any) -> ManagedModel:
+def get_model(
+    model: str | Model, *, transport: Transport | None = None, **options: Unpack[ModelKeywords]
+) -> ManagedModel:
     """The model named "provider:name", or a `Model` of your own. `options` are the fields of `ModelOptions`.
 
     `transport` carries its HTTP requests, in place of the default one.

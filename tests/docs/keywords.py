@@ -48,7 +48,7 @@ _HEAD = '''"""The options as keywords, for editors and type checkers: a call tak
 `make docs` writes this file from the option structs, where each option is declared. Do not edit it.
 """
 
-# ruff: noqa: E501
+# ruff: noqa: E501, RUF100
 # fmt: off
 
 from collections.abc import Mapping, Sequence

@@ -15,6 +15,7 @@ from tests.docs import keywords, surface
 
 ROOT = Path(__file__).parents[2]
 _WIDTH = 110
+_TELLING_BASE = re.compile(r"Generic|Protocol|TypedDict|StrEnum|ValueError|Exception")
 
 
 def cli():
@@ -32,7 +33,8 @@ def api():
         "# API reference\n",
         "The topic pages show these names in use. The package is typed, so an editor completes what is here, and",
         "mypy and pyright check it. Every type here can be imported from [`streamflow.types`](#streamflowtypes).",
-        "[Options](#options) lists the keywords behind each `**options`.\n",
+        "[Options](#options) lists the keywords behind each `**options`. A model's methods, such as",
+        "`model.generate`, are under [ManagedModel](#managedmodel).\n",
     ]
     for place, definitions in surface.exported().items():
         parts += [f"## {place}\n", *map(_entry, definitions)] if definitions else []
@@ -44,7 +46,7 @@ def api():
 
 def types_stub():
     lines = [f"from {each.module} import {each.name} as {each.name}\n" for each in surface.types()]
-    head = "# `make docs` writes this file from the public signatures. Do not edit it.\n# ruff: noqa: I001\n\n"
+    head = "# `make docs` writes this file from the public signatures. Do not edit it.\n# ruff: noqa: I001, RUF100\n\n"
     return head + "".join(lines)
 
 
@@ -53,8 +55,9 @@ def _entry(definition):
         return f"### {definition.name}\n\n{_described(_declaration(definition), definition.doc)}"
     members = surface.members(definition)
     inside = [each for each in members if each.name == "__init__" or not each.is_function]
-    named = [ast.unparse(base) for base in definition.nodes[0].bases]
-    bases = ", ".join(name for name in named if not re.match(r"_|Struct$|ABC$|Resource$", name))
+    ours = [base.name for base in surface.bases(definition) if not base.name.startswith("_")]
+    others = [name for name in map(ast.unparse, definition.nodes[0].bases) if _TELLING_BASE.match(name)]
+    bases = ", ".join([*ours, *others])
     body = "".join(f"\n    {line}" for each in inside for line in _declaration(each).splitlines())
     head = f"class {definition.name}{f'({bases})' * bool(bases)}:{body or ' ...'}"
     notes = "\n".join(f"- `{each.name}`: {' '.join(each.doc.split())}" for each in inside if each.doc)

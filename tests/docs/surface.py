@@ -19,22 +19,28 @@ OTHERS = {
 EXTRA_TYPES = {"streamflow.llm.hooks": ("Hooks",)}
 # Of these classes, only these members are for users. The rest serve the package.
 ONLY = {
+    "Agent": ("__init__",),
     "Job": ("result",),
-    "LoopConfig": ("__init__", "replace", "with_hooks"),
+    "LoopConfig": ("__init__",),
     "LoopOptions": (),
     "LoopState": ("to_json", "from_json"),
     "Memory": (),
     "Meter": ("__init__",),
+    "MockBatch": ("id", "path", "size", "ending", "succeeded", "failed"),
+    "MockOptions": (),
     "OutputSchema": (),
     "Pipeline": ("run",),
-    "Resource": (),
+    "PromptReader": ("path", "total"),
     "Row": ("index", "prompt", "sample"),
     "RunContext": (
         *("job_id", "run_id", "prompt", "metadata", "messages", "model", "token", "logger", "environment", "state"),
         *("turns", "config", "sample", "random", "once"),
     ),
+    "RunningFlow": ("report",),
     "Tool": ("__init__", "__call__"),
 }
+# Base classes that users never name. A class shows their own bases in their place.
+INTERNAL = {"Endpoint", "MockModel", "Options", "Resource"}
 _FUNCTIONS = ast.FunctionDef | ast.AsyncFunctionDef
 
 
@@ -86,12 +92,16 @@ def _module(module):
 def resolve(module, name):
     """What `name` means in `module`, if the package defines it."""
     definitions, sources = _module(module)
+    prefix, dot, inner = name.partition(".")
+    if dot:
+        return resolve(".".join(sources[prefix]), inner) if prefix in sources else None
     return definitions.get(name) or (resolve(*sources[name]) if name in sources else None)
 
 
 def bases(definition):
     names = (base.value if isinstance(base, ast.Subscript) else base for base in definition.nodes[0].bases)
-    return list(filter(None, (resolve(definition.module, ast.unparse(name)) for name in names)))
+    ours = filter(None, (resolve(definition.module, ast.unparse(name)) for name in names))
+    return [shown for base in ours for shown in (bases(base) if base.name in INTERNAL else [base])]
 
 
 def members(definition):
@@ -141,8 +151,8 @@ def _annotations(definition):
 def _names(annotation):
     """The names in an annotation, with those in quotes, but not in the values of a `Literal` or `Annotated`."""
     match annotation:
-        case ast.Name(id=name):
-            yield name
+        case ast.Name() | ast.Attribute(value=ast.Name()):
+            yield ast.unparse(annotation)
         case ast.Constant(value=str(text)):
             yield from _names(ast.parse(text, mode="eval").body)
         case ast.Subscript(value=ast.Name(id="Literal")) | ast.Call() | None:
@@ -154,7 +164,7 @@ def _names(annotation):
 
 def _mentioned(definition):
     if definition.is_class:
-        yield from (base for base in bases(definition) if base.name not in ("Options", "Resource"))
+        yield from bases(definition)
     for part in members(definition) if definition.is_class else [definition]:
         for annotation in _annotations(part):
             yield from filter(None, (resolve(part.module, name) for name in _names(annotation)))

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from contextlib import AsyncExitStack
 from copy import copy
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 import msgspec
 
@@ -17,6 +17,7 @@ from streamflow.jobs.pipelines.records import Transcript
 from streamflow.jobs.pipelines.runner import Runner
 from streamflow.jobs.rows import Row
 from streamflow.jobs.scope import RowScope
+from streamflow.keywords import EnvironmentKeywords
 from streamflow.llm.config import LoopConfig
 from streamflow.llm.context import RunContext
 from streamflow.llm.messages import Record
@@ -117,13 +118,15 @@ class Pipeline(Resource, ABC):
         if self.model is not None:
             await stack.enter_async_context(self.model)
 
-    async def run(self, prompt: Any, *, token: CancelToken | None = None, **options: Any) -> Record:
+    async def run(
+        self, prompt: Any, *, token: CancelToken | None = None, **options: Unpack[EnvironmentKeywords]
+    ) -> Record:
         """Run one prompt, with no job and no files. It is a string, a dict like a prompt line, or a `Prompt`.
 
         `options` are the fields of `EnvironmentOptions`; `environment` may also be an `Environment`.
         """
-        token, environment = token or CancelToken(), take_environment(options, self.environment)
         refuse_unknown(options, EnvironmentOptions.__struct_fields__)
+        token, environment = token or CancelToken(), take_environment({**options}, self.environment)
         outer = current_meter.get()  # within a row of another pipeline, that row and its job pay for this
         async with environment, self:
             runner = Runner(self, RowScope.within_current_job(token), environment)

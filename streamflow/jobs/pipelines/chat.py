@@ -1,15 +1,18 @@
 """`ChatPipeline`: a prompt and its follow-ups, sent through the loop."""
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Unpack
 
 from streamflow.jobs.pipelines.base import Pipeline
 from streamflow.jobs.pipelines.records import Transcript, from_loop
-from streamflow.llm.config import LoopConfig
+from streamflow.keywords import LoopKeywords
+from streamflow.llm.config import Approver, HookObjects, LoopConfig
 from streamflow.llm.context import RunContext
 from streamflow.llm.loop import run_loop
-from streamflow.llm.model import Model
+from streamflow.llm.model import Model, OutputShape
 from streamflow.llm.options import LoopOptions
+from streamflow.llm.redaction import Redact
+from streamflow.llm.tools import ToolLike
 from streamflow.providers.factory import get_model
 from streamflow.providers.retrying_model import RetryingModel
 
@@ -22,15 +25,18 @@ class ChatPipeline(Pipeline):
         model: str | Model,
         name: str = "chat",
         *,
-        tools: Iterable[Any] = (),
-        hooks: Any = (),
-        output_schema: Any = None,
-        approver: Callable[..., Any] | None = None,
-        redact: Callable[[str], str] | None = None,
-        **options: Any,
+        tools: Iterable[ToolLike] = (),
+        hooks: HookObjects = (),
+        output_schema: OutputShape | None = None,
+        approver: Approver | None = None,
+        redact: Redact | None = None,
+        **options: Unpack[LoopKeywords],
     ) -> None:
-        parts = {"hooks": hooks, "output_schema": output_schema, "approver": approver, "redact": redact}
-        super().__init__(name, get_model(model), LoopConfig(LoopOptions.parse(options), tools=tools, **parts))
+        parsed = LoopOptions.parse(options)
+        config = LoopConfig(
+            parsed, tools=tools, hooks=hooks, output_schema=output_schema, approver=approver, redact=redact
+        )
+        super().__init__(name, get_model(model), config)
 
     @property
     def reads_metadata(self) -> bool:

@@ -2,13 +2,14 @@
 
 import asyncio
 from contextlib import AsyncExitStack
-from typing import Any
+from typing import Any, Unpack
 
 import msgspec
 from aiohttp import web
 from msgspec.json import decode, encode
 
 from streamflow.errors import ConfigError
+from streamflow.keywords import MockKeywords
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.resource import Resource
 from streamflow.providers.scripted import Responder
@@ -39,7 +40,7 @@ class MockProvider(Resource):
 
     url: str
 
-    def __init__(self, *, respond: Responder | None = None, log: bool = False, **options: Any) -> None:
+    def __init__(self, *, respond: Responder | None = None, log: bool = False, **options: Unpack[MockKeywords]) -> None:
         answerer = self._answerer = Answerer(Conditions(MockOptions.parse(options)), respond, log)
         self.stats, self.log = answerer.stats, answerer.log
         self._batching = BatchServices(lambda: self.options, answerer.in_batch)
@@ -61,7 +62,7 @@ class MockProvider(Resource):
     def options(self) -> MockOptions:
         return self._answerer.conditions.options
 
-    def configure(self, **changes: Any) -> None:
+    def configure(self, **changes: Unpack[MockKeywords]) -> None:
         """Change options for the requests that arrive from now on. POST /options does the same."""
         options = MockOptions.parse(msgspec.structs.asdict(self.options) | changes)
         self._answerer.conditions = Conditions(options, self._answerer.conditions)
