@@ -115,10 +115,16 @@ class InputKeywords(TypedDict, total=False):
     """The input's format, if its name and first lines do not tell."""
     prompt_field: str
     """The column or key that holds the prompt."""
-    system_field: str
-    """The column that holds a row's own system prompt; '' for none."""
+    system_field: str | None
+    """The column that holds a row's own system prompt, if not `system`; '' for none."""
     image_field: str
     """The column that holds a row's images, by path or URL; '' for none."""
+    tools_field: str
+    """The column that holds a row's own tool definitions; '' for none."""
+    parameters_field: str | None
+    """The column that holds a row's own request parameters."""
+    regenerate: Literal["all", "last"] | None
+    """Answer a finished conversation anew: its last user turn, or each."""
     template: str | None
     """A Jinja2 template that builds each prompt from the row's columns."""
     template_file: str | PathLike[str] | None
@@ -130,7 +136,7 @@ class InputKeywords(TypedDict, total=False):
     delimiter: str | None
     """What separates a table's cells, if not , ; | or a tab."""
     header_line: int | None
-    """The line of a table that names its columns."""
+    """The line of a table that names its columns; 0 for none."""
     sheet: str | None
     """The sheet to read, if several hold prompts."""
     limit: int | None

@@ -10,7 +10,7 @@ from streamflow.cli import exits
 from streamflow.cli.display import summary
 from streamflow.cli.terminal import say
 from streamflow.errors import AbortedError, ConfigError, StreamflowError
-from streamflow.jobs.inputs.rows import UNUSABLE
+from streamflow.jobs.inputs.opening import UNUSABLE
 from streamflow.jobs.options import JobOptions
 from streamflow.jobs.progress import JobResult, Progress
 from streamflow.jobs.prompt import InputError

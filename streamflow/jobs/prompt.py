@@ -8,6 +8,9 @@ from streamflow.errors import StreamflowError
 from streamflow.llm.messages import Content, Message, SystemMessage
 from streamflow.llm.model import ToolSpec
 
+DATE_CELL = 1
+"""The MessagePack extension by which `Prompt.cells` has a sheet's date or time, as ISO 8601 text."""
+
 
 class InputError(StreamflowError):
     """The input, or one line of it, cannot be read. The message starts with its place."""

@@ -21,10 +21,19 @@ def xlsx(sheets, hidden=(), merged=()):
     return file.getvalue()
 
 
-def ods(texts):
-    """The bytes of an OpenDocument sheet with one column."""
-    cell = '<table:table-cell office:value-type="string"><text:p>{}</text:p></table:table-cell>'
-    rows = "".join(f"<table:table-row>{cell.format(text)}</table:table-row>" for text in texts)
+def ods(rows):
+    """The bytes of an OpenDocument sheet. A cell is text, (text, the rows that it spans), or None if it is covered."""
+
+    def cell(value):
+        if value is None:
+            return "<table:covered-table-cell/>"
+        text, height = value if isinstance(value, tuple) else (value, 1)
+        attributes = f'office:value-type="string" table:number-rows-spanned="{height}"'
+        return f"<table:table-cell {attributes}><text:p>{text}</text:p></table:table-cell>"
+
+    blank = '<table:table-cell table:number-columns-repeated="2"/>'
+    top = f'<table:table-row table:number-rows-repeated="3">{blank}</table:table-row>'
+    rows = top + "".join(f"<table:table-row>{blank}{''.join(map(cell, row))}</table:table-row>" for row in rows)
     with ZipFile(file := io.BytesIO(), "w") as archive:
         archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
         archive.writestr("META-INF/manifest.xml", "<manifest:manifest/>")

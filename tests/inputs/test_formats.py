@@ -8,7 +8,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from streamflow.jobs.inputs import source, tables
+from streamflow.jobs.inputs import csv_rows, json_rows, read_prompts, source
 from streamflow.jobs.prompt import InputError
 from tests.datasets.samples import job
 from tests.inputs.reading import asked, read, read_file
@@ -23,6 +23,8 @@ CLEAN = {
     "array.jsonl": json.dumps(ROWS),
     "indented.json": json.dumps(ROWS, indent=2, ensure_ascii=False),
     "objects.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "wrapped.json": json.dumps({"version": 1, "tags": ["a"], "data": ROWS, "more": {"data": [1]}}),
+    "wrapped-unnamed": json.dumps({"anything": ROWS}, indent=2),
     "jsonl-unnamed": JSONL,
     "a.csv": CSV,
     "csv-unnamed": CSV,
@@ -166,7 +168,7 @@ async def test_lines_that_each_leave_a_quote_open_fail_one_by_one(tmp_path):
 
 
 async def test_a_cell_past_the_limit_does_not_become_a_row_for_each_line(tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "LINE_LIMIT", 100)
+    monkeypatch.setattr(csv_rows, "LINE_LIMIT", 100)
     with pytest.raises(InputError, match=r"a\.csv:3: the row is larger than the limit"):
         await read_file(tmp_path, "a.csv", 'prompt\na\n"' + "line\n" * 30 + '"\n')
 
@@ -202,6 +204,8 @@ async def test_a_code_page_is_named_and_never_guessed(tmp_path):
         ("a.jsonl", '"a"\n\ufeff"b"\n{oops', {"limit": 2}, ["a", "b"]),
         ("a.csv", "id,prompt\n", {}, []),
         ("a.json", "[]", {}, []),
+        ("a.json", '{"version": 1, "prompts": ["a", "b"]}', {}, ["a", "b"]),
+        ("a.json", '{"sources": [{"prompt": "x"}], "prompt": "a"}', {}, ["a"]),
         ("a.jsonl", "", {}, []),
     ],
     ids=lambda value: str(value)[:20],
@@ -215,7 +219,16 @@ async def test_other_forms(tmp_path, name, content, options, expected):
     [
         ("a.csv", "id,question\n1,a\n", r"a.csv:1: .*\('id', 'question'\); use --prompt-field"),
         ("a.jsonl", '{"id": 1, "question": "a"}\n' * 5000, r"a.jsonl:1: .*\('id', 'question'\)"),
-        ("a.json", '{\n "data": [{"prompt": "a"}]\n}', "'data'"),
+        ("a.json", '{\n "data": [{"question": "a"}]\n}', r"a.json:2: .*\('question'\)"),
+        ("a.json", '{"train": [{"prompt": "a"}], "test": [{"prompt": "b"}]}', r"several lists .*'train', 'test'"),
+        ("a.json", '{"data": [{"prompt": "a"}, {"prompt": "b"}', "cut short"),
+        ("a.json", '{"question": "Why?", "tags": ["a", "b"]}', r"\('question', 'tags'\)"),
+        ("a.csv", "Question,Answers\nWhy is the sky blue?,air; light; dust", r":1: .*\('Question', 'Answers'\)"),
+        ("a.csv", "Q,A\nsky,air;light;dust\nsea,salt|water|fish|sand", r":1: .*\('Q', 'A'\)"),
+        ("a.csv", "Q,A\nWhat is a cue?,a sign; prompt; hint\n", r":1: .*\('Q', 'A'\)"),
+        ("a.csv", "Saved; by; me\nid,question\n1,a\n2,b\n", r":2: .*\('id', 'question'\)"),
+        ("a.csv", "question\nIf so, why?\nIf not, why not?\n", r":1: .*\('question'\)"),
+        ("a.csv", "1,Why is it so?\n2,How is it so?\n", "--header-line 0"),
         ("a.csv", "id,kind\n1,prompt\n2,answer\n", "--header-line 2"),
         ("a.csv", "prompt,id,id\na,1,2\n", "two columns are named 'id'"),
         ("a.csv", "id,énoncé\n1,a\n".encode("cp1252"), "--encoding"),
@@ -269,9 +282,59 @@ async def test_stray_quotes_in_tsv_do_not_join_rows_unnoticed(tmp_path):
     assert "a.tsv:2: lines 2 to 4 may be one row" in str(prompts[0].error)
 
 
-async def test_rows_inside_an_object_are_not_advised_into_one_conversation(tmp_path):
-    with pytest.raises(InputError, match="if 'prompts' lists the rows, save that array alone"):
-        await read_file(tmp_path, "a.json", '{"version": 1, "prompts": ["a", "b"]}')
+async def test_an_object_too_large_to_look_through_is_streamed_and_checked_at_its_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(json_rows, "_LOOKAHEAD", 100)
+    rows = [{"prompt": f"question {n}"} for n in range(5000)]
+    assert len(await read_file(tmp_path, "a.json", json.dumps({"train": rows, "notes": [{"by": "me"}]}))) == 5000
+    with pytest.raises(InputError, match="several lists"):
+        await read_file(tmp_path, "a.json", json.dumps({"train": rows, "test": rows}))
+    with pytest.raises(InputError, match=r"a\.json:2: more follows"):
+        await read_file(tmp_path, "a.json", json.dumps({"train": rows}) + '\n{"prompt": "a"}')
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("7,a\n8,b\n", [("a", "7"), ("b", "8")]),
+        ("sep=,\n7, a;z,\n8, b,\n", [(" a;z", "7"), (" b", "8")]),
+        ('7, "a, b"\n8, c\n9, d\n', [("a, b", "7"), ("c", "8"), ("d", "9")]),
+        ('\n7;"a, b"\n\n8;"c\nd"\n', [("a, b", "7"), ("c\nd", "8")]),
+        ("7\ta, b\n8\tc, d\n", [("a, b", "7"), ("c, d", "8")]),
+    ],
+)
+async def test_a_table_with_no_header_has_numbered_columns(tmp_path, content, expected):
+    prompts = await read_file(tmp_path, "a.csv", content, header_line=0, prompt_field="column_2")
+    assert [(*prompt.turns, prompt.metadata) for prompt in prompts] == [(a, {"column_1": n}) for a, n in expected]
+
+
+async def test_a_table_with_no_header_is_refused_where_it_is_unclear(tmp_path):
+    with pytest.raises(InputError, match=r"\('column_1', 'column_2'\); use --prompt-field"):
+        await read_file(tmp_path, "a.csv", "7,a\n", header_line=0)
+    with pytest.raises(InputError, match="pass --delimiter"):
+        await read_file(tmp_path, "a.csv", "1,5;a\n2,5;b\n", header_line=0, prompt_field="column_2")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "topic,level\ncats,1\nprompt,2\n"),
+        ("a.csv", "```csv\ntopic,level\ncats,1\nprompt,2\n```"),
+        ("a.csv", "Our topics,\n\ntopic,level\ncats,1\nprompt,2\n"),
+        ("a.jsonl", '{"topic": "cats", "level": "1"}\n{"topic": "prompt", "level": "2"}'),
+        ("a.json", '{"data": [{"topic": "cats", "level": "1"}, {"topic": "prompt", "level": "2"}]}'),
+    ],
+)
+async def test_a_pipeline_of_the_users_needs_no_prompt_column(tmp_path, name, content):
+    (path := tmp_path / name).write_text(content)
+    prompts = [(prompt.turns, prompt.metadata) async for prompt in read_prompts(path, needs_prompt=False)]
+    assert prompts == [((), {"topic": "cats", "level": "1"}), ((), {"topic": "prompt", "level": "2"})]
+
+
+@pytest.mark.parametrize("first", ["topic", "#id,topic"])
+async def test_with_no_column_to_look_for_a_doubtful_header_is_refused(tmp_path, first):
+    (path := tmp_path / "a.csv").write_text(f"{first}\ncats,dogs\nbirds,bees\n")
+    with pytest.raises(InputError, match="may be line 1 or line 2; name it with --header-line"):
+        await anext(aiter(read_prompts(path, needs_prompt=False)))
 
 
 async def test_a_column_that_the_template_uses_is_no_system_prompt(tmp_path):

@@ -2,8 +2,8 @@ import asyncio
 import io
 import os
 import sys
-import threading
 from contextlib import aclosing
+from pathlib import Path
 
 import pytest
 
@@ -27,11 +27,8 @@ def fifo(tmp_path):
     return path
 
 
-async def readers_left():
-    for thread in threading.enumerate():
-        if thread.name == "streamflow-input":
-            await asyncio.to_thread(thread.join, 30)
-    return [thread for thread in threading.enumerate() if thread.name == "streamflow-input"]
+def is_open(path):
+    return any(os.path.realpath(link) == str(path) for link in Path("/proc/self/fd").iterdir())
 
 
 async def test_the_total_is_estimated_and_then_known_and_a_file_reads_again(large):
@@ -40,7 +37,8 @@ async def test_the_total_is_estimated_and_then_known_and_a_file_reads_again(larg
     async with aclosing(aiter(reader)) as prompts:
         await anext(prompts)
         assert reader.total == pytest.approx(ROWS, rel=0.01)
-    assert not await readers_left()
+        assert is_open(large)
+    assert not is_open(large)
     assert len([prompt async for prompt in reader]) == reader.total == ROWS
 
 
@@ -54,7 +52,7 @@ async def test_a_file_that_changes_while_it_is_read_is_refused(large, change):
                 assert prompt.error is None
 
 
-@pytest.mark.parametrize(("name", "message"), [("absent.jsonl", "No such file"), ("", "Is a directory")])
+@pytest.mark.parametrize(("name", "message"), [("absent.jsonl", "No such file"), ("", "holds no file")])
 async def test_what_is_no_file_is_refused(tmp_path, name, message):
     with pytest.raises(InputError, match=message):
         await read(tmp_path / name)
@@ -83,7 +81,7 @@ async def test_a_row_that_has_arrived_on_a_pipe_is_not_held_back(fifo, first, se
 async def test_a_silent_pipe_can_be_cancelled(fifo):
     with pytest.raises(TimeoutError):
         await asyncio.wait_for(read(fifo), 0.05)
-    assert not await readers_left()
+    assert not is_open(fifo)
 
 
 async def test_standard_input():

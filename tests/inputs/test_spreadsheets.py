@@ -67,10 +67,17 @@ async def test_a_cell_merged_over_rows_counts_for_each_but_makes_no_row(tmp_path
     assert asked(await read_file(tmp_path, "a.xlsx", content, template="{{ x }}{{ y }}")) == ["a1", "a2", "3", "b4"]
 
 
-async def test_an_opendocument_sheet(tmp_path):
+async def test_a_merged_cell_of_an_opendocument_sheet_counts_for_each_row(tmp_path):
     from tests.inputs.spreadsheets import ods
 
-    assert asked(await read_file(tmp_path, "a.ods", ods(["prompt", "a", "b"]))) == ["a", "b"]
+    content = ods([["x", "y"], [("a", 2), "1"], [None, ("2", 2)], ["b", None], ["", "3"]])
+    prompts = await read_file(tmp_path, "a.ods", content, template="{{ x }}{{ y }}")
+    assert [(prompt.line, *prompt.turns) for prompt in prompts] == [(5, "a1"), (6, "a2"), (7, "b2"), (8, "3")]
+
+
+async def test_a_sheet_with_no_header(tmp_path, xlsx):
+    content = xlsx({"Sheet": [[7, "a"], [8, "b"]]})
+    assert asked(await read_file(tmp_path, "a.xlsx", content, header_line=0, prompt_field="column_2")) == ["a", "b"]
 
 
 async def test_the_sheet_must_be_named_if_several_could_be_meant(tmp_path, xlsx):

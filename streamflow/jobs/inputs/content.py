@@ -1,8 +1,9 @@
 """The turns, messages and images of a row, as people and other tools write them. Trouble is a `ValueError`."""
 
 import re
+import sys
 from base64 import b64encode
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +16,23 @@ from streamflow.llm.messages import (
     ImagePart,
     ImageURL,
     Message,
+    Record,
     SystemMessage,
     TextPart,
     UserMessage,
     text_of,
+    unanswered_calls,
 )
 
 _URL = re.compile(r"https?://|data:image/", re.IGNORECASE)
 _IMAGE = re.compile(rb"(?P<png>\x89PNG)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF....WEBP)", re.DOTALL)
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+# OpenAI's roles, and ShareGPT's speakers.
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "observation", "function_response"), "tool"),
+}
 _PLAIN: dict[str, Callable[[str], Message]] = {
     "system": SystemMessage,
     "user": UserMessage,
@@ -33,25 +42,30 @@ _KINDS = {type(None): "null", bool: "true or false", str: "text", list: "a list"
 
 
 class ImageFolder:
-    """Where relative paths of images start. `before_reading` is called before each file is read."""
+    """Where relative paths of images start. `pause` is called before each file is read."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self.before_reading: Callable[[], None] = lambda: None
+    def __init__(self, path: str | Path, pause: Callable[[], None] = lambda: None) -> None:
+        self._path, self._pause = path, pause
 
     def url(self, place: str) -> str:
         """`place` if it is a URL, else the content of that file as a `data:` URL."""
-        if _URL.match(place):
-            return place
-        path = self._path / place
+        return place if _URL.match(place) else _data_url(self.read(place), repr(place))
+
+    def read(self, place: str) -> bytes:
+        path = Path(self._path, place)
         try:
             if not path.is_file():
                 raise ValueError(f"there is no image file {str(path)[:200]!r}")
-            self.before_reading()
+            self._pause()  # a block of short lines may name gigabytes of images
             with path.open("rb") as file:
-                return _data_url(file.read(LINE_LIMIT), repr(place))
+                return file.read(LINE_LIMIT)
         except OSError as error:
             raise ValueError(f"the image {place[:200]!r} cannot be read: {error.strerror}") from None
+
+
+def is_instance(value: object, package: str, name: str) -> bool:
+    """Whether `value` is of a class in an optional package, which is not imported to find out."""
+    return package in sys.modules and isinstance(value, getattr(sys.modules[package], name))
 
 
 def kind_of(value: object) -> str:
@@ -59,9 +73,13 @@ def kind_of(value: object) -> str:
     return _KINDS.get(type(value), "a number")
 
 
-def is_list_of(value: object, key: str) -> bool:
-    """Whether `value` is a list that starts with an object that has `key`."""
-    return type(value) is list and bool(value) and type(value[0]) is dict and key in value[0]
+def is_list_of(value: object, key: str | None) -> bool:
+    """Whether `value` is a list that starts with an object, which has `key` if one is given."""
+    return type(value) is list and bool(value) and type(value[0]) is dict and (key is None or key in value[0])
+
+
+def is_conversation(value: Any) -> bool:
+    return is_list_of(value, "role") or (is_list_of(value, "from") and "value" in value[0])
 
 
 def to_turns(value: Any, folder: ImageFolder) -> tuple[Content, ...]:
@@ -89,48 +107,91 @@ def _to_part(value: Any, folder: ImageFolder) -> TextPart | ImagePart:
 
 
 def to_messages(values: list[Any], folder: ImageFolder) -> list[Message]:
-    """A conversation in a dataset's form, OpenAI's or TRL's."""
+    """A conversation in a dataset's form, OpenAI's, TRL's or ShareGPT's."""
     messages: list[Message] = []
-    called: dict[str, str] = {}
     for number, value in enumerate(values, 1):
         try:
-            messages.append(_to_message(value, called, folder))
-        except (ValueError, msgspec.ValidationError) as error:
+            messages.append(_to_message(value, messages, folder))
+        except (ValueError, msgspec.MsgspecError) as error:
             raise ValueError(f"message {number}: {error}") from None
     return messages
 
 
-def _to_message(value: Any, called: dict[str, str], folder: ImageFolder) -> Message:
+def _to_message(value: Any, earlier: list[Message], folder: ImageFolder) -> Message:
     if type(value) is not dict:
         raise ValueError(f"it must be an object with a role and content, not {kind_of(value)}")
     # Most messages are a role and some text, and need none of the conversions below.
-    role, content = value.get("role"), value.get("content")
-    if len(value) == 2 and type(role) is str and role in _PLAIN and type(content) is str and content.strip():
-        return _PLAIN[role](content)
+    role, content = value.get("role") or value.get("from"), value.get("content", value.get("value"))
+    plain = _PLAIN.get(role) if type(role) is str else None
+    if plain and len(value) == 2 and type(content) is str and content.strip():
+        return plain(content)
     # Parquet gives every message the keys of all of them, as nulls.
     fields = {key: item for key, item in value.items() if item is not None and key != "opaque"}
-    role, content = str(fields.get("role", "")).strip().lower(), fields.setdefault("content", None)
-    if role not in _ROLES:
-        raise ValueError(f"its role must be system, user, assistant or tool, not {role[:40]!r}")
-    fields["role"] = _ROLES[role]
-    if role == "user":
+    speaker = str(role or "").strip().lower()
+    if speaker not in _ROLES:
+        raise ValueError(f"its role must be system, user, assistant or tool, not {speaker[:40]!r}")
+    fields["role"], fields["content"] = _ROLES[speaker], content
+    if fields["role"] == "user":
         return UserMessage(_to_content(content, folder))
     if type(content) is list:
         fields["content"] = text_of(msgspec.convert(content, tuple[TextPart, ...]))
-    if role == "tool":
-        fields.setdefault("name", called.get(str(fields.get("tool_call_id"))))
+    if speaker == "function_call":  # ShareGPT has the call, or a list of them, as JSON text
+        called = msgspec.json.decode(str(content).rpartition("</think>")[2])
+        fields["content"] = None
+        fields["tool_calls"] = [{"function": each} for each in (called if type(called) is list else [called])]
+    if fields["role"] == "tool":
+        _pair_with_call(fields, earlier)
     elif is_list_of(fields.get("tool_calls"), "function"):
-        fields["tool_calls"] = [_with_text_arguments(call) for call in fields["tool_calls"]]
+        fields["tool_calls"] = [
+            _to_call(call, f"call_{len(earlier)}_{n}") for n, call in enumerate(fields["tool_calls"])
+        ]
     message: Message = msgspec.convert(fields, Message)
-    called.update((call.id, call.function.name) for call in getattr(message, "tool_calls", ()))
     return message
 
 
-def _with_text_arguments(call: Any) -> Any:
+def _pair_with_call(fields: dict[str, Any], earlier: list[Message]) -> None:
+    """Fill in what a tool's result leaves out. With no id, it answers the first call that is still open."""
+    for call in unanswered_calls(earlier):
+        if fields.setdefault("tool_call_id", call.id) == call.id:
+            fields.setdefault("name", call.function.name)
+            return
+
+
+def _to_call(call: Any, spare_id: str) -> Any:
     match call:
-        case {"function": {"arguments": dict(arguments)} as function}:
-            return {**call, "function": {**function, "arguments": msgspec.json.encode(arguments).decode()}}
+        case {"function": dict(function)}:
+            arguments = function.get("arguments", {})
+            text = msgspec.json.encode(arguments).decode() if type(arguments) is dict else arguments
+            return {**call, "id": call.get("id") or spare_id, "function": {**function, "arguments": text}}
     return call
+
+
+def take_turns(messages: list[Message], regenerate: str | None) -> tuple[Content, ...]:
+    """Remove and return the user's turns that are to be asked: a closing one, or those that `regenerate` names."""
+    asked = [(place, message.content) for place, message in enumerate(messages) if type(message) is UserMessage]
+    if regenerate != "all":
+        asked = asked[-1:]
+    if not asked or (regenerate is None and asked[0][0] != len(messages) - 1):
+        return ()
+    del messages[asked[0][0] :]
+    return tuple(turn for _, turn in asked)
+
+
+def repeats_first_turn(prompt: Any, messages: list[Message]) -> bool:
+    """Whether `prompt` is the conversation's first user turn, but for case and spaces, or the messages up to it."""
+    if is_conversation(prompt):
+        prompt = next((turn.get("content") for turn in prompt if type(turn) is dict and turn.get("role") == "user"), "")
+    first = next((text_of(message.content) for message in messages if type(message) is UserMessage), None)
+    return type(prompt) is str and first is not None and prompt.casefold().split() == first.casefold().split()
+
+
+def last_exchange(messages: Sequence[Message]) -> dict[str, str]:
+    """The last user message as `prompt` and, if the conversation ends in one, the `answer`."""
+    asked = [message.content for message in messages if isinstance(message, UserMessage)]
+    exchange = {"prompt": text_of(asked[-1])} if asked else {}
+    if messages and messages[-1].role == "assistant":
+        exchange["answer"] = Record(tuple(messages)).answer
+    return exchange
 
 
 def to_images(value: Any, folder: ImageFolder) -> tuple[ImagePart, ...]:

@@ -1,30 +1,20 @@
-"""Telling an input's format, from its name and first lines, and handing it to that format's reader."""
+"""Telling a file's format, from its name and first lines, and handing it to that format's reader.
+
+To add a format, name it in `options.Format` and `options.SUFFIXES`, and add its reader to `_READERS` here. A reader
+yields `maker.from_json(row, line)` for each row, and imports any optional dependency when it is called.
+"""
 
 import re
-from collections.abc import Iterable, Iterator
-from itertools import chain
-from pathlib import PurePath
+from collections.abc import Callable, Iterator
 
+from streamflow.jobs.inputs.csv_rows import Table, read_table
 from streamflow.jobs.inputs.header import HEADER_SEARCH
-from streamflow.jobs.inputs.json_rows import read_document, read_lines
-from streamflow.jobs.inputs.options import Format
+from streamflow.jobs.inputs.json_rows import read_json, read_jsonl
+from streamflow.jobs.inputs.options import Format, format_of
 from streamflow.jobs.inputs.rows import PromptMaker
-from streamflow.jobs.inputs.source import BLOCK, FRAME, Source, decode, flaw_in, split_lines
-from streamflow.jobs.inputs.tables import Table
+from streamflow.jobs.inputs.source import FRAME, Content, Source, flaw_in, split_lines
 from streamflow.jobs.prompt import InputError, Prompt
 
-_SUFFIXES: dict[str, Format] = {
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "json",
-    ".csv": "csv",
-    ".tsv": "tsv",
-    ".parquet": "parquet",
-    ".xlsx": "spreadsheet",
-    ".xlsm": "spreadsheet",
-    ".xls": "spreadsheet",
-    ".ods": "spreadsheet",
-}
 _PARQUET = b"PAR1\x15"
 _FOREIGN = {
     b"PK\x03\x04": "a ZIP archive or a document; unpack it, or save its table as CSV UTF-8 or .xlsx",
@@ -35,60 +25,56 @@ _FOREIGN = {
     b"%PDF-": "a PDF; save its prompts as text",
     b"{\\rtf": "rich text; save it as plain text",
 }
+_FOREIGN_STARTS = tuple(_FOREIGN)
 _LIKE_JSON = re.compile(r"""\[\s*([]{"]|$)|\{\s*(["'}]|$)""")
-# What no JSON Lines file starts with: an array of objects, or a bracket alone on its line.
-_JSON_DOCUMENT = re.compile(r'\[\s*\{|\[\s*\n|\[\s*]\s*$|\{\s*\n\s+"')
 # A quote first, a tab anywhere, or words with bare delimiters between them.
 _LIKE_A_HEADER = re.compile(r'"|.*\t|[\w -]*([,;|]\w[\w -]*)+$')
 
 
+def _read_text(content: Content, maker: PromptMaker) -> Iterator[Prompt]:
+    for number, line in enumerate(split_lines(content.text()), 1):
+        if not line.isascii() and (flaw := flaw_in(line)):
+            yield maker.failed(number, flaw)
+        elif (text := line.lstrip("\ufeff").strip()) and not FRAME.fullmatch(text):
+            yield maker.from_json(text, number)
+
+
+def _read_parquet(content: Content, maker: PromptMaker) -> Iterator[Prompt]:
+    from streamflow.jobs.inputs.arrow_rows import read_parquet
+
+    return read_parquet(content, maker)
+
+
+def _read_spreadsheet(content: Content, maker: PromptMaker) -> Iterator[Prompt]:
+    from streamflow.jobs.inputs.sheet_rows import read_spreadsheet
+
+    return read_spreadsheet(content, maker)
+
+
+_READERS: dict[Format, Callable[[Content, PromptMaker], Iterator[Prompt]]] = {
+    "jsonl": read_jsonl,
+    "json": read_json,
+    "csv": read_table,
+    "tsv": read_table,
+    "parquet": _read_parquet,
+    "spreadsheet": _read_spreadsheet,
+    "text": _read_text,
+}
+
+
 def read_source(source: Source, maker: PromptMaker) -> Iterator[Prompt]:
     """The prompts of `source`, in order."""
-    suffix = PurePath(source.name.lower().removesuffix(".gz")).suffix
-    kind = maker.options.format or _SUFFIXES.get(suffix)
-    blocks = source.blocks()
-    head = next(blocks, b"")
-    blocks = chain([head], blocks)
-    if kind == "spreadsheet":
-        from streamflow.jobs.inputs.spreadsheet import read_spreadsheet
-
-        return read_spreadsheet(source, blocks, maker)
-    if kind == "parquet" or head.startswith(_PARQUET):
-        from streamflow.jobs.inputs.parquet import read_parquet
-
-        return read_parquet(source, blocks, maker)
-    for magic, what in _FOREIGN.items():
-        if head.startswith(magic):
+    content, named = Content(source, maker.options.encoding), format_of(source.name)
+    kind = maker.options.format or (None if named == "text" else named)
+    if kind != "spreadsheet":
+        if content.head.startswith(_PARQUET):
+            kind = "parquet"
+        elif kind != "parquet" and content.head.startswith(_FOREIGN_STARTS):
+            what = next(what for magic, what in _FOREIGN.items() if content.head.startswith(magic))
             raise InputError(f"{source.name} is {what}")
-
-    chunks = decode(head, blocks, maker.options.encoding)
-    start = _first_lines(chunks)
-    chunks = chain([start], chunks)
-    start = start.lstrip()
-    if fence := FRAME.match(start):
-        start = start[fence.end() :].lstrip()
-    kind = kind or _guess(start, maker, named_text=suffix == ".txt")
-    if kind == "text":
-        return _read_text(split_lines(chunks), maker)
-    if kind in ("csv", "tsv"):
-        return Table(split_lines(chunks), maker).prompts()
-    if _JSON_DOCUMENT.match(start) or (kind == "json" and _is_document(start)):
-        return read_document(chunks, maker)
-    return read_lines(split_lines(chunks), maker)
-
-
-def _first_lines(chunks: Iterator[str]) -> str:
-    """The text that has arrived by the end of the first line with anything on it."""
-    text = ""
-    for chunk in chunks:
-        text = (text + chunk).removeprefix("\ufeff")
-        if "\n" in text.lstrip() or len(text) >= BLOCK:
-            break
-    return text
-
-
-def _is_document(start: str) -> bool:
-    return start.startswith("[") or start.partition("\n")[0].rstrip().endswith(("{", "[", ","))
+    kind = kind or _guess(content.start(), maker, named_text=named == "text")
+    maker.columns.add_format(kind)
+    return _READERS[kind](content, maker)
 
 
 def _guess(start: str, maker: PromptMaker, *, named_text: bool) -> Format:
@@ -101,7 +87,7 @@ def _guess(start: str, maker: PromptMaker, *, named_text: bool) -> Format:
     if not named_text and any(line.startswith('{"') for line in lines):
         return "jsonl"
     options = maker.options
-    if options.delimiter or options.header_line or options.prompt_field != "prompt":
+    if options.delimiter or options.header_line is not None or options.prompt_field != "prompt":
         return "csv"
     for header in Table(lines, maker).readings():
         # Further down, "prompt" may be a word in a list of words, or in a sentence.
@@ -111,14 +97,6 @@ def _guess(start: str, maker: PromptMaker, *, named_text: bool) -> Format:
     if may_be_header:
         raise InputError(
             f"{maker.source}: its first line, {lines[0][:80]!r}, may be a prompt or a table's header; "
-            "pass --format text, or name the column with --prompt-field"
+            "pass --format text or --format csv, or name the column with --prompt-field"
         )
     return "text"
-
-
-def _read_text(lines: Iterable[str], maker: PromptMaker) -> Iterator[Prompt]:
-    for number, line in enumerate(lines, 1):
-        if not line.isascii() and (flaw := flaw_in(line)):
-            yield maker.failed(number, flaw)
-        elif (text := line.lstrip("\ufeff").strip()) and not FRAME.fullmatch(text):
-            yield maker.from_json(text, number)

@@ -1,15 +1,19 @@
-"""Prompts from JSON Lines, from a JSON array and from a run of indented objects."""
+"""Prompts from JSON Lines, a JSON array, an object that holds such an array, or a run of indented objects."""
 
 import json
 import math
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 import msgspec
 
+from streamflow.jobs.inputs.content import is_conversation
+from streamflow.jobs.inputs.layouts import UnusableError
+from streamflow.jobs.inputs.opening import listed
 from streamflow.jobs.inputs.options import LINE_LIMIT, TOO_DEEP, TOO_LONG
-from streamflow.jobs.inputs.rows import PromptMaker, UnusableError
-from streamflow.jobs.inputs.source import BLOCK, FRAME, flaw_in
+from streamflow.jobs.inputs.rows import PromptMaker
+from streamflow.jobs.inputs.source import BLOCK, FRAME, Content, flaw_in, split_lines
 from streamflow.jobs.prompt import InputError, Prompt
 
 _BAD_JSON = (msgspec.DecodeError, UnicodeError, RecursionError)
@@ -18,9 +22,32 @@ _scan = json.JSONDecoder().raw_decode
 # What may stand between two rows of a document.
 _GAP = re.compile(rf"(?:[\s,\ufeff]++|{FRAME.pattern})*+")
 _TOKEN = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?|[][{},]')
+# What no JSON Lines file starts with: an array of objects, or a bracket alone on its line.
+_DOCUMENT = re.compile(r'\[\s*\{|\[\s*\n|\[\s*]\s*$|\{\s*\n\s*"')
+_KEY = re.compile(r'[\s,]*+("(?:[^"\\\n]++|\\.)*+")\s*+:\s*+')
+_LIST = re.compile(r'\[\s*+(?=[{"\]])')
+_LOOKAHEAD = 4 * 2**20
+_NAMES_FOR_ROWS = frozenset(("data", "rows", "items", "records", "examples", "prompts", "questions", "instances"))
 
 
-def read_lines(lines: Iterable[str], maker: PromptMaker) -> Iterator[Prompt]:
+def read_jsonl(content: Content, maker: PromptMaker) -> Iterator[Prompt]:
+    """JSON Lines, or a document that was given that name."""
+    if _DOCUMENT.match(content.start()):
+        return read_json(content, maker)
+    return _read_lines(split_lines(content.text()), maker)
+
+
+def read_json(content: Content, maker: PromptMaker) -> Iterator[Prompt]:
+    """A document, or JSON Lines that were given that name."""
+    start = content.start()
+    if start.startswith("{") and (key := _key_of_rows(content, maker)) is not None:
+        return _read_member(_Scanner(content.text(), maker.source), key, maker)
+    if _DOCUMENT.match(start) or start.startswith("[") or start.partition("\n")[0].rstrip().endswith(("{", "[", ",")):
+        return _read_document(_Scanner(content.text(), maker.source), maker)
+    return _read_lines(split_lines(content.text()), maker)
+
+
+def _read_lines(lines: Iterable[str], maker: PromptMaker) -> Iterator[Prompt]:
     """A prompt for each line that is not blank."""
     make = maker.from_json
     for number, line in enumerate(lines, 1):
@@ -63,33 +90,132 @@ def _finite(text: str) -> float:
     return value
 
 
-def read_document(chunks: Iterator[str], maker: PromptMaker) -> Iterator[Prompt]:
-    """A prompt for each element of an array, or each of a run of objects, holding only one at a time.
+class _Scanner:
+    """Steps through a JSON document, holding only one value of it at a time. It passes over commas."""
 
-    A malformed element fails its row if its brackets show where it ends, and otherwise the whole input.
-    """
-    text, place, line = "", 0, 1
-    in_array = ended = False
-    while True:
-        gap = _GAP.match(text, place)
-        assert gap is not None
-        start = gap.end()
-        line += text.count("\n", place, start)
-        place = start
-        if start < len(text) and text[start] == ("]" if in_array else "["):
-            in_array, place = not in_array, start + 1
-        elif start < len(text) and (end := _end_of_value(text, start)):
-            yield _parse(text[start:end], line, maker)
-            line, place = line + text.count("\n", start, end), end
-        elif ended:
-            if in_array or start < len(text):
-                raise InputError(f"{maker.source}:{line}: the JSON is cut short, or a bracket or quote is not closed")
-            return
-        elif len(text) - start > LINE_LIMIT:
-            raise InputError(f"{maker.source}:{line}: {TOO_LONG}, or a bracket in it is not closed")
+    def __init__(self, chunks: Iterator[str], source: str) -> None:
+        self._chunks, self._source = chunks, source
+        self._text, self._place, self._ended = "", 0, False
+        self.line = 1
+
+    def peek(self) -> str:
+        """The next mark, or "" at the end."""
+        while True:
+            gap = _GAP.match(self._text, self._place)
+            assert gap is not None
+            self._move(gap.end())
+            if self._place < len(self._text) or self._ended:
+                return self._text[self._place : self._place + 1]
+            self._read_on()
+
+    def skip(self) -> None:
+        """Pass the next mark."""
+        if not self.peek():
+            raise self.cut_short()
+        self._place += 1
+
+    def value(self, key: bool = False) -> str:
+        """The text of the value or key that comes next. If it is malformed, its brackets show where it ends."""
+        while not (self.peek() and (end := _end_of_value(self._text, self._place))):
+            if self._ended:
+                raise self.cut_short()
+            if len(self._text) - self._place > LINE_LIMIT:
+                raise InputError(f"{self._source}:{self.line}: {TOO_LONG}, or a bracket in it is not closed")
+            self._read_on()
+        text = self._text[self._place : end]
+        self._move(end)
+        if key:
+            self.skip()
+        return text
+
+    def cut_short(self) -> InputError:
+        return InputError(f"{self._source}:{self.line}: the JSON is cut short, or a bracket or quote is not closed")
+
+    def _move(self, place: int) -> None:
+        self.line += self._text.count("\n", self._place, place)
+        self._place = place
+
+    def _read_on(self) -> None:
+        more = _read_on(self._chunks, len(self._text) - self._place)
+        self._text, self._place, self._ended = self._text[self._place :] + more, 0, not more
+
+
+def _read_document(scanner: _Scanner, maker: PromptMaker) -> Iterator[Prompt]:
+    """A prompt for each element of an array, or each of a run of objects."""
+    while mark := scanner.peek():
+        if mark == "[":
+            yield from _read_array(scanner, maker)
         else:
-            more = _read_on(chunks, len(text) - start)
-            text, place, ended = text[start:] + more, 0, not more
+            line = scanner.line
+            yield _parse(scanner.value(), line, maker)
+
+
+def _read_array(scanner: _Scanner, maker: PromptMaker) -> Iterator[Prompt]:
+    scanner.skip()
+    while scanner.peek() != "]":
+        line = scanner.line
+        yield _parse(scanner.value(), line, maker)
+    scanner.skip()
+
+
+def _key_of_rows(content: Content, maker: PromptMaker) -> str | None:
+    """If the input is one object that is no row itself but lists the rows, the JSON text of that list's key."""
+    keys, lists, end = _members(content.start())
+    if maker.serves(maker.respell(keys)) or (end is not None and not lists):
+        return None  # with no wait for more of a pipe
+    start = content.start(_LOOKAHEAD)
+    keys, lists, end = _members(start)
+    if maker.serves(maker.respell(keys)) or (end is not None and not _GAP.fullmatch(start, end)):
+        return None
+    if any(is_conversation([first]) for _, first in lists.values()):
+        return None
+
+    def holds_rows(name: str, first: object) -> bool:
+        if type(first) is dict and (maker.needs_prompt or maker.serves(maker.respell(first))):
+            return True
+        # Texts may be one row's tags, and objects that give no prompt its authors.
+        return len(keys) == 1 or name.lower() in _NAMES_FOR_ROWS or name == f"{maker.options.prompt_field}s"
+
+    found = [name for name, (_, first) in lists.items() if holds_rows(name, first)]
+    if len(found) > 1:
+        raise InputError(f"{maker.source} has several lists that may be its rows ({listed(found)}); save one alone")
+    return lists[found[0]][0] if found else None
+
+
+def _members(text: str) -> tuple[list[str], dict[str, tuple[str, object]], int | None]:
+    """Of the object that `text` starts with, as far as it is there: its keys, its lists and where it ends.
+
+    A list is of objects or of texts, and comes with its key's JSON text and its first element.
+    """
+    keys, lists, place = [], {}, 1
+    with suppress(ValueError, RecursionError):  # it is malformed, or goes on past the text
+        while member := _KEY.match(text, place):
+            keys.append(json.loads(member[1]))
+            if opened := _LIST.match(text, member.end()):
+                lists[keys[-1]] = member[1], None if text[opened.end()] == "]" else _scan(text, opened.end())[0]
+            place = _scan(text, member.end())[1]
+        return keys, lists, text.index("}", place) + 1
+    return keys, lists, None
+
+
+def _read_member(scanner: _Scanner, key: str, maker: PromptMaker) -> Iterator[Prompt]:
+    """A prompt for each element of the list at `key`. What only a large file's end can show is refused there."""
+    scanner.skip()
+    is_read = False
+    while scanner.peek() != "}":
+        if (name := scanner.value(key=True)) == key and scanner.peek() == "[":
+            yield from _read_array(scanner, maker)
+            is_read = True
+        elif _is_list_of_rows(scanner.value(), maker) and is_read:
+            raise InputError(f"{maker.source} has several lists that may be its rows ({key}, {name}); save one alone")
+    scanner.skip()
+    if scanner.peek():
+        raise InputError(f"{maker.source}:{scanner.line}: more follows the object whose {key} was read as the rows")
+
+
+def _is_list_of_rows(text: str, maker: PromptMaker) -> bool:
+    opened = _LIST.match(text)
+    return opened is not None and maker.serves(maker.respell(_members(text[opened.end() :])[0]))
 
 
 def _read_on(chunks: Iterator[str], held: int) -> str:

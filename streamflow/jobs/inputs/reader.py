@@ -1,149 +1,261 @@
-"""The first stage of a job: its prompts, in order, from a file, a pipe or an iterable."""
+"""The first stage of a job: its prompts, in order, from files, a pipe, a data frame or an iterable."""
 
 import asyncio
 import io
 import os
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping, Sized
-from contextlib import aclosing
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Callable,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+    Sized,
+)
+from contextlib import aclosing, closing
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
+from streamflow.atomic import StrPath
 from streamflow.errors import ConfigError
 from streamflow.flow import Flow
-from streamflow.jobs.inputs.handover import Handover
-from streamflow.jobs.inputs.options import InputOptions
-from streamflow.jobs.inputs.rows import UNUSABLE, PromptMaker
+from streamflow.flow.threads import ThreadBatches
+from streamflow.jobs.inputs.content import is_instance
+from streamflow.jobs.inputs.files import InputFiles, find_files
+from streamflow.jobs.inputs.opening import OPENING_ROWS, Columns, listed
+from streamflow.jobs.inputs.options import InputOptions, format_of
+from streamflow.jobs.inputs.rows import PromptMaker
+from streamflow.jobs.inputs.source import BLOCK, Source
 from streamflow.jobs.prompt import InputError, Prompt
 
-PromptSource = str | os.PathLike[str] | Iterable[Any] | AsyncIterable[Any]
 
-_UNUSABLE_ROWS = 100
+@runtime_checkable
+class ArrowStream(Protocol):
+    """A polars frame, an Arrow table, or anything else with Arrow's stream interface."""
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
+
+
+PromptSource = StrPath | InputFiles | ArrowStream | Iterable[Any] | AsyncIterable[Any]
+_Prompts = Generator[Prompt, None, None]
 
 
 class PromptReader:
     """Prompts in input order. Each `async for` reads the source anew; a pipe or an iterator can be read once.
 
-    A file is read in a thread, at most two blocks ahead, and a line that has arrived is never held back. A bad row
-    is a prompt with an `error`; trouble with the whole input raises `InputError`. Cancelling or closing the
+    Files and frames are read in a thread, at most two blocks ahead, and a line that has arrived is never held back. A
+    bad row is a prompt with an `error`; trouble with the whole input raises `InputError`. Cancelling or closing the
     iterator closes the file, or the iterable's iterator, before it returns.
     """
 
     path: Path | None
-    """The file, unless the source is standard input or an iterable."""
+    """The file or folder, if the source is one on this machine."""
+
+    paths: list[Path]
+    """All of the files and folders on this machine that the source names."""
 
     total: int | None
     """The number of rows if known, else a running estimate from the bytes read, else None."""
 
-    def __init__(self, source: PromptSource, options: InputOptions) -> None:
-        self.path = self.total = None
-        self._limit = options.limit
-        self._values: Iterable[Any] | AsyncIterable[Any] | None = None
-        self._spent = False
-        if isinstance(source, str) and source == "-":
-            self._maker = PromptMaker(options, "<stdin>")
-        elif isinstance(source, str | os.PathLike):
-            self.path = Path(source)
-            self._maker = PromptMaker(options, os.fspath(source), self.path.parent)
-        else:
-            self._values = _checked(source)
-            self._maker = PromptMaker(options, "<prompts>")
-            if isinstance(source, Sized):
-                self._expect(len(source))
+    def __init__(
+        self, source: PromptSource, options: InputOptions, needs_prompt: bool, keep_cells: bool, output: StrPath | None
+    ) -> None:
+        self._source = source = _checked(source)
+        self._limit, self._output = options.limit, output
+        self.total, self.paths, self._spent = None, [], False
+        if isinstance(source, InputFiles):
+            self.paths = source.paths
+        elif isinstance(source, Sized):
+            self._expect(len(source))
+        self.path = self.paths[0] if len(self.paths) == 1 else None
+        self._new_maker = partial(PromptMaker, options, "<prompts>", needs_prompt, keep_cells)
+        self._maker = self._new_maker()
+        self._files = 1
 
     def __aiter__(self) -> AsyncGenerator[Prompt, None]:
         if self._spent:
             raise InputError(f"{self._maker.source} has been read already, and cannot be read again")
-        self._spent = isinstance(self._values, Iterator | AsyncIterator)
-        return self._from_file() if self._values is None else self._from_values(self._values)
+        source, self._maker = self._source, self._new_maker()
+        self._spent = isinstance(source, Iterator | AsyncIterator)
+        if isinstance(source, InputFiles):
+            return self._in_thread(self._read_files)
+        return self._in_thread(self._read_frame) if _is_frame(source) else self._from_values(source)
+
+    @property
+    def columns(self) -> Columns:
+        """The columns of the rows that have been read so far."""
+        return self._maker.columns
+
+    @property
+    def repeatable(self) -> bool:
+        """Whether a reading that has begun can be followed by another."""
+        return not self._spent
+
+    def describe(self) -> str:
+        """A line that says which columns are used. Call it once a prompt has come."""
+        files = f"{self._files:,} files" if self._files > 1 else self._maker.source
+        return f"Reading {files}: {self._maker.describe()}"
 
     def _expect(self, rows: int) -> None:
         self.total = min(rows, self._limit or rows)
 
-    async def _from_file(self) -> AsyncGenerator[Prompt, None]:
-        handover = Handover[Prompt]()
-        async with aclosing(handover.batches(lambda: self._read_file(handover))) as batches:
-            async for batch in batches:
+    async def _in_thread(self, read: Callable[["_Handover"], _Prompts]) -> AsyncGenerator[Prompt, None]:
+        batches, maker = ThreadBatches[Prompt](), self._maker
+
+        def produce() -> None:
+            handover = _Handover(batches, maker)
+            with closing(read(handover)) as prompts:
+                handover.take(islice(prompts, self._limit))
+            self.total = handover.count
+
+        async with aclosing(batches.batches(produce)) as opened:
+            async for batch in opened:
                 for prompt in batch:
                     yield prompt
 
-    def _read_file(self, handover: Handover[Prompt]) -> None:
-        from streamflow.jobs.inputs.formats import read_source
-        from streamflow.jobs.inputs.source import Source, open_input
+    def _read_frame(self, handover: "_Handover") -> _Prompts:
+        from streamflow.jobs.inputs.arrow_rows import read_frame
 
-        name, opening, keep, count = self._maker.source, _Opening(), handover.items.append, 0
+        yield from read_frame(self._source, self._maker, handover.flush)
+
+    def _read_files(self, handover: "_Handover") -> _Prompts:
+        from streamflow.jobs.inputs.formats import read_source
+
+        maker, name = self._maker, self._source.names[0]
+        source: Source
+        before = before_rows = flushed = 0  # bytes and rows of the earlier files, and `before` at the last handover
 
         def pause() -> None:
             if source.rows is not None:
-                self._expect(source.rows)
-            elif source.size and count:
-                self._expect(max(count, round(count * source.size / source.position)))
-            # A file that may yet be refused gives no rows first. A pipe's rows cannot wait.
-            if opening.passed or source.size is None or not handover.items:
-                handover.flush()
+                self._expect(round((before_rows + source.rows) * max(size / max(before + file.size, 1), 1)))
+            elif source.size and (rows := handover.count):
+                self._expect(max(rows, round(rows * max(size, source.size) / (before + source.position))))
+            handover.flush(waiting=source.size is None)
 
-        self._maker.images.before_reading = pause  # a block of short lines may name gigabytes of images
         try:
-            with open_input(self.path) as file:
-                source = Source(file, name, self.path, pause)
-                self._spent = source.size is None or self.path is None
-                for prompt in islice(read_source(source, self._maker), self._limit):
-                    count += 1
-                    keep(prompt)
-                    if not opening.passed:
-                        opening.see(prompt)
+            files = find_files(
+                self._source, maker.options.format, Path(self._output).resolve() if self._output else None
+            )
+            size, self._files = sum(file.size for file in files), len(files)
+            for file in files:
+                name = file.name
+                with file.open(pause) as source:
+                    self._spent |= not source.repeatable
+                    maker.begin(name, source.images)
+                    yield from read_source(source, maker)
+                    source.finish()
+                    if before + file.size - flushed > BLOCK and len(files) > 1:  # small files travel together
+                        flushed = before + file.size
+                        pause()
+                before, before_rows = before + file.size, handover.count
         except OSError as error:
-            raise InputError(f"{name} cannot be read: {error.strerror or error}") from None
-        opening.end()
-        self.total = count
+            raise InputError(f"{error.filename or name} cannot be read: {error.strerror or error}") from None
 
     async def _from_values(self, values: Iterable[Any] | AsyncIterable[Any]) -> AsyncGenerator[Prompt, None]:
-        opening, count, make = _Opening(), 0, self._maker.from_python
+        maker, count, held = self._maker, 0, []
+        make, opening = maker.from_python, maker.opening
+        to_hold = OPENING_ROWS if isinstance(values, Sequence) else 0  # any other iterable may be slow to give more
         async with Flow(values).open() as opened:
             async for value in opened:
                 count += 1
-                if type(value) is dict and value.get(self._maker.image_field) is not None:
+                if has_images := type(value) is dict and value.get(maker.image_field) is not None:
                     prompt = await asyncio.to_thread(make, value, count)
                 else:
                     prompt = make(value, count)
                 if not opening.passed:
                     opening.see(prompt)
-                yield prompt
+                held.append(prompt)
+                if count >= to_hold or has_images:
+                    opening.release()
+                    for prompt in held:
+                        yield prompt
+                    held.clear()
                 if count == self._limit:
                     break
         opening.end()
+        for prompt in held:
+            yield prompt
         self.total = count
 
 
-def read_prompts(source: PromptSource, options: InputOptions = InputOptions()) -> PromptReader:  # noqa: B008
-    """Read a file, `"-"` for standard input, or any iterable or async iterable of strings, dicts or `Prompt`s."""
-    return PromptReader(source, options)
+class _Handover:
+    """Passes prompts from the reader's thread to the event loop, once their opening allows it."""
+
+    def __init__(self, batches: ThreadBatches[Prompt], maker: PromptMaker) -> None:
+        self._batches, self._opening = batches, maker.opening
+        self._flushed = 0
+
+    @property
+    def count(self) -> int:
+        return self._flushed + len(self._batches.items)
+
+    def take(self, prompts: Iterator[Prompt]) -> None:
+        keep = self._batches.items.append
+        for prompt in prompts:
+            keep(prompt)
+            if not self._opening.passed:
+                self._opening.see(prompt)
+        self._opening.end()
+
+    def flush(self, waiting: bool = False) -> None:
+        """An input that may yet be refused gives no rows first, unless the reader is `waiting` for a pipe."""
+        if self._batches.items:
+            if not (self._opening.passed or waiting):
+                return
+            self._opening.release()
+        self._flushed = self.count
+        self._batches.flush()
 
 
-class _Opening:
-    """Refuses an input that starts with nothing but rows of the wrong kind: the fault is then not theirs."""
+def read_prompts(
+    source: PromptSource,
+    options: InputOptions = InputOptions(),  # noqa: B008
+    *,
+    needs_prompt: bool = True,
+    keep_cells: bool = False,
+    output: StrPath | None = None,
+) -> PromptReader:
+    """Read a file, glob, folder or URL, several of them, `"-"` for standard input, a data frame, or any iterable or
+    async iterable of strings, dicts or `Prompt`s.
 
-    def __init__(self) -> None:
-        self.passed = False
-        self._errors: list[InputError] = []
+    Without `needs_prompt`, a row with no prompt column is a `Prompt` with no turns, and its columns as `metadata`.
+    `keep_cells` fills in each prompt's `cells`, for a table output. A folder or a glob leaves out the file `output`.
+    """
+    return PromptReader(source, options, needs_prompt, keep_cells, output)
 
-    def see(self, prompt: Prompt) -> None:
-        if prompt.error is None or prompt.error.code != UNUSABLE:
-            self.passed = True
-            return
-        self._errors.append(prompt.error)
-        if len(self._errors) == _UNUSABLE_ROWS:
-            self.end()
 
-    def end(self) -> None:
-        if self._errors and not self.passed:
-            raise InputError(str(self._errors[0]))
+def _is_frame(source: Any) -> bool:
+    if is_instance(source, "datasets", "Dataset"):
+        return bool(source.format["type"] != "custom")  # a transform gives its rows only to iteration
+    is_column = is_instance(source, "pandas", "Series") or is_instance(source, "polars", "Series")
+    return is_instance(source, "pandas", "DataFrame") or (isinstance(source, ArrowStream) and not is_column)
 
 
 def _checked(source: Any) -> Any:
-    """Refuse what can be iterated, but not as prompts."""
-    if hasattr(source, "columns"):
-        raise ConfigError("iterating a data frame gives no rows; pass its records, as in frame.to_dict('records')")
+    """The source, with any files as `InputFiles`. It refuses what can be iterated, but not as prompts."""
+    if isinstance(source, str | os.PathLike):
+        return InputFiles(source)
+    if isinstance(source, list | tuple) and source:
+        if all(isinstance(each, os.PathLike) for each in source):
+            return InputFiles(*source)
+        if all(type(each) is str and format_of(each) for each in source) and os.path.isfile(source[0]):  # noqa: PTH113
+            raise ConfigError(
+                "a list of strings is a list of prompts, but these name files: to read the files, pass "
+                "InputFiles(*names), and to ask about their names, pass dicts such as {'prompt': name}"
+            )
+    if isinstance(source, InputFiles) and not source.names:
+        raise ConfigError("name at least one file of prompts")
+    if is_instance(source, "datasets", "DatasetDict"):
+        raise ConfigError(f"choose one of the dataset's splits ({listed(map(str, source))}), as in dataset['train']")
+    if is_instance(source, "polars", "LazyFrame"):
+        raise ConfigError("a lazy frame has no rows yet; pass frame.collect()")
+    if isinstance(source, InputFiles) or _is_frame(source):
+        return source
     if isinstance(source, Mapping | bytes | io.IOBase) or not isinstance(source, Iterable | AsyncIterable):
         raise ConfigError(f"prompts must be a path or an iterable of prompts, not {type(source).__name__}")
     return source

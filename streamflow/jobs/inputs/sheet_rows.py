@@ -3,15 +3,20 @@
 import re
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from datetime import date, time
 from io import BytesIO
+from typing import Any
+from xml.parsers import expat
 from zipfile import BadZipFile, ZipFile
 
+from msgspec.msgpack import Ext
+
 from streamflow.errors import MissingExtraError
-from streamflow.jobs.inputs.header import Header, candidates, find_header
-from streamflow.jobs.inputs.rows import PromptMaker, listed
-from streamflow.jobs.inputs.source import BLOCK, Source
-from streamflow.jobs.prompt import InputError, Prompt
+from streamflow.jobs.inputs.header import Header, candidates, find_header, numbered_header
+from streamflow.jobs.inputs.opening import listed
+from streamflow.jobs.inputs.rows import PromptMaker
+from streamflow.jobs.inputs.source import BLOCK, Content, Source
+from streamflow.jobs.prompt import DATE_CELL, InputError, Prompt
 
 try:
     from python_calamine import (
@@ -34,12 +39,16 @@ _FORMULA = re.compile(
     re.VERBOSE,
 )
 
-_Row = tuple[int, list[str | None]]
+_Row = tuple[int, list[Any]]
+"""A row's number, and its cells."""
+
+_Merge = tuple[int, int, int]
+"""A merged cell's column, first row and last row, counted from 0."""
 
 
-def read_spreadsheet(source: Source, blocks: Iterable[bytes], maker: PromptMaker) -> Iterator[Prompt]:
+def read_spreadsheet(whole: Content, maker: PromptMaker) -> Iterator[Prompt]:
     """A prompt for each row that is not blank, with the row's number as its line. The sheet is held in memory."""
-    content = b"".join(blocks)
+    source, content = whole.source, b"".join(whole.blocks())
     try:
         if content.startswith(b"PK") and _lacks_values(content):
             raise InputError(
@@ -48,16 +57,25 @@ def read_spreadsheet(source: Source, blocks: Iterable[bytes], maker: PromptMaker
             )
         with CalamineWorkbook.from_filelike(BytesIO(content)) as workbook:
             sheet = _choose(workbook, maker)
-    except (CalamineError, BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, OSError) as error:
+        merges = _merges(sheet, content)
+    except (CalamineError, BadZipFile, zlib.error, expat.error, EOFError, ValueError, RuntimeError, OSError) as error:
         raise InputError(f"{source.name} cannot be read as a spreadsheet ({error}); save it as CSV UTF-8") from None
-    rows = _rows(sheet)
-    if (header := find_header(_readings(rows, maker), maker)) is None:
+    if maker.options.header_line == 0:
+        header = numbered_header(0, sheet.width, sheet.width, maker) if sheet.height else None
+    else:
+        header = find_header(_readings(sheet, maker), maker)
+    if header is None:
         return
-    source.rows = sheet.total_height + 1 - header.line
-    keys = header.keys
-    for line, cells in _unmerged(_filled(rows, source), sheet):
-        columns = zip(keys, header.names, cells, strict=True)
-        yield maker.from_json({key: cell for key, name, cell in columns if name or cell}, line)
+    header.announce(maker)
+    source.expect(sheet.total_height + 1 - header.line)
+    keys, unnamed = header.keys, [place for place, name in enumerate(header.names) if not name]
+    for line, cells in _unmerged(_filled(sheet, header.line, source), merges, sheet):
+        row = dict(zip(keys, cells, strict=True))
+        for place in unnamed:
+            if not _text(cells[place]):
+                del row[keys[place]]
+        texts = {key: cell if type(cell) is str else _text(cell) for key, cell in row.items()}
+        yield maker.from_json(texts, line, 0, map(_exact, row.values()))
 
 
 def _lacks_values(content: bytes) -> bool:
@@ -105,30 +123,65 @@ def _sheet(workbook: CalamineWorkbook, name: str) -> CalamineSheet:
 
 
 def _has_prompts(sheet: CalamineSheet, maker: PromptMaker) -> bool:
-    return any(reading.serves(maker) for reading in candidates(_readings(_rows(sheet), maker), maker))
+    return any(reading.serves(maker) for reading in candidates(_readings(sheet, maker), maker))
 
 
 def _rows(sheet: CalamineSheet) -> Iterator[_Row]:
-    return enumerate(([_text(cell) for cell in row] for row in sheet.iter_rows(preserve_errors=True)), 1)
+    return enumerate(sheet.iter_rows(preserve_errors=True), 1)
 
 
-def _filled(rows: Iterable[_Row], source: Source) -> Iterator[_Row]:
-    for line, cells in rows:
-        if any(cell is None or cell.strip() for cell in cells):
+def _filled(sheet: CalamineSheet, below: int, source: Source) -> Iterator[_Row]:
+    for line, cells in _rows(sheet):
+        if line > below and any(type(cell) is not str or cell.strip() for cell in cells):
             yield line, cells
         if line % _ROWS_PER_PAUSE == 0:
             source.pause()
 
 
-def _unmerged(rows: Iterable[_Row], sheet: CalamineSheet) -> Iterator[_Row]:
+def _merges(sheet: CalamineSheet, content: bytes) -> list[_Merge]:
+    try:
+        return [(left, top, bottom) for (top, left), (bottom, _) in sheet.merged_cell_ranges]
+    except MergedCellsNotSupported:
+        with ZipFile(BytesIO(content)) as archive:
+            xml = archive.read("content.xml") if "content.xml" in archive.namelist() else b""
+        return _OpenDocumentMerges(sheet.name).parse(xml)
+
+
+class _OpenDocumentMerges:
+    """Finds the merged cells of a sheet in an .ods file, which calamine does not report."""
+
+    def __init__(self, sheet: str) -> None:
+        self._sheet, self._inside = sheet, False
+        self._row = self._next_row = self._column = 0
+        self._merges: list[_Merge] = []
+
+    def parse(self, xml: bytes) -> list[_Merge]:
+        if b"number-rows-spanned" in xml:
+            parser = expat.ParserCreate()
+            parser.StartElementHandler = self._start
+            parser.Parse(xml, True)
+        return self._merges
+
+    def _start(self, tag: str, attributes: dict[str, str]) -> None:
+        if tag == "table:table":
+            self._inside = attributes.get("table:name") == self._sheet
+        elif self._inside and tag == "table:table-row":
+            self._row, self._column = self._next_row, 0
+            self._next_row += int(attributes.get("table:number-rows-repeated", 1))
+        elif self._inside and tag in ("table:table-cell", "table:covered-table-cell"):
+            if (height := int(attributes.get("table:number-rows-spanned", 1))) > 1:
+                self._merges.append((self._column, self._row, self._row + height - 1))
+            self._column += int(attributes.get("table:number-columns-repeated", 1))
+
+
+def _unmerged(rows: Iterable[_Row], merges: list[_Merge], sheet: CalamineSheet) -> Iterator[_Row]:
     """Give each row the value of a cell that is merged down over it. The file holds that in the top row alone."""
     first_column = sheet.start[1] if sheet.start else 0
     starting: dict[int, list[tuple[int, int]]] = {}
-    with suppress(MergedCellsNotSupported):
-        for (top, left), (bottom, _) in sheet.merged_cell_ranges:
-            if 0 <= left - first_column < sheet.width:
-                starting.setdefault(top + 1, []).append((left - first_column, bottom + 1))
-    merged: dict[int, tuple[int, str | None]] = {}
+    for column, top, bottom in merges:
+        if 0 <= column - first_column < sheet.width:
+            starting.setdefault(top + 1, []).append((column - first_column, bottom + 1))
+    merged: dict[int, tuple[int, Any]] = {}
     for line, cells in rows:
         for place, last_line in starting.get(line, ()):
             merged[place] = last_line, cells[place]
@@ -138,8 +191,19 @@ def _unmerged(rows: Iterable[_Row], sheet: CalamineSheet) -> Iterator[_Row]:
         yield line, cells
 
 
-def _readings(rows: Iterable[_Row], maker: PromptMaker) -> Iterator[Header]:
-    return (Header(line, maker.respell((cell or "").strip() for cell in cells)) for line, cells in rows)
+def _readings(sheet: CalamineSheet, maker: PromptMaker) -> Iterator[Header]:
+    for line, cells in _rows(sheet):
+        headings = tuple(_text(cell) or "" for cell in cells)
+        yield Header(line, maker.respell(heading.strip() for heading in headings), headings=headings)
+
+
+def _exact(cell: object) -> object:
+    """A cell as a table output gives it back: a number as a number, and a date as a date."""
+    if type(cell) is float:
+        return int(cell) if cell.is_integer() and abs(cell) < 2**53 else cell
+    if type(cell) in (str, bool, int):
+        return None if cell == "" else cell
+    return Ext(DATE_CELL, cell.isoformat().encode()) if isinstance(cell, date | time) else _text(cell)
 
 
 def _text(cell: object) -> str | None:

@@ -1,17 +1,21 @@
 """Prompts from CSV and TSV. Every cell stays the text that it was."""
 
 import csv
-from collections import deque
+import re
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
-from streamflow.jobs.inputs.header import HEADER_SEARCH, Header, find_header
+from streamflow.jobs.inputs.header import HEADER_SEARCH, Header, find_header, numbered_header
+from streamflow.jobs.inputs.opening import listed
 from streamflow.jobs.inputs.options import LINE_LIMIT, TOO_LONG
 from streamflow.jobs.inputs.rows import PromptMaker
-from streamflow.jobs.inputs.source import FRAME, OVERLONG, flaw_in
+from streamflow.jobs.inputs.source import FRAME, OVERLONG, Content, LineEndings, flaw_in, split_lines
 from streamflow.jobs.prompt import InputError, Prompt
 
 _HEADER_LIMIT = 2**20
+_LINES_REMEMBERED = 1024
+_NO_ROW = re.compile(rf"|sep=.|{FRAME.pattern}")
 _DELIMITERS = ",;\t|"
 # A table of one column has no delimiter, so that its commas need no quotes.
 _NO_DELIMITER = "\udcfd"
@@ -20,6 +24,11 @@ _JOINED = "lines {} to {} may be one row with a quoted cell, or a row each; save
 
 _Record = tuple[int, list[str] | str]
 """A row's first line, and its cells or what is wrong with it."""
+
+
+def read_table(content: Content, maker: PromptMaker) -> Iterator[Prompt]:
+    endings = LineEndings() if maker.keep_cells else None
+    return Table(split_lines(content.text(endings)), maker).prompts(endings)
 
 
 class Table:
@@ -32,12 +41,13 @@ class Table:
         self._taken: list[str] = []
         self._line = 1  # the number of the first line taken
 
-    def prompts(self) -> Iterator[Prompt]:
+    def prompts(self, endings: LineEndings | None = None) -> Iterator[Prompt]:
         """A prompt for each row that is not blank and does not repeat the header."""
         maker = self._maker
-        if (header := find_header(self.readings(), maker)) is None:
+        if (header := self._header()) is None:
             return
-        self._skip(header.height)
+        self._skip(header.line + header.height - self._line)
+        header.announce(maker)
         keys = header.keys
         unnamed = [key for key, name in zip(keys, header.names, strict=True) if not name]
         needed = max(place for place, name in enumerate(header.names, 1) if name)
@@ -62,7 +72,40 @@ class Table:
             for key in unnamed:
                 if row.get(key) == "":
                     del row[key]
+            if endings is not None and "\n" in text:
+                yield maker.from_json(row, line, 0, endings.restore(list(row.values()), line))
+                continue
+            if endings is not None and line % _LINES_REMEMBERED == 0:
+                endings.forget(line)
             yield maker.from_json(row, line)
+
+    def _header(self) -> Header | None:
+        if self._maker.options.header_line == 0:
+            return self._no_header()
+        if self._maker.needs_prompt:
+            return find_header(self.readings(), self._maker)
+        # The search may then pass the header, so it runs on a copy of the first lines.
+        return find_header(Table(self._peek(2 * HEADER_SEARCH), self._maker).readings(), self._maker)
+
+    def _no_header(self) -> Header | None:
+        """Number the columns. The delimiter is the one that splits most of the first rows alike."""
+        while (first := self._peek(1)) and _NO_ROW.fullmatch(first[0].strip()):
+            self._skip(1)
+        if not first:
+            return None
+        lines = [f"{text}\n" for text in self._peek(HEADER_SEARCH)]
+        chosen, splits = self._maker.options.delimiter, []
+        for delimiter in chosen or _DELIMITERS:
+            rows = [cells for cells in csv.reader(lines, delimiter=delimiter) if "".join(cells).strip()] or [[""]]
+            width, times = Counter(map(len, rows)).most_common(1)[0]
+            if chosen or (width > 1 and 2 * times > len(rows)):
+                splits.append((times / len(rows), delimiter == "\t", delimiter, [r for r in rows if len(r) == width]))
+        *best, delimiter, rows = max(splits, default=(1, False, _NO_DELIMITER, [first]))
+        if len(rivals := [each for *score, each, _ in splits if score == best]) > 1:
+            raise InputError(f"{self._maker.source}: {listed(rivals)} may each separate its cells; pass --delimiter")
+        filled = max((place for cells in rows for place, cell in enumerate(cells, 1) if cell.strip()), default=1)
+        header = numbered_header(self._line, filled, len(rows[0]), self._maker)
+        return header._replace(delimiter=delimiter, spaced=_is_spaced(first[0], delimiter))
 
     def readings(self) -> Iterator[Header]:
         """Each line as a header, split at the delimiter that gives a wanted column, or else the most columns."""
@@ -73,7 +116,8 @@ class Table:
                 raise InputError(f"{self._maker.source}:{self._line}: a header is larger than the limit of 1 MiB")
             if not text.isspace():
                 options = [self._read_header(text, delimiter) for delimiter in delimiters]
-                yield max(options, key=lambda header: (header.serves(self._maker), len(header.names)))
+                best = max(options, key=lambda header: (header.serves(self._maker), len(header.names)))
+                yield best._replace(cell_counts={each.delimiter: len(each.names) for each in options})
             self._skip(1)
 
     def _read_header(self, text: str, delimiter: str) -> Header:
@@ -84,8 +128,9 @@ class Table:
         except csv.Error:
             cells, height = text.split(delimiter), 1
         self._advance(0)
-        spaced = 0 < text.count(delimiter) == text.count(delimiter + " ")
-        return Header(self._line, self._names(cells), delimiter if len(cells) > 1 else _NO_DELIMITER, spaced, height)
+        spaced = _is_spaced(text, delimiter)
+        delimiter = delimiter if len(cells) > 1 else _NO_DELIMITER
+        return Header(self._line, self._names(cells), delimiter, spaced, height, tuple(cells))
 
     def _names(self, cells: list[str]) -> list[str]:
         return self._maker.respell(cell.lstrip("\ufeff").strip() for cell in cells)
@@ -125,8 +170,17 @@ class Table:
         self._taken.clear()
         self._line += count
 
+    def _peek(self, count: int) -> list[str]:
+        lines = [text[:-1] for text in islice(self._take(), count)]
+        self._advance(0)
+        return lines
+
     def _skip(self, count: int) -> None:
         self._advance(len(list(islice(self._take(), count))))
+
+
+def _is_spaced(text: str, delimiter: str) -> bool:
+    return 0 < text.count(delimiter) == text.count(delimiter + " ")
 
 
 def _parse(lines: Iterable[str], header: Header) -> Iterator[list[str]]:
