@@ -1,4 +1,4 @@
-"""`streamflow serve` on one core in front of the mock: its rate, the cost of large requests, and slow readers.
+"""The endpoint on one core in front of the mock: its rate, also on uvicorn, large requests, and slow readers.
 
 Run it as `python -m benchmarks.serve`. The mock and the load share the other core.
 """
@@ -15,6 +15,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -33,12 +34,21 @@ from streamflow.cli import main
 signal.signal(signal.SIGUSR1, lambda *_: (gc.collect(), print(sys.getallocatedblocks(), flush=True)))
 main()
 """
+ON_UVICORN = """
+import socket, sys, uvicorn
+from streamflow import get_model
+from streamflow.server.asgi import create_asgi_app
+app = create_asgi_app(get_model("m", base_url=sys.argv[1]))
+listening = socket.create_server(("127.0.0.1", 0))
+print(f"http://127.0.0.1:{listening.getsockname()[1]}/v1", flush=True)
+uvicorn.Server(uvicorn.Config(app, loop="asyncio", log_level="warning")).run([listening])
+"""
 
 
 @contextmanager
-def endpoint(mock: Server) -> Iterator[Server]:
-    flags = ["--model", "m", "--base-url", mock.url, "--port", "0"]
-    command = ["taskset", "-c", str(CLIENT_CORE), sys.executable, "-c", COUNTING, "serve", *flags]
+def endpoint(mock: Server, asgi: bool = False) -> Iterator[Server]:
+    serve = [COUNTING, "serve", "--model", "m", "--base-url", mock.url, "--port", "0"]
+    command = ["taskset", "-c", str(CLIENT_CORE), sys.executable, "-c", *([ON_UVICORN, mock.url] if asgi else serve)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield Server(process.stdout.readline().strip(), process)
@@ -74,7 +84,7 @@ def shapes() -> dict[str, tuple[dict[str, Any], dict[str, Any]]]:
 
 async def read_reply(reader: asyncio.StreamReader) -> bytes:
     head = await reader.readuntil(b"\r\n\r\n")
-    length = re.search(rb"Content-Length: (\d+)", head)
+    length = re.search(rb"(?i)Content-Length: (\d+)", head)
     body = await (reader.readexactly(int(length[1])) if length else reader.readuntil(b"\r\n0\r\n\r\n"))
     if b'"finish_reason":"stop"' not in body:
         raise SystemExit(f"a request failed: {head + body[-300:]!r}")
@@ -98,15 +108,19 @@ async def load(server: Server, message: bytes, seconds: float, connections: int 
     return sum(await asyncio.gather(*(ask() for _ in range(connections))))
 
 
-def measure_rate(table: Table, mock: Server, stream: bool, seconds: float) -> None:
+def measure_rate(table: Table, mock: Server, stream: bool, asgi: bool, seconds: float) -> None:
     mock.configure(answer_tokens=20)
-    with endpoint(mock) as server:
+    with endpoint(mock, asgi) as server:
         asyncio.run(load(server, request(stream), 0.5))
         start, cpu = time.perf_counter(), server.cpu()
         answered = asyncio.run(load(server, request(stream), seconds))
         rate, cost = answered / (time.perf_counter() - start), (server.cpu() - cpu) / answered
     figure = f"{rate:,.0f} requests/s, {cost * 1e6:.0f} µs of CPU each"
-    table.row(f"{'streamed' if stream else 'plain'}, 20 tokens", figure, f"{TARGET:,}/s", rate >= TARGET)
+    case = f"{'streamed' if stream else 'plain'}, 20 tokens"
+    if asgi:
+        table.row(f"{case}, on uvicorn", figure)
+    else:
+        table.row(case, figure, f"{TARGET:,}/s", rate >= TARGET)
 
 
 def measure_shapes(table: Table, mock: Server) -> None:
@@ -189,8 +203,8 @@ def main() -> int:
     os.sched_setaffinity(0, {SERVER_CORE})
     table = Table()
     with mock_server() as mock:
-        for stream in (False, True) if arguments.seconds else ():
-            measure_rate(table, mock, stream, arguments.seconds)
+        for asgi, stream in product((False, True), repeat=2) if arguments.seconds else ():
+            measure_rate(table, mock, stream, asgi, arguments.seconds)
         if arguments.shapes:
             measure_shapes(table, mock)
         if arguments.waves:

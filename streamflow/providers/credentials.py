@@ -11,11 +11,9 @@ from msgspec.structs import replace
 
 from streamflow.errors import ConfigError
 from streamflow.masking import MASK, register_secret
-from streamflow.providers.http.transport import check_headers
+from streamflow.providers.http.transport import PUBLIC_HEADERS, check_headers
 
 _PUBLIC_QUERY = ("api-version",)
-# Their values are ordinary words, which masking would blank out of errors.
-PUBLIC_HEADERS = ("accept", "content-type", "user-agent", "http-referer", "x-title", "anthropic-version")
 
 
 class Credentials(Struct, frozen=True, kw_only=True):

@@ -2,15 +2,17 @@
 
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Unpack
 
 from aiohttp import web
 
 from streamflow.errors import ConfigError
-from streamflow.llm.config import Approver
+from streamflow.keywords import LoopKeywords
+from streamflow.llm.config import Approver, HookObjects
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.model import Model
 from streamflow.llm.redaction import Redact
+from streamflow.llm.tools import ToolLike
 from streamflow.server.auth import is_loopback
 from streamflow.server.exchange import read_body
 from streamflow.server.failures import HTTPError, cannot_listen
@@ -23,13 +25,13 @@ _BACKLOG = 4096
 def create_app(
     model: str | Model | None = None,
     *,
-    tools: Iterable[Any] = (),
-    hooks: Any = (),
+    tools: Iterable[ToolLike] = (),
+    hooks: HookObjects = (),
     approver: Approver | None = None,
     redact: Redact | None = None,
     require_key: str | None = None,
     agent_for: AgentFor | None = None,
-    **options: Any,
+    **options: Unpack[LoopKeywords],
 ) -> web.Application:
     """An application that serves `/v1/chat/completions`, `/v1/models` and `/health`, and holds `model` open meanwhile.
 
@@ -44,11 +46,12 @@ def create_app(
             yield
 
     async def handle(http: web.Request) -> web.StreamResponse:
-        exchange = _AiohttpExchange(http)
+        exchange = _AiohttpExchange(http, http.match_info.get("path", "v1/chat/completions"))
         await service.handle(exchange)
         return web.Response(status=499) if exchange.response is None else exchange.response  # nobody is left to read it
 
     app.cleanup_ctx.append(hold_open)
+    app.router.add_post("/v1/chat/completions", handle)  # a plain route is quicker to find than a pattern
     app.router.add_route("*", "/{path:health|v1/.*}", handle)
     return app
 
@@ -87,9 +90,9 @@ class _AiohttpExchange:
 
     response: web.StreamResponse | None = None
 
-    def __init__(self, http: web.Request) -> None:
+    def __init__(self, http: web.Request, path: str) -> None:
         self._http = http
-        self.method, self.path, self.remote = http.method, f"/{http.match_info['path']}", http.remote
+        self.method, self.path, self.remote = http.method, f"/{path}", http.remote
 
     def header(self, name: str) -> str | None:
         return self._http.headers.get(name)

@@ -3,13 +3,15 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, MutableMapping
 from contextlib import asynccontextmanager, nullcontext, suppress
-from typing import Any
+from typing import Any, Unpack
 
 from streamflow.flow.tasks import cancel_all, start_task
-from streamflow.llm.config import Approver
+from streamflow.keywords import LoopKeywords
+from streamflow.llm.config import Approver, HookObjects
 from streamflow.llm.errors import describe
 from streamflow.llm.model import Model
 from streamflow.llm.redaction import Redact
+from streamflow.llm.tools import ToolLike
 from streamflow.server.exchange import read_limited
 from streamflow.server.service import AgentFor, Service
 
@@ -21,13 +23,13 @@ _Send = Callable[[_Message], Awaitable[None]]
 def create_asgi_app(
     model: str | Model | None = None,
     *,
-    tools: Iterable[Any] = (),
-    hooks: Any = (),
+    tools: Iterable[ToolLike] = (),
+    hooks: HookObjects = (),
     approver: Approver | None = None,
     redact: Redact | None = None,
     require_key: str | None = None,
     agent_for: AgentFor | None = None,
-    **options: Any,
+    **options: Unpack[LoopKeywords],
 ) -> "ASGIApp":
     """The endpoint of `create_app`, with the same arguments, for an ASGI server or framework."""
     return ASGIApp(Service(model, tools, hooks, approver, redact, require_key, agent_for, options))

@@ -72,6 +72,8 @@ class Relay(Listener):
         try:
             while not run.done():
                 await self._news.wait()
+                if not (self.has_started or run.done()):
+                    await asyncio.sleep(0)  # the read that brought the first token may have ended the answer too
                 self._news.clear()
                 while self._unsent and not run.done():
                     await self._write(self._next())

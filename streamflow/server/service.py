@@ -14,13 +14,14 @@ from msgspec.json import encode
 
 from streamflow.errors import ConfigError
 from streamflow.flow import CancelToken
-from streamflow.llm.config import Approver, LoopConfig
+from streamflow.llm.config import Approver, HookObjects, LoopConfig
 from streamflow.llm.hooks import resolved
 from streamflow.llm.messages import AssistantMessage, Message
 from streamflow.llm.model import Model, Request
 from streamflow.llm.options import EndpointOptions
 from streamflow.llm.redaction import Redact
 from streamflow.llm.resource import Resource
+from streamflow.llm.tools import ToolLike
 from streamflow.masking import mask
 from streamflow.server import auth, completions
 from streamflow.server.agent import Agent
@@ -50,8 +51,8 @@ class Service(Resource):
     def __init__(
         self,
         model: str | Model | None,
-        tools: Iterable[Any],
-        hooks: Any,
+        tools: Iterable[ToolLike],
+        hooks: HookObjects,
         approver: Approver | None,
         redact: Redact | None,
         require_key: str | None,

@@ -14,8 +14,7 @@ from streamflow.errors import ConfigError
 from streamflow.llm.errors import describe
 from streamflow.llm.resource import logger
 from streamflow.masking import MASK, hide_credentials, mask, mask_all
-from streamflow.providers.credentials import PUBLIC_HEADERS
-from streamflow.providers.http.transport import HTTPTarget, Receiver, Transport
+from streamflow.providers.http.transport import PUBLIC_HEADERS, HTTPTarget, Receiver, Transport
 from streamflow.wire.errors import MAX_REPLY_BYTES, UNREADABLE
 
 # A name such as "key" in these is a tool's argument or a schema's property, and no credential.

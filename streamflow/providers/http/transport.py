@@ -15,6 +15,8 @@ from streamflow.wire.errors import MAX_REPLY_BYTES, too_large
 CONNECT_SECONDS = 30
 LONGEST_HEAD = 1 << 18
 HEAD_TOO_LONG = f"the reply's headers are over the limit of {LONGEST_HEAD >> 10} KiB"
+# Their values are ordinary words, which masking would blank out of errors.
+PUBLIC_HEADERS = ("accept", "content-type", "user-agent", "http-referer", "x-title", "anthropic-version")
 _TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _FRAMING_HEADERS = ("content-length", "transfer-encoding")
 _URL_PUNCTUATION = "%/?:@!$&'()*+,;="
