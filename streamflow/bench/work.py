@@ -31,14 +31,14 @@ class Work(Resource):
         self.parameters = {} if max_tokens is None else {"max_tokens": max_tokens}
 
     async def do(self, prompt: Prompt, visit: Visit) -> None:
-        messages = prompt.opening
+        messages, parameters = prompt.opening, (prompt.parameters or {}) | self.parameters
         for turn in prompt.turns[:-1]:
             messages.append(UserMessage(turn))
-            request = Request(tuple(messages), parameters=self.parameters, stream=True, will_continue=True)
+            request = Request(tuple(messages), prompt.tools, parameters=parameters, stream=True, will_continue=True)
             reply = await visit.complete(request)
             messages.append(reply.message)
         messages += map(UserMessage, prompt.turns[-1:])
-        await visit.complete(Request(messages, parameters=self.parameters, stream=True))
+        await visit.complete(Request(messages, prompt.tools, parameters=parameters, stream=True))
 
 
 class PipelineWork(Work):

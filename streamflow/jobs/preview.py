@@ -62,10 +62,8 @@ async def preview_job(
         if not job.options.ray:  # there it is for the workers to open
             async with job.environment:
                 pass
-    parameters = pipeline.config.parameters
-    cap: Any = parameters.get("max_tokens") or parameters.get("max_completion_tokens")
     price = pipeline.model.price if isinstance(pipeline.model, RetryingModel) else None
-    preview, start = Preview(), 0
+    preview, start, capped = Preview(), 0, True
     budgeted = job.options.budget is not None and pipeline.model is not None
     if budgeted and price is None:
         raise unpriced(pipeline.description["model"])
@@ -79,20 +77,24 @@ async def preview_job(
                 if len(preview.problems) < _BAD_LINES_SHOWN:
                     preview.problems.append(str(prompt.error))
             elif rows:
-                request = pipeline.config.first_request(prompt.opening, prompt.turns)
+                config = pipeline.config.for_row(prompt.tools, prompt.parameters)
+                request = config.first_request(prompt.opening, prompt.turns)
+                cap: Any = config.parameters.get("max_tokens") or config.parameters.get("max_completion_tokens")
+                capped &= bool(cap)
                 if budgeted and price is not None:
                     price.worst(request)  # refuses what has no bound
                 preview.first_request = preview.first_request or _shown(pipeline, request)
                 for usage in _estimate(prompt, request, cap):
                     preview.requests += rows
                     preview.prompt_tokens += rows * (usage.prompt_tokens or 0)
+                    preview.completion_tokens = (preview.completion_tokens or 0) + rows * (cap or 0)
                     if price is not None:
                         preview.cost_usd = (preview.cost_usd or 0.0) + rows * (price.cost(usage) or 0.0)
     if not start:
         raise InputError("the input has no prompts")
     if job.options.batch_api and preview.cost_usd is not None:
         preview.cost_usd *= BATCH_SHARE
-    preview.completion_tokens = cap and cap * preview.requests
+    preview.completion_tokens = preview.completion_tokens if capped else None
     return preview
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from copy import copy
 from functools import lru_cache
 from typing import Any, Generic, Literal
 
@@ -27,6 +28,7 @@ Check = Callable[[RunContext, Any], Problems | Awaitable[Problems]]
 HookObjects = HookObject | Sequence[HookObject] | None
 """One hook object, or several to be called in order."""
 
+_CAPS = frozenset(("max_tokens", "max_completion_tokens"))
 _NO_HOOKS = HookChain(())
 _PRESETS = {"job": LoopOptions(), "chat": ChatOptions()}
 
@@ -111,6 +113,25 @@ class LoopConfig(Generic[Output]):
 
     def with_hooks(self, *hooks: HookObject) -> "LoopConfig[Output]":
         return self.replace(hooks=(*self.hook_objects, *hooks))
+
+    def for_row(self, tools: Sequence[ToolSpec], parameters: Mapping[str, Any] | None) -> "LoopConfig[Output]":
+        """This config with one row's own `tools` as client tools, and its `parameters` over the config's.
+
+        A tool that the config already has stays as it is.
+        """
+        if not (tools or parameters):
+            return self
+        config = copy(self)  # which shares `running_tools`
+        config._add([spec for spec in tools if spec.name not in self.tool_names], parameters or {})
+        return config
+
+    def _add(self, tools: Sequence[ToolSpec], parameters: Mapping[str, Any]) -> None:
+        self.client_tools += tuple(tools)
+        self.specs += tuple(tools)
+        self.tool_names |= {spec.name for spec in tools}
+        self.may_pause |= bool(tools)
+        replaced = () if _CAPS.isdisjoint(parameters) else _CAPS
+        self.parameters = {**{k: v for k, v in self.parameters.items() if k not in replaced}, **parameters}
 
     def check_turns(self, turns: int) -> None:
         """Raise if a run of that many turns is bound to fail at its step limit, before any of them is paid for."""

@@ -3,25 +3,30 @@
 import asyncio
 import secrets
 import time
+from collections.abc import Sequence
 from functools import lru_cache, partial
 from itertools import count
 from typing import Any, Protocol
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from streamflow.jobs.environments import CurrentDirectory, Environment, get_environment
 from streamflow.jobs.environments.leasing import leased
 from streamflow.jobs.pipelines.earlier import PAUSED, offer_record, resume_paused
 from streamflow.jobs.pipelines.records import Transcript, checked
+from streamflow.jobs.prompt import Prompt
 from streamflow.jobs.rows import SCHEMA_VERSION, Outcome, Row
 from streamflow.jobs.scope import RowScope
 from streamflow.llm.config import LoopConfig
 from streamflow.llm.context import RunContext
-from streamflow.llm.messages import Record, UserMessage, text_of, without_opaque
+from streamflow.llm.errors import InvalidToolCallError
+from streamflow.llm.messages import Message, Record, UserMessage, text_of, unanswered_calls, without_opaque
 from streamflow.llm.model import ManagedModel
 from streamflow.llm.replay import CallsFactory, Role, SavedCalls
 from streamflow.llm.usage import Meter
+from streamflow.masking import hide_credentials
 
 ROW_ERRORS = (Exception, SystemExit, asyncio.CancelledError)
 """What a row's code may raise, for `failure`."""
@@ -129,7 +134,11 @@ class Runner:
         metadata["duration_ms"] = int((time.time() - started) * 1000)
         if meter.usage is not None:
             metadata["usage"] = msgspec.to_builtins(meter.usage)
-        if row.sample and type(seed := self._config.parameters.get("seed")) is int:
+        config = self._config
+        if row.prompt.tools or row.prompt.parameters:
+            config = self._config_of(row.prompt)
+            metadata |= self._row_settings(config, messages)
+        if row.sample and type(seed := config.parameters.get("seed")) is int:
             metadata["parameters"] = metadata["parameters"] | {"seed": seed + row.sample}
         record = Record(tuple(map(without_opaque, messages)), metadata)
         if self._hooked:
@@ -156,10 +165,26 @@ class Runner:
             self._scope.logger,
             self._shared_lease,
             turns=prompt.turns,
-            config=self._config,
+            config=self._config_of(prompt) if prompt.tools or prompt.parameters else self._config,
             sample=row.sample or 0,
             watched=self._scope.token,
         )
+
+    def _config_of(self, prompt: Prompt) -> LoopConfig:
+        return self._config.for_row(prompt.tools, prompt.parameters)
+
+    def _row_settings(self, config: LoopConfig, messages: Sequence[Message]) -> dict[str, Any]:
+        """The metadata of a row with tools or parameters of its own. A call that ends it must be well formed."""
+        for call in unanswered_calls(messages):
+            try:
+                msgspec.json.decode(call.function.arguments or "{}", type=dict)
+            except (msgspec.DecodeError, RecursionError) as error:
+                why = f"the arguments of the call of {call.function.name!r} are no JSON object: {error}"
+                raise InvalidToolCallError(why) from None
+        own = config.specs[len(self._config.specs) :]
+        tools = [*self._shared.get("tools", ()), *({"type": "function", "function": asdict(spec)} for spec in own)]
+        settings = {"parameters": hide_credentials(config.parameters), "tools": tools}
+        return {name: value for name, value in settings.items() if value}
 
     async def _after_run(self, context: RunContext, record: Record) -> Record:
         hooks = self._config.hooks
