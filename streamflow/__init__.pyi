@@ -12,6 +12,7 @@ from streamflow.errors import ConflictError as ConflictError
 from streamflow.errors import StreamflowError as StreamflowError
 from streamflow.flow import CancelToken as CancelToken
 from streamflow.flow import Flow as Flow
+from streamflow.jobs.budget import Budget as Budget
 from streamflow.jobs.environments import Environment as Environment
 from streamflow.jobs.environments import Lease as Lease
 from streamflow.jobs.errors import IncompleteError as IncompleteError

@@ -24,7 +24,7 @@ from streamflow.bench.timing import Sample
 from streamflow.bench.work import Work
 from streamflow.errors import Disposition, StreamflowError
 from streamflow.flow import CancelToken, Flow
-from streamflow.jobs.budget import Budget
+from streamflow.jobs.budget import BudgetAccount
 from streamflow.jobs.pipelines.runner import is_cancellation
 from streamflow.jobs.prompt import Prompt
 from streamflow.llm.errors import BudgetError, ProviderError
@@ -43,7 +43,7 @@ class Rig(Struct):
     options: LoadOptions
     prompts: Prompts
     work: Work
-    budget: Budget
+    budget: BudgetAccount
     token: CancelToken
     log: Callable[[Sample], Awaitable[None]] | None
     origin: float

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from time import perf_counter, thread_time
 
-from streamflow.jobs.budget import Budget
+from streamflow.jobs.budget import BudgetAccount
 from streamflow.reporting.histogram import Histogram, Thinned
 
 _INTERVAL = 0.01
@@ -14,7 +14,7 @@ _INTERVAL = 0.01
 class Monitor:
     """Covers the measured parts of one run. Each point of `timeline` is a time, the prompts in flight and the lag."""
 
-    def __init__(self, origin: float, budget: Budget) -> None:
+    def __init__(self, origin: float, budget: BudgetAccount) -> None:
         self.lag_ms = Histogram()
         self.timeline = Thinned[tuple[float, int, float]]()
         self.in_flight = 0

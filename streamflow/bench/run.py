@@ -23,7 +23,7 @@ from streamflow.bench.targets import Target, make_targets
 from streamflow.bench.work import PipelineWork, Work
 from streamflow.errors import AbortedError
 from streamflow.flow import CancelToken
-from streamflow.jobs.budget import Budget, Spend
+from streamflow.jobs.budget import BudgetAccount, Spend
 from streamflow.jobs.inputs import InputOptions, PromptSource
 from streamflow.jobs.pipelines.base import Pipeline
 from streamflow.jobs.rows import Reason
@@ -58,7 +58,7 @@ async def run_bench(
     paths = FileOptions.take(given)
     parse_objectives(load.slo)
     token = token or CancelToken()
-    budget = Budget(load.budget, Spend(), stall_timeout=_STALL_SECONDS, draining=token, concurrency=None)
+    budget = BudgetAccount(load.budget, Spend(), stall_timeout=_STALL_SECONDS, draining=token, concurrency=None)
     with token.scope():
         asked = await make_prompts(prompts, shape, load, reading)
     synthetic = prompts is None and pipeline is None

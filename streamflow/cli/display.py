@@ -73,7 +73,7 @@ def summary(progress: Progress) -> list[str]:
     if earlier := progress.finished - progress.completed:
         done.append(f"{earlier:,} finished earlier")
     pace = _troubles(progress) + ([f"paced by {progress.pace}"] if progress.pace else [])
-    return [", ".join(parts) for parts in (done, _counts(progress), pace) if parts]
+    return [", ".join(parts) for parts in (done, _counts(progress), _calls(progress), pace) if parts]
 
 
 def _duration(seconds: float) -> str:
@@ -108,7 +108,7 @@ def _counts(progress: Progress) -> list[str]:
     return [
         f"{progress.written:,} written",
         *(f"{n:,} {name}" for name, n in others.items() if n),
-        *_used(progress.usage),
+        *_used(progress.usage, progress.held_usd),
     ]
 
 
@@ -116,9 +116,25 @@ def _troubles(progress: Progress) -> list[str]:
     return [f"{n:,} {name}" for name, n in {"retried": progress.retries, "throttled": progress.throttled}.items() if n]
 
 
-def _used(usage: Usage) -> list[str]:
-    tokens = [f"{usage.total_tokens:,} tokens"] if usage.total_tokens else []
-    return tokens if usage.cost_usd is None else [*tokens, money(usage.cost_usd)]
+def _used(usage: Usage, held_usd: float) -> list[str]:
+    used = [f"{usage.total_tokens:,} tokens"] if usage.total_tokens else []
+    if usage.cached_tokens and usage.prompt_tokens:
+        used.append(f"{usage.cached_tokens / usage.prompt_tokens:.0%} of prompt tokens cached")
+    if held_usd:
+        return [*used, f"{money(usage.cost_usd or 0.0)} billed", f"{money(held_usd)} held for requests that were lost"]
+    return used if usage.cost_usd is None else [*used, money(usage.cost_usd)]
+
+
+def _calls(progress: Progress) -> list[str]:
+    """What saved calls spared, and which tools kept them from sparing more."""
+    calls = progress.calls
+    if not calls.replayed:
+        return []
+    changed = [
+        f"the tool {name} gave another result {times:,} time{'s' * (times != 1)}, so later calls were bought again"
+        for name, times in calls.changed_tools.items()
+    ]
+    return [f"{calls.replayed:,} call{'s' * (calls.replayed != 1)} replayed", f"{calls.bought:,} bought", *changed]
 
 
 def _rate(per_second: float) -> str:

@@ -1,95 +1,275 @@
-"""What has been spent, and the reservations that keep it under a cap."""
+"""What has been spent, and the reservations that keep it under a cap.
+
+A `Budget` is the cap, and each job that draws on it has an account. Before a request is sent its worst cost is
+reserved, and when it ends that is settled against what it did cost. `oldest_first` decides which rows may ask at all.
+"""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+import math
+from collections import deque
+from collections.abc import Awaitable, Callable, Hashable
+from time import monotonic
 
 from msgspec import Struct
 
+from streamflow.errors import ConfigError
 from streamflow.flow import CancelToken
 from streamflow.jobs.options import JobOptions
 from streamflow.llm.errors import BudgetError
-from streamflow.llm.usage import Usage
+from streamflow.llm.usage import Usage, money
+
+_AHEAD_SECONDS = 0.25  # how much spending is journalled before it happens
+_MOST_GROWTH = 4
 
 
 class Spend(Struct):
-    """`charged` counts against a budget. `reserved` is set aside for requests whose cost is not known yet."""
+    """A job's totals, as its journal keeps them.
+
+    `charged` counts against a budget: what was billed, and the worst cost of requests whose fate is unknown. `reserved`
+    is set aside for those in flight. Up to `ceiling`, which takes in both, requests go out with no commit first.
+    """
 
     usage: Usage = Usage()
     charged: float = 0.0
     reserved: float = 0.0
+    ceiling: float = 0.0
+
+    @property
+    def held(self) -> float:
+        """The part of `charged` that no reply reported."""
+        return max(0.0, round(self.charged - (self.usage.cost_usd or 0.0), 9))
 
 
 class Budget:
-    """An `Account` that keeps `spend` under `cap`, if there is one. `waiting` requests are held back by it."""
+    """A hard cap in USD on several jobs together. Give the same one to each, as `budget=`.
+
+    Its spend is the sum of the journals of the jobs that have been opened with it, so it holds across kills.
+    """
+
+    def __init__(self, usd: float) -> None:
+        if isinstance(usd, bool) or not isinstance(usd, int | float) or not usd > 0:
+            raise ConfigError(f"a budget is a positive number of USD, not {usd!r}")
+        self.usd = usd
+        self._accounts: dict[Hashable, BudgetAccount] = {}
+        self._waiters: deque[tuple[BudgetAccount, float, asyncio.Future[None]]] = deque()
+
+    @property
+    def spent(self) -> float:
+        """USD that were billed, or are held for requests that were lost."""
+        return sum([account.spend.charged for account in self._accounts.values()])
+
+    @property
+    def remaining(self) -> float:
+        return self.usd - self.spent
+
+    @property
+    def reserved(self) -> float:
+        """USD that are set aside for requests in flight and for batches."""
+        return sum([account.spend.reserved for account in self._accounts.values()])
+
+    def _join(self, key: Hashable, account: "BudgetAccount") -> None:
+        self._accounts = self._accounts | {key: account}  # a job joins from its own thread, while others read this
+
+    def _most_in_flight(self) -> float:
+        """Half of what batches leave, so that a kill, which is charged all that was reserved, cannot use it up."""
+        accounts = self._accounts.values()
+        free = self.usd - sum([account.spend.charged + account.in_batches for account in accounts])
+        return free / 2 if any(account.journalled for account in accounts) else free
+
+    def _has_room(self, usd: float) -> bool:
+        accounts = self._accounts.values()
+        if in_flight := sum([each.spend.reserved - each.in_batches for each in accounts if each.requests]):
+            return in_flight + usd <= self._most_in_flight()
+        return usd <= self.remaining - self.reserved
+
+    def _try_reserve(self, account: "BudgetAccount", usd: float) -> bool:
+        if granted := not self._waiters and self._has_room(usd):
+            account._take(usd)
+        return granted
+
+    async def _reserve(self, account: "BudgetAccount", usd: float) -> None:
+        answer = asyncio.get_running_loop().create_future()
+        self._waiters.append((account, usd, answer))
+        self._grant()
+        try:
+            await answer
+        except asyncio.CancelledError:
+            if not answer.cancelled() and answer.exception() is None:
+                account.settle(usd, 0.0)
+            self._grant()
+            raise
+
+    def _grant(self) -> None:
+        """Answer the waiting reservations, in the order asked, as far as there is an answer yet."""
+        while self._waiters:
+            account, usd, answer = self._waiters[0]
+            if answer.done():
+                pass
+            elif self._has_room(usd):
+                account._take(usd)
+                answer.set_result(None)
+            elif usd > self.remaining:
+                answer.set_exception(self._used_up(usd))
+            else:
+                return
+            self._waiters.popleft()
+
+    def _used_up(self, usd: float) -> BudgetError:
+        held = sum(account.spend.held for account in self._accounts.values())
+        lost = f", {money(held)} held for requests that were lost" if held else ""
+        return BudgetError(
+            f"the budget of ${self.usd:g} is used up ({money(self.spent - held)} billed{lost}, and the next request "
+            f"may cost {money(usd)}); raise --budget to go on"
+        )
+
+
+class BudgetAccount:
+    """An `Account` that adds up usage in `spend`, and keeps it within `budget` if there is one."""
+
+    journalled = False
 
     def __init__(
-        self, cap: float | None, spend: Spend, *, stall_timeout: float, draining: CancelToken, concurrency: int | None
+        self,
+        budget: Budget | float | None,
+        spend: Spend,
+        *,
+        stall_timeout: float,
+        draining: CancelToken,
+        concurrency: int | None,
+        key: Hashable = None,
     ) -> None:
-        self.stall_timeout, self.draining, self.concurrency = stall_timeout, draining, concurrency
-        self.spend, self._cap = spend, cap
-        self.remaining = None if cap is None else cap - spend.charged
-        self.waiting = 0
-        self._held = 0
-        self._queue = asyncio.Lock()
-        self._settled = asyncio.Event()
+        """An account takes the place of an earlier one with the same `key`, which is the same job opened before."""
+        self.stall_timeout, self.draining, self.concurrency, self.spend = stall_timeout, draining, concurrency, spend
+        self.capped = budget is not None
+        self.requests = 0  # in flight
+        self.waiting = 0  # requests that the budget holds back
+        self.in_batches = 0.0  # the part of what is reserved that is for batches
+        self._budget = budget if isinstance(budget, Budget) else Budget(budget or math.inf)
+        self._budget._join(key, self)
+
+    @property
+    def remaining(self) -> float | None:
+        return self._budget.remaining if self.capped else None
+
+    @property
+    def unreserved(self) -> float:
+        """USD that are neither spent nor set aside, which is infinite with no cap."""
+        return self._budget.remaining - self._budget.reserved
+
+    def has_requests_out(self) -> bool:
+        """Whether any job on the same budget is waiting for a reply."""
+        return self._budget.reserved > 0
 
     async def reserve(self, usd: float) -> None:
         """Reservations are granted in the order asked."""
-        self.waiting += 1
-        try:
-            async with self._queue:
-                await self._wait_for_room(usd)
-        finally:
-            self.waiting -= 1
-        self.hold(usd)
-
-    def hold(self, usd: float) -> None:
-        """Reserve at once, whatever room there is. It is for the caller to journal it."""
-        self._held += 1
-        self.spend.reserved += usd
+        if not self._budget._try_reserve(self, usd):
+            self.waiting += 1
+            try:
+                await self._budget._reserve(self, usd)
+            finally:
+                self.waiting -= 1
 
     def settle(self, reserved: float, spent: float) -> None:
-        self._held -= 1
-        self.spend.reserved = self.spend.reserved - reserved if self._held else 0.0  # rounding leaves no residue
+        self.requests -= 1
+        # With none in flight, rounding leaves no residue.
+        self.spend.reserved = self.spend.reserved - reserved if self.requests else self.in_batches
         self.spend.charged += spent
-        if self._cap is not None:
-            self.remaining = self._cap - self.spend.charged
-        self._settled.set()
+        self._budget._grant()
 
     def record(self, usage: Usage) -> None:
         self.spend.usage += usage
-        if self._cap is None and usage.cost_usd:
+        if not self.capped and usage.cost_usd:
             self.spend.charged += usage.cost_usd
 
-    async def _wait_for_room(self, usd: float) -> None:
-        while self.remaining is not None and usd > self.remaining - self.spend.reserved:
-            if usd > self.remaining:
-                raise BudgetError(
-                    f"the budget of ${self._cap:g} is used up (${self.spend.charged:.4f} spent, and the next "
-                    f"request may cost ${usd:.4f}); raise --budget to go on"
-                )
-            self._settled.clear()
-            await self._settled.wait()
+    def _take(self, usd: float) -> None:
+        self.requests += 1
+        self.spend.reserved += usd
 
 
-class JobBudget(Budget):
-    """A job's account. `save` journals each reservation before its request is sent, so the cap holds across kills."""
+class JobBudget(BudgetAccount):
+    """A job's account, which holds across kills: the journal covers each request's worst cost before it is sent.
+
+    So that a request need not wait for a commit, the journal's `ceiling` is raised a little ahead of the spending.
+    """
+
+    journalled = True
 
     def __init__(
-        self, options: JobOptions, spend: Spend, draining: CancelToken, save: Callable[[], Awaitable[None]]
+        self,
+        options: JobOptions,
+        spend: Spend,
+        draining: CancelToken,
+        save: Callable[[], Awaitable[None]],
+        *,
+        shared: Budget | None = None,
+        key: Hashable = None,
     ) -> None:
+        """`save` returns once `spend`, as it then stands, is on disk."""
         # Requests that a kill cut off may have been billed in full.
-        spend.charged, spend.reserved = spend.charged + spend.reserved, 0.0
+        spend.charged, spend.reserved, spend.ceiling = max(spend.charged + spend.reserved, spend.ceiling), 0.0, 0.0
         fixed = None if options.concurrency == "auto" else options.concurrency
         super().__init__(
-            options.budget, spend, stall_timeout=options.stall_timeout, draining=draining, concurrency=fixed
+            shared or options.budget,
+            spend,
+            stall_timeout=options.stall_timeout,
+            draining=draining,
+            concurrency=fixed,
+            key=key,
         )
         self._save = save
+        self._batches = 0
+        self._on_disk = self._ahead = 0.0
+        self._resets = 0
+        self._raised = (monotonic(), spend.charged)
 
     async def reserve(self, usd: float) -> None:
         await super().reserve(usd)
+        spend = self.spend
+        needed = spend.charged + spend.reserved
+        raised = needed + self._ahead / 2 > spend.ceiling and self._raise_ceiling(needed)
+        if not raised and needed <= self._on_disk:
+            return
+        ceiling, resets = spend.ceiling, self._resets
         try:
             await self._save()
         except BaseException:
             self.settle(usd, 0.0)
             raise
+        if resets == self._resets:
+            self._on_disk = max(self._on_disk, ceiling)
+
+    def hold_batch(self, usd: float) -> None:
+        """Reserve a batch's worst cost at once, whatever room there is. It is for the caller to journal it."""
+        self._batches += 1
+        self.in_batches += usd
+        self.spend.reserved += usd
+
+    def reclaim_batch(self, usd: float) -> None:
+        """Hold again a batch that an earlier run left out, and which was charged as lost when the job opened."""
+        self.spend.charged -= usd
+        self.hold_batch(usd)
+
+    def settle_batch(self, reserved: float, spent: float) -> None:
+        """Release what a batch held. With a cap, it is charged `spent`; its usage is for `record`."""
+        self._batches -= 1
+        self.in_batches = self.in_batches - reserved if self._batches else 0.0
+        self.spend.reserved = self.spend.reserved - reserved if self.requests else self.in_batches
+        self.spend.charged += spent if self.capped else 0.0
+        self.drop_ceiling()
+        self._budget._grant()
+
+    def drop_ceiling(self) -> None:
+        """Give back what was journalled ahead, so that the next run is not charged for it."""
+        self.spend.ceiling = self._on_disk = 0.0
+        self._resets += 1
+
+    def _raise_ceiling(self, needed: float) -> bool:
+        spend, now, (then, charged) = self.spend, monotonic(), self._raised
+        ahead = max(0.0, spend.charged - charged) * min(_MOST_GROWTH, _AHEAD_SECONDS / max(now - then, 1e-6))
+        others = self._budget.reserved - spend.reserved
+        most = spend.charged + self.in_batches + self._budget._most_in_flight() - others
+        self._ahead = max(0.0, min(max(ahead, self._ahead / 2), most - needed))
+        if needed + self._ahead <= spend.ceiling:
+            return False
+        spend.ceiling, self._raised = needed + self._ahead, (now, spend.charged)
+        return True

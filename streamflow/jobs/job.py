@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from streamflow.errors import AbortedError, ConfigError, StreamflowError
 from streamflow.flow import CancelToken
 from streamflow.flow.tasks import cancel_all, start_task
-from streamflow.jobs.budget import JobBudget
+from streamflow.jobs.budget import Budget, JobBudget
 from streamflow.jobs.environments import Environment
 from streamflow.jobs.errors import JobStoppedError
 from streamflow.jobs.events import EventLog
@@ -22,6 +22,7 @@ from streamflow.jobs.files import JobFiles
 from streamflow.jobs.journal.output import Output
 from streamflow.jobs.journal.scheduling import Finished
 from streamflow.jobs.journal.writer import Journal
+from streamflow.jobs.oldest_first import OldestFirst
 from streamflow.jobs.options import JobOptions
 from streamflow.jobs.pipelines.base import Pipeline
 from streamflow.jobs.progress import JobResult, Progress, Tally
@@ -53,6 +54,7 @@ class Job:
         token: CancelToken,
         drain: CancelToken,
         saves_answers: bool,
+        shared_budget: Budget | None = None,
     ) -> None:
         """It blocks. `saves_answers` is needless if no stage can delay or change an answer before it is written."""
         self.id, self.options, self.journal = journal.job_id, options, journal
@@ -61,7 +63,10 @@ class Job:
         self._output = Output(files, journal, self._tally.count_left_out)
         self._events = EventLog(Path(options.events)) if options.events else None
         draining = drain.child()
-        self.budget = JobBudget(options, journal.spend, draining, self._save_spend)
+        self.budget = JobBudget(
+            options, journal.spend, draining, self._save_spend, shared=shared_budget, key=files.journal.resolve()
+        )
+        self._oldest_first = OldestFirst(self.budget) if self.budget.capped else None
         self.scope = RowScope(
             job_id=self.id,
             account=self.budget,
@@ -69,6 +74,7 @@ class Job:
             draining=draining,
             logger=logger,
             events=self._events,
+            oldest_first=self._oldest_first,
             save_answer=journal.save_answer if saves_answers else None,
         )
         self._setup = ExecutorSetup(
@@ -207,6 +213,7 @@ class Job:
             )
         if tally.failed and not (tally.written or tally.rejected) and self._output.replaces_rows:
             raise JobStoppedError(f"every row failed, so {files.output} was left as it is; see {files.errors}")
+        self.budget.drop_ceiling()
         await self._output.commit()
         errors = files.errors if tally.rejected or tally.failed else None
         if errors is not None and files.output is None and self.options.journal is None:
@@ -217,7 +224,9 @@ class Job:
         self._result = JobResult(self.id, files.output, errors, *counts, journal.spend.usage, self.scope.calls)
 
     def status(self) -> ExecutorStatus:
-        return self._executor.status()
+        status = self._executor.status()
+        held_back = self.budget.waiting or (self._oldest_first and self._oldest_first.waiting)
+        return replace(status, waiting_for="the budget") if held_back and status.waiting_for is None else status
 
     def progress(self, prompts: int | None, seconds: float, pace: str | None) -> Progress:
         """How the job stands after `seconds`, if its input holds this many `prompts`."""
@@ -237,6 +246,7 @@ class Job:
             retries=status.load.retries,
             throttled=status.load.throttled,
             batches=status.batches,
+            held_usd=self.journal.spend.held,
             calls=replace(self.scope.calls),
         )
 
@@ -271,6 +281,7 @@ class Job:
         await cancel_all(*self._tasks)
         if self._result is not None or not self.journal.begun:
             return
+        self.budget.drop_ceiling()
         try:
             out_of_room = isinstance(self._failure, JobStoppedError) and self._failure.code == "storage"
             try:

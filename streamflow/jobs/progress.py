@@ -64,7 +64,8 @@ class Progress(Struct, frozen=True):
 
     `read`, `written`, `rejected` and `failed` count all rows so far, those that earlier runs finished too. `scheduled`
     and `completed` count this run's own. `total` may be an estimate. `pace` says what the job is waiting for.
-    `calls` counts this run's model calls, as `replayed` or `bought`.
+    `calls` counts this run's model calls, as `replayed` or `bought`. `held_usd` counts against the budget beside
+    what was billed: it is the worst cost of requests that were lost, as to a kill.
     """
 
     read: int
@@ -82,6 +83,7 @@ class Progress(Struct, frozen=True):
     throttled: int
     batches: tuple[BatchProgress, ...] = ()
     calls: CallCounts = field(default_factory=CallCounts)
+    held_usd: float = 0.0
 
     @property
     def finished(self) -> int:

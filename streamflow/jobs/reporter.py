@@ -66,8 +66,6 @@ class ProgressReporter:
         self._waits, self._stamp, self._cpu = waits, now, cpu
         if status.waiting_for is not None:
             return status.waiting_for
-        if job.budget.waiting:
-            return "the budget"
         if load.waiting_for and load.waiting >= load.in_flight:
             return load.waiting_for
         if status.in_tools > job.scope.in_flight / 2:

@@ -12,6 +12,7 @@ import msgspec
 from streamflow.atomic import StrPath
 from streamflow.errors import ConfigError
 from streamflow.flow import CancelToken, Flow
+from streamflow.jobs.budget import Budget
 from streamflow.jobs.environments.factory import take_environment
 from streamflow.jobs.environments.options import EnvironmentOptions
 from streamflow.jobs.errors import IncompleteError, RowsFailedError
@@ -126,7 +127,8 @@ async def opened_job(
 ) -> AsyncIterator[Job]:
     """`open_job`, with the choices that only this package makes. A `dry_run` job is checked, and cannot run rows."""
     environment = take_environment(options, pipeline.environment)
-    chosen = JobOptions.parse(options)
+    shared = options["budget"] if isinstance(options.get("budget"), Budget) else None
+    chosen = JobOptions.parse(options if shared is None else options | {"budget": shared.usd})
     try:
         settings = msgspec.json.decode(msgspec.json.encode({**pipeline.settings, "shard": chosen.shard}))
     except UnicodeEncodeError:
@@ -159,6 +161,7 @@ async def opened_job(
             token=token or CancelToken(),
             drain=drain or CancelToken(),
             saves_answers=saves_answers,
+            shared_budget=shared,
         )
 
     try:

@@ -9,6 +9,7 @@ from typing import Any, NoReturn, Protocol, TypeVar
 
 from streamflow.errors import AbortedError, Disposition, StreamflowError
 from streamflow.flow import CancelToken
+from streamflow.jobs.oldest_first import OldestFirst
 from streamflow.jobs.rows import Outcome, Row
 from streamflow.llm.replay import CallCounts, CallsFactory, Role, SavedCalls, current_calls
 from streamflow.llm.resource import logger as default_logger
@@ -28,7 +29,8 @@ class RowScope:
 
     `token` stops rows at once. After `draining` no row starts, and those in flight finish. `save_answer` journals a new
     answer before a later stage sees it; it is None where no stage could delay or change one.
-    `save_call(row, key, value)` journals one of a row's calls, and `calls` counts them all.
+    `save_call(row, key, value)` journals one of a row's calls, and `calls` counts them all. Under a budget,
+    `oldest_first` says which rows may spend.
     """
 
     def __init__(
@@ -42,11 +44,13 @@ class RowScope:
         events: EventSink | None = None,
         save_answer: Callable[[Outcome], Outcome] | None = None,
         save_call: Callable[[Row, bytes, bytes | None], None] | None = None,
+        oldest_first: OldestFirst | None = None,
     ) -> None:
         self.job_id, self.account, self.logger, self.events = job_id, account, logger, events
         self.token, self.draining = token or CancelToken(), draining or CancelToken()
         self.calls = CallCounts()
         self._save_answer, self._save_call = save_answer, save_call
+        self._oldest_first = oldest_first
         self._in_flight = 0
         self._idle = asyncio.Event()
 
@@ -77,9 +81,11 @@ class RowScope:
         if self._save_call is not None:
             self._save_call(row, key, value)
 
-    def row(self, calls: SavedCalls | None) -> "RowInFlight":
+    def row(self, calls: SavedCalls | None, *, judging: bool = False) -> "RowInFlight":
         """`with scope.row(calls) as meter:` counts a row in flight, and has `calls` and `meter` see its calls."""
-        return RowInFlight(self, calls)
+        if self._oldest_first is None:
+            return RowInFlight(self, calls, Meter(self.account))
+        return _BudgetedRow(self, calls, self._oldest_first, judging)
 
     def hold(self, count: int = 1) -> None:
         """Count work that a drain must wait for, such as rows in another process, until it is released."""
@@ -156,18 +162,17 @@ class RowScope:
 class RowInFlight:
     """One pass of a row through its pipeline, or through its validators."""
 
-    __slots__ = ("_calls", "_calls_binding", "_meter_binding", "_scope")
+    __slots__ = ("_calls", "_calls_binding", "_meter", "_meter_binding", "_scope")
 
-    def __init__(self, scope: RowScope, calls: SavedCalls | None) -> None:
-        self._scope, self._calls = scope, calls
+    def __init__(self, scope: RowScope, calls: SavedCalls | None, meter: Meter) -> None:
+        self._scope, self._calls, self._meter = scope, calls, meter
 
     def __enter__(self) -> Meter:
         self._scope.hold()
-        meter = Meter(self._scope.account)
-        self._meter_binding = current_meter.set(meter)
+        self._meter_binding = current_meter.set(self._meter)
         if self._calls is not None:
             self._calls_binding = current_calls.set(self._calls)
-        return meter
+        return self._meter
 
     def __exit__(self, *exc_info: object) -> None:
         self._scope.release()
@@ -175,3 +180,25 @@ class RowInFlight:
         if self._calls is not None:
             current_calls.reset(self._calls_binding)
             self._scope.calls.add(self._calls.counts)
+
+
+class _BudgetedRow(RowInFlight):
+    """A row that takes its turn at a budget. Its judges do not wait, since they finish what has been paid for."""
+
+    __slots__ = ("_judging", "_queue")
+
+    def __init__(self, scope: RowScope, calls: SavedCalls | None, queue: OldestFirst, judging: bool) -> None:
+        super().__init__(scope, calls, Meter(scope.account, None if judging else queue.wait_for_turn))
+        self._queue, self._judging = queue, judging
+
+    def __enter__(self) -> Meter:
+        if not self._judging:
+            self._queue.start(self._meter)
+        return super().__enter__()
+
+    def __exit__(self, *exc_info: object) -> None:
+        super().__exit__(*exc_info)
+        if self._judging:
+            self._queue.count_judging(self._meter)
+        else:
+            self._queue.end(self._meter, whole=exc_info[0] is None)

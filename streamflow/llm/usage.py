@@ -1,5 +1,6 @@
 """What model calls used, and the meter that adds it up for the row that made them."""
 
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import Protocol
 
@@ -44,8 +45,9 @@ class Account(Protocol):
     draining: CancelToken
     """Cancelled when the job admits no more rows. A row that has paid for nothing stops waiting then."""
 
-    remaining: float | None
-    """USD left of the budget, or None with no budget, in which case nothing is reserved."""
+    @property
+    def remaining(self) -> float | None:
+        """USD left of the budget, or None with no budget, in which case nothing is reserved."""
 
     async def reserve(self, usd: float) -> None:
         """Return once `usd` is set aside and journalled. Raises `BudgetError` if it can never fit."""
@@ -58,12 +60,17 @@ class Account(Protocol):
 
 
 class Meter:
-    """Hears of every attempt, on any model, made while it is the `current_meter`."""
+    """Hears of every attempt, on any model, made while it is the `current_meter`.
 
-    __slots__ = ("account", "usage")
+    A model awaits `wait_for_turn(meter)`, if there is one, before it takes up any of its limits for a call.
+    """
 
-    def __init__(self, account: Account | None = None) -> None:
-        self.account = account
+    __slots__ = ("account", "usage", "wait_for_turn")
+
+    def __init__(
+        self, account: Account | None = None, wait_for_turn: "Callable[[Meter], Awaitable[None]] | None" = None
+    ) -> None:
+        self.account, self.wait_for_turn = account, wait_for_turn
         self.usage: Usage | None = None
 
     def record(self, usage: Usage) -> None:

@@ -64,7 +64,7 @@ def validate(
 async def _judge(checks: list[Validator], job: Job | None, scope: RowScope, outcome: Outcome) -> Outcome | None:
     """The outcome with its verdict, or None if a validator met an error that stops the job."""
     answer, calls = outcome, scope.saved_calls(outcome.row, _JUDGE)
-    with scope.row(calls) as meter:
+    with scope.row(calls, judging=True) as meter:
         try:
             for check in checks:
                 if outcome.record is None or outcome.status != "accepted":

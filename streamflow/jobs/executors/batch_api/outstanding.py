@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from streamflow.errors import Disposition, StreamflowError
-from streamflow.jobs.budget import Budget
+from streamflow.jobs.budget import JobBudget
 from streamflow.jobs.errors import JobStoppedError
 from streamflow.jobs.executors.batch_api.inbox import Inbox
 from streamflow.jobs.executors.batch_api.saved import CHUNK, NOTE, Batch, BatchNote, Entry, Table, read_note
@@ -63,7 +63,7 @@ class Outstanding:
     def __init__(
         self,
         journal: Journal,
-        budget: Budget,
+        budget: JobBudget,
         service: BatchService,
         folder: Path,
         released: Callable[[list[int], list[int]], None] = lambda ready, waiting: None,
@@ -79,12 +79,11 @@ class Outstanding:
         old = await journal.work(read_note, journal.store)
         if old is not None:
             for batch in old.open:
-                # On opening, the job charged every reservation in full, as it must for requests that were cut off.
-                budget.hold(0.0)
-                budget.settle(0.0, -batch.reserved)
+                budget.reclaim_batch(batch.reserved)
+                if batch not in old.sent:
+                    budget.settle_batch(batch.reserved, 0.0)
             self.note.open = old.sent
             for batch in old.sent:
-                budget.hold(batch.reserved)
                 batch.state = batch.state if batch.id else UNCONFIRMED
             # Until the table has been emptied, the note must go on saying whose rows are in it.
             journal.write_note(NOTE, replace(old, open=old.sent))
@@ -103,7 +102,7 @@ class Outstanding:
             self._journal.mark_unfinished()
             await self._save()
 
-        self._budget.hold(batch.reserved)
+        self._budget.hold_batch(batch.reserved)
         self.note.open.append(batch)
         self._journal.write_note(NOTE, self.note)
         try:
@@ -165,7 +164,7 @@ class Outstanding:
     async def close(self, batch: Batch, ending: Ending) -> None:
         """Count what a batch cost and let go of its rows. A reply of unknown cost is charged its share of the worst."""
         spent = (ending.usage.cost_usd or 0.0) + batch.reserved * ending.unpriced / batch.rows
-        self._budget.settle(batch.reserved, 0.0 if self._budget.remaining is None else spent)
+        self._budget.settle_batch(batch.reserved, spent)
         self._budget.record(ending.usage)
         self.note.open.remove(batch)
         await self._save()

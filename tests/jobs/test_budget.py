@@ -1,0 +1,124 @@
+"""A budget is a hard cap, buys whole rows, and outlives a kill."""
+
+import asyncio
+
+import pytest
+
+from streamflow import Budget, ChatPipeline, ConfigError, Reply, Usage, as_pipeline, get_model, run_job, run_loop
+from streamflow.jobs.journal.reader import read_journal
+from streamflow.jobs.journal.writer import Journal
+from streamflow.llm.errors import BudgetError
+from streamflow.llm.messages import AssistantMessage
+from streamflow.testing import MockProvider
+from tests.jobs.support import numbered, start, until
+
+CENT_A_CALL = (0, 1000)  # for replies of ten tokens
+
+
+class Till:
+    """A model that bills a cent for each reply."""
+
+    name = "till"
+
+    def __init__(self):
+        self.calls = 0
+
+    async def complete(self, request, listen=None):
+        self.calls += 1
+        await asyncio.sleep(0)
+        return Reply(AssistantMessage("ok"), usage=Usage(1, 9, 10, cost_usd=0.01))
+
+    def model(self):
+        return get_model(self, price=CENT_A_CALL)
+
+    def pipeline(self):
+        return ChatPipeline(self.model(), max_tokens=10)
+
+
+def finished_rows(desk):
+    with read_journal(desk.journal) as journal:
+        return len(list(journal.accepted_lines()))
+
+
+def spend_of(desk):
+    with read_journal(desk.journal) as journal:
+        return journal.spend
+
+
+async def test_a_kill_with_a_high_output_cap_does_not_use_up_the_budget_on_paper(desk):
+    desk.write(numbered(400))
+    hang = asyncio.Event()
+
+    async def answer(request):
+        if mock.stats.answered >= 150:
+            await hang.wait()
+        return "Done."
+
+    async with MockProvider(respond=answer) as mock:
+        command = desk.command(mock.url, "--budget", "10", "--max-tokens", "8000", "--price", "3,15")
+        process = await start(command)
+        await until(lambda: mock.stats.answered >= 150 and mock.stats.in_flight >= 30)
+        process.kill()
+        await process.communicate()
+        hang.set()
+        spend = spend_of(desk)
+        assert 30 * 0.12 <= max(spend.reserved, spend.ceiling - spend.charged) <= 5
+        _, err = await (await start(command)).communicate()
+    assert len(desk.rows) == 400, err
+    assert b"held for requests that were lost" in err
+
+
+async def test_the_journal_covers_every_request_before_it_is_sent_with_few_commits(desk, monkeypatch):
+    waits, uncovered = [], []
+
+    async def commit(journal, real=Journal.commit):
+        waits.append(1)
+        await real(journal)
+
+    class Checked(Till):
+        async def complete(self, request, listen=None):
+            if self.calls % 50 == 0:
+                spend = spend_of(desk)
+                if max(spend.charged + spend.reserved, spend.ceiling) < (self.calls + 1) / 100 - 1e-9:
+                    uncovered.append(self.calls)
+            return await super().complete(request, listen)
+
+    monkeypatch.setattr(Journal, "commit", commit)
+    await desk.run(numbered(1500), Checked().pipeline(), budget=1000, concurrency=4)
+    spend = spend_of(desk)
+    assert not uncovered and len(waits) < 750
+    assert (spend.charged, spend.reserved, spend.ceiling) == (pytest.approx(15), 0, 0)
+
+
+async def test_a_young_row_that_holds_a_lock_is_not_kept_waiting_for_ever(desk, monkeypatch):
+    monkeypatch.setattr("streamflow.jobs.oldest_first._IDLE_SECONDS", 0.01)
+    second_is_done = asyncio.Event()
+
+    @as_pipeline("locked", Till().model(), max_tokens=10)
+    async def pipeline(context):
+        if context.prompt == "p0":
+            await second_is_done.wait()
+        await run_loop(context, turns=["a", "b", "c"])
+        second_is_done.set()
+
+    assert (await desk.run(numbered(2), pipeline, budget=0.1)).records == 2
+
+
+async def test_one_budget_caps_several_jobs_and_counts_what_their_journals_hold(tmp_path):
+    till = Till()
+
+    async def both(budget):
+        await run_job(numbered(30), tmp_path / "a.jsonl", till.pipeline(), budget=budget)
+        await run_job(numbered(30), tmp_path / "b.jsonl", till.pipeline(), budget=budget)
+
+    tight = Budget(0.505)
+    for budget in (tight, tight, Budget(0.505)):
+        with pytest.raises(BudgetError):
+            await both(budget)
+        assert (till.calls, budget.spent) == (50, pytest.approx(0.5))
+
+
+@pytest.mark.parametrize("usd", [0, -1, "5", True, float("nan")])
+def test_a_budget_is_a_positive_number(usd):
+    with pytest.raises(ConfigError, match="positive number"):
+        Budget(usd)
