@@ -1,12 +1,14 @@
 """What answers the endpoint's requests: a model, and the loop around it."""
 
 import asyncio
-from collections.abc import Sequence
+import secrets
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
 import msgspec
-from msgspec import UNSET
+from msgspec import UNSET, Struct
 from msgspec.structs import replace
 
 from streamflow.errors import ConfigError
@@ -15,17 +17,24 @@ from streamflow.llm.answers import OutputSchema
 from streamflow.llm.config import LoopConfig
 from streamflow.llm.context import RunContext
 from streamflow.llm.loop import run_loop
-from streamflow.llm.messages import AssistantMessage, Message, UserMessage, text_of
-from streamflow.llm.model import Listener, Model, ProviderTool, Reply, Request, StopReason
+from streamflow.llm.messages import AssistantMessage, Message, ToolCall, ToolMessage, UserMessage, text_of
+from streamflow.llm.model import Listener, Model, ProviderTool, Reply, Request, StopReason, ToolSpec
 from streamflow.llm.resource import logger
 from streamflow.llm.state import LoopResult
 from streamflow.llm.usage import Meter, current_meter
 from streamflow.providers.factory import get_model
-from streamflow.server.backstage import Backstage
 from streamflow.server.failures import HTTPError
-from streamflow.server.parameters import allowed
+from streamflow.wire.codec import chosen_tool
 
 _LARGEST_SCHEMA = 128 * 2**10
+_CACHE_BYTES = 64 * 2**20
+# Any other, such as a gateway's list of fallback models, would let a client choose what the server's key pays for.
+_ALLOWED_PARAMETERS = frozenset(
+    (
+        *("max_tokens", "reasoning_effort", "temperature", "top_p", "top_k", "min_p", "seed", "stop"),
+        *("frequency_penalty", "presence_penalty", "logit_bias", "tool_choice", "parallel_tool_calls"),
+    )
+)
 # Any other way for a run to end is a limit.
 _STOP_REASONS: dict[str, StopReason] = {r: r for r in ("stop", "tool_calls", "content_filter", "refusal")}
 
@@ -44,14 +53,14 @@ class Agent:
         self._plain = config
         self._streamed = config.replace(options=replace(config.options, stream=True))
         self._meter = meter
-        self._backstage = Backstage()
+        self._hidden = HiddenMessageCache()
 
     def may_reject(self, request: Request) -> bool:
         """Whether an answer to `request` is checked, and so might be sent back for repair."""
         return bool(request.output_schema is not None or self._plain.output or self._plain.check)
 
     def new_context(self, request: Request, run_id: str) -> RunContext:
-        messages = self._backstage.restore(request.messages)
+        messages = self._hidden.restore(request.messages)
         prompt = next((text_of(m.content) for m in reversed(messages) if type(m) is UserMessage), "")
         return RunContext(None, run_id, prompt, {}, messages, self.model, CancelToken(), logger)
 
@@ -62,19 +71,89 @@ class Agent:
         config = self._streamed if request.stream else self._plain
         if request.tools or request.output_schema is not None:
             config = await _extended(config, request)
-        parameters = self._parameters(request) if request.parameters else None
+        parameters = _allowed(request, self._plain.parameters) if request.parameters else None
         metering = current_meter.set(self._meter)
         try:
             result = await run_loop(context, config, (), parameters=parameters, listen=listen)
         finally:
             current_meter.reset(metering)
         assert result.reply is not None
-        calls = result.pending and self._backstage.keep(_since_first_call(result), result.pending)
+        calls = result.pending and self._hidden.keep(_since_first_call(result), result.pending)
         message = AssistantMessage(_content(result, result.reply), result.reply.message.thinking, calls)
         return Reply(message, _STOP_REASONS.get(result.stop_reason, "length"), result.usage, self.model.name)
 
-    def _parameters(self, request: Request) -> dict[str, Any]:
-        return allowed(request, self._plain.parameters)
+
+class _Kept(Struct, frozen=True):
+    messages: bytes
+    ids: dict[str, str]
+    """The model's id for each that the client was given."""
+
+
+_decode_messages = msgspec.json.Decoder(list[Message]).decode
+
+
+class HiddenMessageCache:
+    """What a client never sees of a turn, kept while it runs its own tools: 64 MiB of the most recently used.
+
+    A client sends back only what it was given. Without the server's calls and their results the model would make them
+    again, and without its signatures some providers refuse the conversation.
+    """
+
+    def __init__(self) -> None:
+        self._kept: OrderedDict[str, _Kept] = OrderedDict()
+        self._size = 0
+
+    def keep(self, added: Sequence[Message], calls: tuple[ToolCall, ...]) -> tuple[ToolCall, ...]:
+        """Remember the messages that a run has `added`, and return `calls` as the client is to get them."""
+        if len(added) == 1 and not (isinstance(added[0], AssistantMessage) and added[0].opaque):
+            return calls
+        # Some models number their calls from 0 in every conversation, and what is kept is one client's alone.
+        shown = tuple(replace(call, id=f"call_{secrets.token_hex(12)}") for call in calls)
+        kept = _Kept(msgspec.json.encode(added), {new.id: old.id for new, old in zip(shown, calls, strict=True)})
+        self._kept[shown[0].id] = kept
+        self._size += len(kept.messages)
+        while self._size > _CACHE_BYTES:
+            self._size -= len(self._kept.popitem(last=False)[1].messages)
+        return shown
+
+    def restore(self, messages: Sequence[Message]) -> list[Message]:
+        """A client's conversation, with what was kept put back."""
+        if not self._kept:
+            return list(messages)
+        whole: list[Message] = []
+        ids: dict[str, str] = {}
+        for message in messages:
+            if isinstance(message, ToolMessage) and message.tool_call_id in ids:
+                message = replace(message, tool_call_id=ids[message.tool_call_id])
+            elif isinstance(message, AssistantMessage) and message.tool_calls:
+                key = message.tool_calls[0].id
+                if kept := self._kept.get(key):
+                    self._kept.move_to_end(key)
+                    whole += _decode_messages(kept.messages)
+                    ids = kept.ids
+                    continue
+            whole.append(message)
+        return whole
+
+
+def _allowed(request: Request, own: Mapping[str, Any]) -> dict[str, Any]:
+    """The parameters of `request` that a client may set over the server's `own`. Raises `HTTPError`."""
+    given = request.parameters
+    if given.get("n") not in (None, 1) or given.get("logprobs"):
+        raise HTTPError(400, "this server gives one choice and no logprobs; leave out n and logprobs")
+    chosen = {name: value for name, value in given.items() if name in _ALLOWED_PARAMETERS and value is not None}
+    if chosen.get("tool_choice") == "auto":
+        del chosen["tool_choice"]  # it is the default everywhere
+    elif (choice := chosen.get("tool_choice", "none")) != "none":
+        # The choice binds every step, so a tool of the server's would run again and again.
+        names = [tool.name for tool in request.tools if isinstance(tool, ToolSpec)]
+        if not names or chosen_tool(choice) not in (None, *names):
+            raise HTTPError(400, "tool_choice may ask only for the tools that the request lists")
+    if (cap := chosen.get("max_tokens")) is not None:
+        if type(cap) is not int or cap < 1:
+            raise HTTPError(400, "max_tokens must be a whole number, 1 or more")
+        chosen["max_tokens"] = min(cap, own.get("max_tokens", cap))
+    return chosen
 
 
 async def _extended(config: LoopConfig, request: Request) -> LoopConfig:
@@ -103,7 +182,8 @@ def _since_first_call(result: LoopResult) -> Sequence[Message]:
     start, left = len(result.messages), result.tool_calls
     while left > 0:
         start -= 1
-        left -= len(getattr(result.messages[start], "tool_calls", ()))
+        if isinstance(message := result.messages[start], AssistantMessage):
+            left -= len(message.tool_calls)
     return result.messages[start:]
 
 

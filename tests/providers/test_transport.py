@@ -10,6 +10,7 @@ import json
 import os
 import socket
 import ssl
+import struct
 import subprocess
 import sys
 import traceback
@@ -424,10 +425,15 @@ def test_a_length_may_have_more_digits_than_int_reads():
     assert response.status == 200
 
 
-async def test_a_connection_that_closed_while_idle_costs_no_retry(kind):
+@pytest.mark.parametrize("is_reset", [False, True], ids=["closed", "reset"])
+async def test_a_connection_that_ended_while_idle_costs_no_retry(kind, is_reset):
     async with raw_server() as server, get_model("m", base_url=server.url, transport=kind(), max_retries=0) as model:
         await model.complete(ASK)
-        server.requests[0].writer.get_extra_info("socket").shutdown(socket.SHUT_RDWR)  # the loop has not seen it yet
+        writer = server.requests[0].writer
+        with writer.get_extra_info("socket").dup() as held:  # it ends while the loop is not looking
+            writer.transport.abort()
+            await writer.wait_closed()
+            held.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", is_reset, 0))
         assert (await model.complete(ASK)).text == "ok"
         assert (model.load().retries, len(server.requests), server.connections) == (0, 2, 2)
 

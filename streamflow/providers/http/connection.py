@@ -73,6 +73,8 @@ class Connection(asyncio.BufferedProtocol):
         self._is_large = len(body) > _LARGE_REQUEST
         finished = self._finished = self._loop.create_future()
         self.socket.write(b"%b%d\r\n\r\n%b" % (target.head, len(body), body))
+        if self.idle_since and self.socket.is_closing():  # it had been reset, so the write failed
+            self._fail(stale_connection(target.label))
         return finished
 
     def close(self) -> None:

@@ -85,7 +85,8 @@ class _Pool:
     def take_idle(self) -> Connection | None:
         while self._idle:
             connection, _ = self._idle.popitem()
-            if connection.reusable and perf_counter() - connection.idle_since < IDLE_SECONDS:
+            is_open = connection.reusable and not connection.socket.is_closing()
+            if is_open and perf_counter() - connection.idle_since < IDLE_SECONDS:
                 return connection
             connection.close()
         return None
