@@ -20,6 +20,7 @@ from msgspec import Struct
 from streamflow.errors import ConfigError
 from streamflow.flow.tasks import cancel_all, start_task
 from streamflow.flow.threads import without_blocking
+from streamflow.llm import tracing
 from streamflow.llm.config import Decision, LoopConfig
 from streamflow.llm.context import RunContext
 from streamflow.llm.errors import InvalidToolCallError, ToolTimeoutError, describe
@@ -235,7 +236,10 @@ class ToolCalls:
     async def _run(self, tool: Tool, bound: dict[str, Any], call_id: str) -> ToolResult:
         context = self._context
         try:
-            value = await tool.start(bound, context, call_id)
+            running = tool.start(bound, context, call_id)
+            if tracing.tracer is not None:
+                running = tracing.tracer.tool_call(tool.name, call_id, bound, running)
+            value = await running
             if type(value) is ToolResult:
                 return ToolResult(_serialise(value.content), value.is_error)
             return ToolResult(_serialise(value))

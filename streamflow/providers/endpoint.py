@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from streamflow.errors import ConfigError, Disposition
+from streamflow.llm import tracing
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.model import Listener, Reply, Request
 from streamflow.masking import hide_credentials
@@ -165,6 +166,8 @@ class HTTPEndpoint(Endpoint):
         codec = codec_for(self.codec, request)
         if (target := link.targets.get(codec.path)) is None:
             target = link.targets[codec.path] = self._target(codec, await self.key())
+        if tracing.tracer is not None:
+            target = target.with_headers(tracing.tracer.headers())
         body = codec.encode(request)
         now = perf_counter()
         deadline = link.deadlines.start(now + self._timeout, now + self._idle_timeout if request.stream else inf)

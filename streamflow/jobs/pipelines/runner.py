@@ -3,9 +3,10 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from functools import lru_cache, partial
 from itertools import count
+from operator import attrgetter
 from typing import Any, Protocol
 
 import msgspec
@@ -19,6 +20,7 @@ from streamflow.jobs.pipelines.records import Transcript, checked
 from streamflow.jobs.prompt import Prompt
 from streamflow.jobs.rows import SCHEMA_VERSION, Outcome, Row
 from streamflow.jobs.scope import RowScope
+from streamflow.llm import tracing
 from streamflow.llm.config import LoopConfig
 from streamflow.llm.context import RunContext
 from streamflow.llm.errors import InvalidToolCallError
@@ -91,11 +93,17 @@ class Runner:
     def start(self) -> RunStart:
         return RunStart(f"{self._prefix}-{next(self._runs)}", time.time())
 
-    async def run(self, row: Row, start: RunStart | None = None, kind: CallsFactory = SavedCalls) -> Outcome:
+    def run(self, row: Row, start: RunStart | None = None, kind: CallsFactory = SavedCalls) -> Awaitable[Outcome]:
         """Any error, even one that should stop the job, comes back as a failed outcome.
 
         If saved replies fail a row that is being retried, as they did before, it runs once more without them.
         """
+        work = self._run(row, start, kind)
+        if tracing.tracer is None:
+            return work
+        return tracing.tracer.row(self._shared["pipeline"], row.index, work, attrgetter("error"))
+
+    async def _run(self, row: Row, start: RunStart | None, kind: CallsFactory) -> Outcome:
         prompt = row.prompt
         if prompt.error is not None:
             return Outcome(row, "failed", None, prompt.error)

@@ -19,6 +19,7 @@ HEAD_TOO_LONG = f"the reply's headers are over the limit of {LONGEST_HEAD >> 10}
 PUBLIC_HEADERS = ("accept", "content-type", "user-agent", "http-referer", "x-title", "anthropic-version")
 _TOKEN = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _FRAMING_HEADERS = ("content-length", "transfer-encoding")
+_LAST_HEADER = b"content-length: "
 _URL_PUNCTUATION = "%/?:@!$&'()*+,;="
 
 
@@ -41,6 +42,15 @@ class HTTPTarget:
             raise ConfigError(f"the host of {label} is no valid name") from None
         self.origin = (parts.scheme, host, parts.port or (443 if parts.scheme == "https" else 80))
 
+    def with_headers(self, headers: Mapping[str, str]) -> "HTTPTarget":
+        """A copy for one request, with more `headers`, by lower-case name. Those that it has already stay."""
+        check_headers(added := {name: value for name, value in headers.items() if name not in self.headers})
+        lines = "".join(f"{name}: {value}\r\n" for name, value in added.items()).encode()
+        copied = object.__new__(HTTPTarget)
+        head = self.head.removesuffix(_LAST_HEADER) + lines + _LAST_HEADER
+        vars(copied).update(vars(self), headers=self.headers | added, head=head)
+        return copied
+
     @cached_property
     def head(self) -> bytes:
         """The HTTP/1.1 request line and headers, up to the value of Content-Length."""
@@ -52,7 +62,7 @@ class HTTPTarget:
         headers = {"host": authority, "accept": "*/*", "accept-encoding": "identity", **self.headers}
         lines = [f"{self.method} {quote(path, _URL_PUNCTUATION)} HTTP/1.1"]
         lines += [f"{name}: {value}" for name, value in headers.items()]
-        return "\r\n".join([*lines, "content-length: "]).encode()
+        return "\r\n".join([*lines, ""]).encode() + _LAST_HEADER
 
 
 class Receiver(Protocol):
