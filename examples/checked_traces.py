@@ -8,6 +8,7 @@ from streamflow import PiTracePipeline, Record, RunContext
 
 class Check:
     async def after_run(self, context: RunContext, record: Record) -> None:
+        assert context.environment  # every row of a job has one
         checked = await context.environment.run("sh check.sh", timeout=60)
         record.metadata["passed"] = checked.exit_code == 0
 

@@ -11,6 +11,7 @@ from streamflow.providers.scripted import Answer as Answer
 from streamflow.llm.tools import Approval as Approval
 from streamflow.chat.session import ApprovalNeededError as ApprovalNeededError
 from streamflow.llm.config import Approver as Approver
+from streamflow.jobs.inputs.reader import ArrowStream as ArrowStream
 from streamflow.llm.messages import AssistantMessage as AssistantMessage
 from streamflow.flow.backoff import Backoff as Backoff
 from streamflow.jobs.progress import BatchProgress as BatchProgress
@@ -74,6 +75,7 @@ from streamflow.llm.messages import ImagePart as ImagePart
 from streamflow.llm.messages import ImageURL as ImageURL
 from streamflow.jobs.errors import IncompleteError as IncompleteError
 from streamflow.jobs.prompt import InputError as InputError
+from streamflow.jobs.inputs.files import InputFiles as InputFiles
 from streamflow.keywords import InputKeywords as InputKeywords
 from streamflow.jobs.inputs.options import InputOptions as InputOptions
 from streamflow.llm.events import InputRequested as InputRequested
@@ -114,6 +116,7 @@ from streamflow.llm.model import OutputShape as OutputShape
 from streamflow.jobs.pipelines.base import Pipeline as Pipeline
 from streamflow.jobs.pipelines.pi.pipeline import PiTracePipeline as PiTracePipeline
 from streamflow.jobs.preview import Preview as Preview
+from streamflow.providers.prices import Price as Price
 from streamflow.llm.config import Problems as Problems
 from streamflow.jobs.progress import Progress as Progress
 from streamflow.jobs.prompt import Prompt as Prompt

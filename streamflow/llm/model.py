@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from functools import lru_cache
 from types import UnionType
-from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeAlias, Unpack, runtime_checkable
+from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeAlias, Unpack, overload, runtime_checkable
 
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from typing_extensions import TypeVar  # type checkers have it built in; `typing` has defaults from Python 3.13
 
     from streamflow.llm.tools import ToolLike
+    from streamflow.providers.prices import Price
 
     Output = TypeVar("Output", default=Any)
 else:
@@ -254,6 +255,11 @@ class ManagedModel(Resource, ABC):
         """
         return {"name": self.name}
 
+    @property
+    def price(self) -> "Price | None":
+        """What its tokens cost, if that is known."""
+        return None
+
     def load(self) -> Load:
         return Load()
 
@@ -261,6 +267,28 @@ class ManagedModel(Resource, ABC):
         """What would be sent for `request`, as JSON data. It needs no key, and sends nothing."""
         return msgspec.to_builtins(request)
 
+    @overload
+    async def generate(
+        self,
+        prompt: ContentLike | Sequence[MessageLike] | None = None,
+        *,
+        messages: Iterable[MessageLike] = (),
+        system: str | None = None,
+        tools: "Iterable[ToolLike]" = (),
+        output_schema: None = None,
+        **keywords: Unpack[GenerateKeywords],
+    ) -> Generation[Any]: ...
+    @overload
+    async def generate(
+        self,
+        prompt: ContentLike | Sequence[MessageLike] | None = None,
+        *,
+        messages: Iterable[MessageLike] = (),
+        system: str | None = None,
+        tools: "Iterable[ToolLike]" = (),
+        output_schema: OutputShape[Output] | None,
+        **keywords: Unpack[GenerateKeywords],
+    ) -> Generation[Output]: ...
     async def generate(
         self,
         prompt: ContentLike | Sequence[MessageLike] | None = None,

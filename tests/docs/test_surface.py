@@ -4,13 +4,14 @@ import sys
 import zipfile
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import pytest
 
 import streamflow
 import streamflow.types
 from tests.docs import surface
-from tests.docs.reference import EXACT, ROOT, cli
+from tests.docs.reference import EXACT, ROOT, api, cli
 
 
 def test_every_exported_name_imports_and_nothing_else_does():
@@ -45,6 +46,11 @@ def test_every_type_in_a_public_signature_has_a_name_of_its_own_in_one_module():
         *streamflow.types.__all__
     }
     assert all(getattr(streamflow.types, name) for name in streamflow.types.__all__)
+
+
+def test_no_public_call_takes_untyped_options_and_no_field_of_the_context_is_untyped():
+    assert re.findall(r".*\*\*(?:options|settings|changes): Any", api()) == []
+    assert Any not in streamflow.RunContext.__annotations__.values()
 
 
 @pytest.mark.full
