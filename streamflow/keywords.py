@@ -173,12 +173,14 @@ class JobKeywords(EnvironmentKeywords, total=False):
     """Seconds of throttling or outage that stop the job."""
     retry_failed: bool
     """Run the failed rows again, with new settings if given."""
+    rerun: bool
+    """Run the rows of older code or settings again, buying only changed requests."""
     revalidate: bool
     """Judge the saved answers anew."""
     allow_changes: bool
-    """Accept changed settings or a shorter input, keeping finished rows."""
+    """Keep finished rows despite changed code, settings or input."""
     overwrite: bool
-    """Start afresh, unless a job with the same settings is unfinished."""
+    """Start afresh, unless the same job is unfinished."""
     journal: str | PathLike[str] | None
     """Where the job's journal is kept, if not at OUT.journal."""
     events: str | PathLike[str] | None

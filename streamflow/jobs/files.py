@@ -11,6 +11,9 @@ from msgspec import Struct
 from streamflow.atomic import StrPath, beside, check_replaceable, same_file
 from streamflow.errors import ConflictError
 
+SQLITE_SUFFIXES = ("-journal", "-wal", "-shm")
+"""Of the files that SQLite keeps beside a journal: the first for format 2, and the others for format 1."""
+
 
 class JobFiles(Struct, frozen=True):
     """`output` is None when the rows go to stdout."""
@@ -36,7 +39,7 @@ class JobFiles(Struct, frozen=True):
 
     @property
     def paths(self) -> list[Path]:
-        logs = [beside(self.journal.resolve(), suffix) for suffix in ("-wal", "-shm")]
+        logs = [beside(self.journal.resolve(), suffix) for suffix in (*SQLITE_SUFFIXES, ".new", ".damaged")]
         return [path for path in (self.output, self.partial, self.errors, self.journal) if path] + logs + self.locks
 
     def check_apart_from(self, others: Iterable[Path]) -> None:

@@ -76,6 +76,7 @@ class Job:
             events=self._events,
             oldest_first=self._oldest_first,
             save_answer=journal.save_answer if saves_answers else None,
+            save_call=journal.save_call,
         )
         self._setup = ExecutorSetup(
             pipeline=pipeline,

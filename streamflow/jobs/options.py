@@ -22,9 +22,10 @@ class JobOptions(Options, frozen=True, kw_only=True):
     ] = "finish"
     stall_timeout: Annotated[Positive, about("Seconds of throttling or outage that stop the job.")] = 600.0
     retry_failed: Annotated[bool, about("Run the failed rows again, with new settings if given.")] = False
+    rerun: Annotated[bool, about("Run the rows of older code or settings again, buying only changed requests.")] = False
     revalidate: Annotated[bool, about("Judge the saved answers anew.")] = False
-    allow_changes: Annotated[bool, about("Accept changed settings or a shorter input, keeping finished rows.")] = False
-    overwrite: Annotated[bool, about("Start afresh, unless a job with the same settings is unfinished.")] = False
+    allow_changes: Annotated[bool, about("Keep finished rows despite changed code, settings or input.")] = False
+    overwrite: Annotated[bool, about("Start afresh, unless the same job is unfinished.")] = False
     journal: JournalPath = None
     events: Annotated[str | None, about("Append every run's events to this JSON Lines file.", path=True)] = None
     ray: Annotated[str | None, about("Run the rows on the Ray cluster at this address, or on a local one.")] = None
@@ -36,9 +37,10 @@ class JobOptions(Options, frozen=True, kw_only=True):
             raise ValueError("workers: they run on Ray, so give --ray ADDRESS or --ray local")
         if self.batch_api and self.ray is not None:
             raise ValueError("batch_api: it cannot be combined with Ray")
-        if self.overwrite and (self.retry_failed or self.revalidate or self.allow_changes):
+        if self.overwrite and (self.retry_failed or self.rerun or self.revalidate or self.allow_changes):
             raise ValueError(
-                "overwrite: it discards the rows that --retry-failed, --revalidate and --allow-changes keep; drop one"
+                "overwrite: it discards the rows that --retry-failed, --rerun, --revalidate and --allow-changes keep; "
+                "drop one"
             )
         if self.shard is not None:
             if not re.fullmatch(r"[0-9]+/[0-9]+", self.shard) or self.stride[0] >= self.stride[1]:

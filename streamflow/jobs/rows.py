@@ -31,7 +31,8 @@ class Row(Struct, frozen=True):
 
     `saved_record` is the journalled answer, if there is one that only awaits a verdict, and `saved_parts` is the same
     for a pipeline that yields. `calls` are the row's saved calls. `retry` says that it failed when it last ran.
-    `earlier` is the record that other code or settings made of it, with those settings.
+    `earlier` is the record that other code or settings made of it, with those settings. `prompt_index` is what
+    the samples of one prompt share.
     """
 
     key: bytes
@@ -46,13 +47,19 @@ class Row(Struct, frozen=True):
     calls: dict[bytes, bytes] | None = None
     retry: bool = False
     earlier: tuple[Record, dict[str, Any]] | None = None
+    prompt_index: int = 0
 
     @property
     def position_metadata(self) -> dict[str, Any]:
         """The metadata that comes from the present input, whenever the row was answered."""
         if self.sample is None:
             return {"index": self.index, "input": self.prompt.metadata}
-        return {"index": self.index, "sample": self.sample, "input": self.prompt.metadata}
+        return {
+            "index": self.index,
+            "sample": self.sample,
+            "prompt_index": self.prompt_index,
+            "input": self.prompt.metadata,
+        }
 
 
 class Outcome(Struct, frozen=True):

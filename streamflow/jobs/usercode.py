@@ -1,12 +1,9 @@
-"""Users' Python files: loading one, and noticing that its code has changed."""
+"""Loading a user's Python file, and finding its pipeline, tools or validators."""
 
-import hashlib
 import importlib.util
 import inspect
 import sys
 import traceback
-from collections.abc import Iterable
-from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
@@ -87,22 +84,6 @@ def load_validators(file: StrPath) -> tuple[list[Any], list[Resource]]:
     if not (validators := list(listed if isinstance(listed, list | tuple) else own)):
         raise ModuleError(f"{file} defines no validators: no public functions, and no `validators` list")
     return validators, [value for value in names.values() if isinstance(value, Resource)]
-
-
-def fingerprint(objects: Iterable[object]) -> str:
-    """A digest of functions' source and the plain values they close over, or of other objects' classes. It blocks."""
-    digest = hashlib.sha256()
-    for each in objects:
-        defined: Any = each if inspect.isroutine(each) else type(each)
-        try:
-            digest.update(inspect.getsource(defined).encode())
-        except (OSError, TypeError):  # typed at a prompt, or built in
-            digest.update(defined.__qualname__.encode())
-        for cell in getattr(each, "__closure__", None) or ():
-            with suppress(ValueError):  # a variable that is not assigned yet
-                if isinstance(cell.cell_contents, str | int | float):
-                    digest.update(ascii(cell.cell_contents).encode())
-    return digest.hexdigest()
 
 
 def _place(error: BaseException, path: Path) -> str:

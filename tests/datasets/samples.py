@@ -2,9 +2,9 @@
 
 import asyncio
 import json
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
-from streamflow import ChatPipeline, ProviderError, reject, run_job
+from streamflow import ChatPipeline, ProviderError, StreamflowError, reject, run_job
 from streamflow.datasets import inspect_dataset
 from streamflow.testing import ScriptedModel
 
@@ -75,8 +75,9 @@ async def running(path):
     try:
         while not task.done():
             await asyncio.sleep(0.02)
-            if path.with_name(path.name + ".journal-wal").exists() and (await inspect_dataset(path)).accepted == 2:
-                break
+            with suppress(StreamflowError):  # until the journal has been made
+                if (await inspect_dataset(path)).accepted == 2:
+                    break
         yield
     finally:
         task.cancel()

@@ -108,7 +108,7 @@ class History(RuleBasedStateMachine):
             # However a run ended, what it left at a row's place is not to be bought again.
             if desk.journal.exists():
                 with read_journal(desk.journal) as journal:
-                    query = "SELECT coalesce(sample, 0), body FROM places JOIN answers ON id = answer"
+                    query = "SELECT coalesce(sample, 0), body FROM places JOIN answers ON id = answer WHERE status != 3"
                     self.saved |= {(sample, decode_record(body).answer) for sample, body in journal.db.execute(query)}
             return
         rows, errors = desk.rows, read(desk.errors) if desk.errors.exists() else []

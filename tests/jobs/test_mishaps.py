@@ -12,9 +12,8 @@ from contextlib import closing
 import pytest
 
 from streamflow import ConfigError, ConflictError, ProviderError, StreamflowError, run_job
-from streamflow.jobs.journal.bulk import insert
+from streamflow.jobs.journal.database import insert
 from streamflow.jobs.journal.store import Store
-from streamflow.jobs.validators import answer_length
 from streamflow.testing import MockProvider
 from tests.jobs.support import cli, failing, numbered, start, until
 
@@ -76,12 +75,6 @@ async def test_a_job_on_stdout_says_why_rows_failed_and_suggests_no_retry_that_b
         command[3] = "-"
         code, _, err = await cli(command)
     assert (code, "prompts.jsonl:2" in err, "--retry-failed" in err) == (3, True, False)
-
-
-async def test_a_changed_threshold_is_warned_of(desk, caplog):
-    await desk.run(["a"], validators=[answer_length(1)])
-    await desk.run(validators=[answer_length(100)])
-    assert "changed" in caplog.text
 
 
 async def test_user_code_that_exits_fails_its_row(desk):
@@ -165,15 +158,6 @@ async def test_the_journal_of_a_read_only_output_can_be_written(desk):
     desk.out.chmod(0o444)
     await desk.run(["a"], overwrite=True)
     assert desk.journal.stat().st_mode & stat.S_IWUSR
-
-
-async def test_a_damaged_journal_is_named_and_the_user_is_told_what_to_do(desk):
-    await desk.run(numbered(500))
-    with desk.journal.open("r+b") as file:
-        file.seek(9 * 16384)
-        file.write(bytes(2 * 16384))
-    with pytest.raises(ConflictError, match="move it away"):
-        await desk.run()
 
 
 async def test_a_setting_that_is_not_utf8_gets_one_sentence(desk):

@@ -4,6 +4,7 @@ import sqlite3
 from contextlib import closing
 
 import pytest
+from msgspec.structs import replace
 
 from streamflow import AbortedError, CancelToken, ConflictError, InputError, ProviderError, RowsFailedError, run_job
 from tests.jobs.support import failing, numbered, read, until
@@ -33,7 +34,7 @@ async def test_a_finished_job_sends_nothing_and_gives_the_same_bytes(desk):
     first = await desk.run(numbered(600))
     written = desk.out.read_bytes()
     desk.out.unlink()
-    assert await desk.run() == first
+    assert replace(await desk.run(), calls=first.calls) == first
     assert (desk.out.read_bytes(), len(desk.bought)) == (written, 600)
 
 
@@ -75,11 +76,12 @@ async def test_metadata_comes_from_the_present_input(desk):
     assert (desk.rows[0]["metadata"]["input"], desk.bought) == ({"tag": 2}, ["a"])
 
 
-async def test_metadata_that_user_code_can_read_is_part_of_the_row(desk, caplog):
+async def test_metadata_that_user_code_can_read_is_part_of_the_row(desk):
     await desk.run([{"prompt": "a", "x": 1, "y": 1}, {"prompt": "a", "x": 2}], concurrency=1)
-    await desk.run([{"prompt": "a", "x": 3}, {"y": 1, "x": 1, "prompt": "a"}], desk.pipeline(hooks=Spy()))
+    await desk.run(
+        [{"prompt": "a", "x": 3}, {"y": 1, "x": 1, "prompt": "a"}], desk.pipeline(hooks=Spy()), allow_changes=True
+    )
     assert desk.answers == ["a#3", "a#1"]
-    assert "have changed" in caplog.text
 
 
 async def test_a_torn_partial_file_is_made_anew(desk):
@@ -136,11 +138,8 @@ async def test_overwrite_starts_afresh_but_continues_an_unfinished_job(desk):
     assert desk.answers == ["p0#4", "p1#5", "p2#6"]
 
 
-async def test_overwrite_neither_mixes_nor_discards_an_unfinished_job_whose_code_has_changed(desk):
+async def test_overwrite_starts_an_unfinished_job_afresh_if_its_code_has_changed(desk):
     await stop_after(desk, 2, numbered(4))
-    with pytest.raises(ConflictError, match="its code has changed"):
-        await desk.run(validators=[lambda _: True], overwrite=True)
-    desk.journal.unlink()
     await desk.run(validators=[lambda _: True], overwrite=True)
     assert desk.bought[-4:] == desk.asked == numbered(4)
 

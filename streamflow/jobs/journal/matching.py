@@ -1,56 +1,52 @@
 """Finds what the journal already holds for each row of the input. Everything here blocks.
 
 Rows are matched by position for as long as that works. At the first row that differs or is missing, the places from
-there on go to the shelf, which is then indexed by what was asked. Equal prompts take their answers in their old order.
+there on go to the shelf, which is then indexed by what was asked. Equal prompts take their answers in their old order,
+unless user code can tell them apart: then each copy takes only its own.
 """
 
 import sqlite3
-from hashlib import blake2b
 
-import msgspec
-from msgspec import Struct
+from msgspec.structs import astuple, replace
 
-from streamflow.jobs.journal.bulk import insert
-from streamflow.jobs.journal.schema import Status
+from streamflow.jobs.journal.database import insert, transaction
+from streamflow.jobs.journal.numbering import key_with_columns, own_columns
+from streamflow.jobs.journal.schema import PLACE_COLUMNS, Place, Status, read_place, sealed
 from streamflow.jobs.rows import Row
 
-_KEPT = "digest, input, status, answer, result, problem"
 _GENERATION = 2**40  # more than any position: the places shelved last sort first
 
-# Inserting a row into `wanted` moves the first shelved place with its key, if there is one, to its position. The index
-# is temporary, since its pages change at random and the journal would write out each one.
-_FIRST = "(SELECT min(id) FROM keys WHERE key = new.key)"
-_INDEX = f"""
-PRAGMA temp.journal_mode = OFF;
-CREATE TEMP TABLE keys (key BLOB, id INTEGER, PRIMARY KEY (key, id)) WITHOUT ROWID;
-CREATE TEMP VIEW wanted (key, position, line, sample) AS VALUES (NULL, NULL, NULL, NULL);
-CREATE TEMP TRIGGER restore INSTEAD OF INSERT ON wanted BEGIN
-    INSERT INTO places SELECT new.position, new.line, new.sample, {_KEPT} FROM shelf WHERE id = {_FIRST};
-    DELETE FROM shelf WHERE id = {_FIRST};
-    DELETE FROM keys WHERE key = new.key AND id = {_FIRST};
-END;
-"""
-
-Place = tuple[int, int, int | None, bytes, bytes, int, int | None]
-"""A row's position, line, sample, digest, input, status and answer."""
-
-
-class Saved(Struct, frozen=True, gc=False):
-    """What the journal holds for a row: how it ended, and the id of its answer if it has one."""
-
-    status: int
-    answer: int | None
+# Inserting a row into `wanted` gives it the first shelved place with its identity, or else with its key. The index is
+# temporary, since its pages change at random and the journal would write out each one.
+_TAKEN = "(SELECT id FROM found WHERE wanted = new.position)"
+_INDEX = (
+    "CREATE TEMP TABLE keys (key BLOB, id INTEGER, PRIMARY KEY (key, id)) WITHOUT ROWID",
+    "CREATE TEMP TABLE found (wanted INTEGER PRIMARY KEY, id INTEGER)",
+    "CREATE TEMP VIEW wanted (position, key, identity) AS VALUES (NULL, NULL, NULL)",
+    f"""CREATE TEMP TRIGGER take INSTEAD OF INSERT ON wanted BEGIN
+        INSERT INTO found VALUES (new.position, coalesce(
+            (SELECT min(id) FROM keys WHERE key = new.identity), (SELECT min(id) FROM keys WHERE key = new.key)));
+        DELETE FROM keys WHERE key = new.identity AND id = {_TAKEN};
+        DELETE FROM keys WHERE key = new.key AND id = {_TAKEN};
+    END""",
+)
+_JUDGED = (Status.ACCEPTED, Status.REJECTED, Status.UNJUDGED)
 
 
 class Matcher:
-    """`by_metadata` says that a row with other metadata is another row."""
+    """`by_metadata` says that a row with other columns is another row."""
 
     def __init__(self, db: sqlite3.Connection, by_metadata: bool) -> None:
         self._db = db
-        self._by_metadata = by_metadata
+        self.by_metadata = by_metadata
         self._judges = False
         self._next = 0
         self._shelved: int | None = None  # None while positions still match
+
+    @property
+    def in_place(self) -> bool:
+        """Whether every row so far was where an earlier run left it."""
+        return self._shelved is None
 
     @property
     def exhausted(self) -> bool:
@@ -61,70 +57,108 @@ class Matcher:
         """Have a saved answer judged again if its row's columns have changed, since validators can read them."""
         self._judges = True
 
-    def match(self, rows: list[Row]) -> list[Saved | None]:
-        """Put each saved row in its present place. `rows` must follow on from those of the last call."""
-        with self._db:
-            found = self._in_place(rows) if self._shelved is None else []
-            return found + self._from_shelf(rest) if (rest := rows[len(found) :]) else found
+    def pass_over(self, upto: int) -> None:
+        """Go on from this position. The rows before it are known to be in place."""
+        self._next = upto
+
+    def match(self, rows: list[Row], source: str) -> list[Place | None]:
+        """Put each saved row in its present place. `rows` must follow on from those of the last call.
+
+        `source` is the name of the job's input.
+        """
+        with transaction(self._db):
+            saved = self._in_place(rows) if self._shelved is None else []
+            kept = len(saved)
+            saved += self._from_shelf(rows[kept:]) if kept < len(rows) else []
+            found = [old and self._refreshed(old, row, source) for old, row in zip(saved, rows, strict=True)]
+            changed = [new for at, new in enumerate(found) if new and (at >= kept or new is not saved[at])]
+            if changed:
+                insert(self._db, "places", [sealed(astuple(place)) for place in changed])
+                self._db.execute("DELETE FROM spans WHERE start <= ? AND stop > ?", (rows[-1].index, rows[0].index))
+        return found
 
     def shelve(self, start: int) -> None:
         """Set aside the places from `start` on. The next commit makes it last."""
         (lowest,) = self._db.execute("SELECT coalesce(min(id), 0) FROM shelf").fetchone()
-        self._db.execute(
-            f"INSERT INTO shelf (id, {_KEPT}) SELECT position + ?, {_KEPT} FROM places WHERE position >= ?",
-            (lowest - _GENERATION, start),
-        )
-        self._db.execute("DELETE FROM places WHERE position >= ?", (start,))
+        query = "INSERT INTO shelf SELECT position + ?, * FROM places WHERE position >= ?"
+        self._db.execute(query, (lowest - _GENERATION, start))
+        for table, column in (("places", "position >="), ("left_out", "position >="), ("spans", "stop >")):
+            self._db.execute(f"DELETE FROM {table} WHERE {column} ?", (start,))
 
-    def _in_place(self, rows: list[Row]) -> list[Saved | None]:
-        """The first of `rows`, for as long as each is where it was."""
-        found: list[Saved | None] = []
-        for row, place in zip(rows, self._places(self._next, len(rows)), strict=False):
-            position, _, _, digest, given, _, _ = place
-            if position != row.index or digest != row.key:
+    def count_copies(self, keys: list[bytes]) -> list[int]:
+        """How often each key has come before, in this call or an earlier one. The counts are on disk, not in memory."""
+        db = self._db
+        with transaction(db):
+            db.execute("CREATE TEMP TABLE IF NOT EXISTS copies (key BLOB PRIMARY KEY, count INTEGER) WITHOUT ROWID")
+            db.execute("CREATE TEMP TABLE IF NOT EXISTS asked (key BLOB)")
+            insert(db, "asked", [(key,) for key in keys])
+            counts: dict[bytes, int] = dict(db.execute("SELECT key, count FROM asked CROSS JOIN copies USING (key)"))
+            db.execute("DELETE FROM asked")
+            copies = []
+            for key in keys:
+                copies.append(counts.get(key, 0))
+                counts[key] = copies[-1] + 1
+            insert(db, "copies", list(counts.items()))
+        return copies
+
+    def _in_place(self, rows: list[Row]) -> list[Place | None]:
+        """The places of the first of `rows`, for as long as each is where it was."""
+        found: list[Place | None] = []
+        query = "SELECT * FROM places WHERE position >= ? ORDER BY position LIMIT ?"
+        for row, stored in zip(rows, self._db.execute(query, (self._next, len(rows))).fetchall(), strict=False):
+            place = read_place(stored)
+            if place.position != row.index or place.digest != row.key or (self.by_metadata and _edited(place, row)):
                 break
-            if given != row.metadata_json and self._key(digest, given) != self._key(digest, row.metadata_json):
-                break
-            found.append(self._saved(row, place))
-            self._next = position + 1
+            found.append(place)
+            self._next = place.position + 1
         return found
 
-    def _from_shelf(self, rows: list[Row]) -> list[Saved | None]:
+    def _from_shelf(self, rows: list[Row]) -> list[Place | None]:
+        db = self._db
         if self._shelved is None:
             self._shelved = self._index_shelf()
-        wanted = [(self._key(row.key, row.metadata_json), row.index, row.prompt.line, row.sample) for row in rows]
-        insert(self._db, "wanted", wanted)
-        places = {place[0]: place for place in self._places(rows[0].index, len(rows))}
+        if self.by_metadata:
+            wanted = [(row.index, key_with_columns(row.key, row.metadata_json), row.identity) for row in rows]
+            insert(db, "wanted", wanted)
+        else:
+            insert(db, "wanted", [(row.index, row.key, None) for row in rows])
+        taken = db.execute(f"SELECT wanted, {PLACE_COLUMNS} FROM found CROSS JOIN shelf USING (id)")
+        places = {stored[0]: read_place(stored[1:]) for stored in taken}
+        db.execute("DELETE FROM shelf WHERE id IN (SELECT id FROM found)")
+        db.execute("DELETE FROM found")
         self._shelved -= len(places)
-        return [self._saved(row, places[row.index]) if row.index in places else None for row in rows]
+        return [places.get(row.index) for row in rows]
 
     def _index_shelf(self) -> int:
         """Shelve the places that are left, and return how many the shelf holds."""
-        self._db.executescript(_INDEX)
+        for statement in _INDEX:
+            self._db.execute(statement)
         self.shelve(self._next)
-        self._db.create_function("key_of", 2, self._key, deterministic=True)
-        key = "key_of(digest, input)" if self._by_metadata else "digest"
-        return self._db.execute(f"INSERT INTO keys SELECT {key}, id FROM shelf ORDER BY 1, 2").rowcount
+        self._db.create_function("key_with_columns", 2, key_with_columns, deterministic=True)
+        key = "coalesce(identity, key_with_columns(digest, input))" if self.by_metadata else "digest"
+        try:
+            return self._db.execute(f"INSERT INTO keys SELECT {key}, id FROM shelf ORDER BY 1, 2").rowcount
+        except sqlite3.OperationalError:
+            for stored in self._db.execute("SELECT * FROM shelf"):  # damaged columns, which are no JSON, do that
+                read_place(stored[1:])
+            raise
 
-    def _places(self, start: int, count: int) -> list[Place]:
-        query = """SELECT position, line, sample, digest, input, status, answer FROM places
-                   WHERE position >= ? ORDER BY position LIMIT ?"""
-        return self._db.execute(query, (start, count)).fetchall()
+    def _refreshed(self, place: Place, row: Row, source: str) -> Place:
+        """`place`, up to date with the input. It is the same object if nothing has changed."""
+        present = placed(row, source)
+        if astuple(place)[: len(present)] == present:
+            return place
+        edited = self._judges and place.status in _JUDGED and place.answer is not None and _edited(place, row)
+        place = Place(*present, *astuple(place)[len(present) :])
+        return replace(place, status=int(Status.ANSWERED), result=None, problem=None) if edited else place
 
-    def _saved(self, row: Row, place: Place) -> Saved:
-        """What `place` holds, once it is up to date with the input."""
-        position, line, sample, _, given, status, answer = place
-        if given != row.metadata_json or line != row.prompt.line or sample != row.sample:
-            update = "UPDATE places SET line = ?, sample = ?, input = ? WHERE position = ?"
-            self._db.execute(update, (row.prompt.line, row.sample, row.metadata_json, position))
-            if self._judges and answer is not None and given != row.metadata_json:
-                status = Status.ANSWERED
-                update = "UPDATE places SET status = ?, result = NULL, problem = NULL WHERE position = ?"
-                self._db.execute(update, (status, position))
-        return Saved(status, answer)
 
-    def _key(self, digest: bytes, given: bytes) -> bytes:
-        if not self._by_metadata:
-            return digest
-        in_any_order = msgspec.json.encode(msgspec.json.decode(given), order="sorted")
-        return blake2b(digest + in_any_order, digest_size=16).digest()
+def placed(row: Row, source: str) -> tuple[int, int, str | None, int | None, bytes, bytes | None, bytes, bytes | None]:
+    """The first fields of a row's `Place`: those that come from the input, whose name is `source`."""
+    prompt = row.prompt
+    file = None if prompt.source == source else prompt.source
+    return row.index, prompt.line, file, row.sample, row.key, row.identity or None, row.metadata_json, prompt.cells
+
+
+def _edited(place: Place, row: Row) -> bool:
+    return place.input != row.metadata_json and own_columns(place.input) != own_columns(row.metadata_json)

@@ -2,8 +2,10 @@
 
 import asyncio
 import hashlib
+import os
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -15,13 +17,27 @@ from streamflow.atomic import atomic_write, beside, create, publish, sync
 from streamflow.errors import ConflictError
 from streamflow.jobs.errors import JobStoppedError
 from streamflow.jobs.files import JobFiles
-from streamflow.jobs.journal.schema import JobNote
+from streamflow.jobs.journal.schema import (
+    LINE_END,
+    Cells,
+    JobNote,
+    decode_record,
+    encode_problem,
+    output_line,
+    split_answer,
+)
 from streamflow.jobs.journal.writer import Journal
+from streamflow.jobs.rows import Reason
+from streamflow.llm.messages import Record, UserMessage
 
-_BLOCK_BYTES = 2**20  # small, so that catching up never keeps a commit waiting
+_BLOCK_BYTES, _BLOCK_ROWS = 2**20, 4096  # small, so that catching up never keeps a commit waiting
+_CONTROLS = re.compile("[\x7f-\x9f\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069]")
+
+Filter = Callable[[Record], Reason | None]
+"""Sees each accepted record once, in input order, in the journal's thread. It returns why to leave it out, or None."""
 
 
-def claim(files: JobFiles, note: JobNote | None, overwrite: bool) -> list[str]:
+def claim(files: JobFiles, note: JobNote | None, *, overwrite: bool, afresh: bool) -> list[str]:
     """Refuse files that are not this job's to replace. Returns the digest of the present output, if any. It blocks."""
     # A journal that is named after its output moves with its side files. Any other may be pointed at a new output.
     named_after = files.output is None or files.journal == beside(files.output, ".journal")
@@ -30,6 +46,8 @@ def claim(files: JobFiles, note: JobNote | None, overwrite: bool) -> list[str]:
         for path in (None if moved else files.output, files.partial, files.errors):
             if path is not None and path.exists():
                 raise ConflictError(f"{path} exists and is not from this job's journal; move it, or pass --overwrite")
+    elif note is not None and not (afresh or note.replaces) and files.partial is not None and files.partial.is_file():
+        _check_not_behind(files.journal, files.partial, note)
     if files.output is None or not files.output.exists():
         return []
     with files.output.open("rb") as file:
@@ -42,23 +60,69 @@ def claim(files: JobFiles, note: JobNote | None, overwrite: bool) -> list[str]:
     return [digest]
 
 
+def _check_not_behind(journal: Path, partial: Path, note: JobNote) -> None:
+    """A row is committed before it is copied, so a partial file with a later row came from a newer journal."""
+    with partial.open("rb") as file:
+        size, tail, lines = file.seek(0, os.SEEK_END), 2**12, [b""]
+        while len(lines) < 3 and tail < 4 * size + 2**13:  # until the last whole line is among them
+            file.seek(max(0, size - tail))
+            lines, tail = file.read().split(b"\n"), 4 * tail
+    try:
+        last = msgspec.json.decode(lines[-2], type=_Line).metadata
+    except (IndexError, msgspec.DecodeError, UnicodeError):  # torn, and about to be made anew
+        return
+    if last.job_id == note.job_id and last.index >= note.committed_upto:
+        raise ConflictError(
+            f"{journal} is older than {partial.name}, which holds paid rows that it lacks. Bring the newest journal "
+            f"here, with any {journal.name}-wal beside it, or move {partial.name} away to buy those rows again"
+        )
+
+
+class _Position(msgspec.Struct):
+    job_id: str
+    index: int
+
+
+class _Line(msgspec.Struct):
+    metadata: _Position
+
+
 class Output:
     """Copies finished rows from the journal in input order. Rows behind a straggler wait there, not in memory."""
 
     def __init__(self, files: JobFiles, journal: Journal, on_left_out: Callable[[int, int], None]) -> None:
         """`on_left_out` hears how many accepted records were left out: as duplicates, and as more than the target."""
         self._files, self._journal, self._on_left_out = files, journal, on_left_out
-        self._seen: set[bytes] | None = None
+        self._filters: list[Filter] = []
+        self._followers: list[Callable[[bytes], Awaitable[None]]] = [_print] if files.output is None else []
+        self._room = journal.options.target or sys.maxsize
         self._old = _signature(files.output)
         self.replaces_rows = self._old is not None and self._old[0] > 0
         self._partial: BinaryIO | None = None
         self._digest = hashlib.sha256()
-        self._next = 0
+        self._next, self._step = journal.options.stride
         self._turn = asyncio.Lock()
+
+    def filter(self, check: Filter) -> None:
+        """Have `check` decide on the rows that the validators accepted. It decides anew in every run."""
+        self._filters.append(check)
+        self._journal.mark_filtered(0)
 
     def drop_duplicates(self) -> None:
         """Leave out each answer that an earlier row has word for word."""
-        self._seen = set()
+        seen: set[bytes] = set()
+
+        def check(record: Record) -> Reason | None:
+            if (digest := hashlib.blake2b(record.answer.encode(), digest_size=16).digest()) in seen:
+                return Reason("duplicate", "an earlier row has the same answer")
+            seen.add(digest)
+            return None
+
+        self.filter(check)
+
+    def follow(self, read: Callable[[bytes], Awaitable[None]]) -> None:
+        """Hand `read` the dataset's lines, a block at a time, as they become final. It holds up no commit."""
+        self._followers.append(read)
 
     async def keep_copying(self) -> None:
         while True:
@@ -69,18 +133,21 @@ class Output:
     async def catch_up(self) -> None:
         async with self._turn:
             while self._next < self._journal.committed_upto:
-                block, self._next, duplicates = await self._journal.work(self._copy, self._journal.committed_upto)
-                self._on_left_out(duplicates, 0)
-                if self._files.output is None:
-                    # Not in the journal's thread, where a slow reader would hold up commits.
-                    await asyncio.to_thread(_print, block)
+                block, self._next, left_out = await self._journal.work(self._copy, self._journal.committed_upto)
+                surplus = sum(problem is None for _, _, problem in left_out)
+                self._on_left_out(len(left_out) - surplus, surplus)
+                if self._filters:
+                    self._journal.mark_filtered(self._next)
+                for read in self._followers if block else ():
+                    await read(block)
 
     async def commit(self) -> None:
         """Make the output appear, whole. A kill at any step leaves a state that the same command finishes."""
         journal, output = self._journal, self._files.output
-        await journal.shelve_unscheduled()
-        await journal.commit()
+        await journal.commit_last_rows()
         await self.catch_up()
+        if self._filters:  # the errors file lists what they left out, as far as the journal says that they came
+            await journal.commit()
         await journal.work(self.write_errors)
         if output is not None:
             await journal.work(lambda: sync(self._open()))
@@ -116,15 +183,42 @@ class Output:
             self._partial = create(self._files.partial, like=self._files.output)
         return self._partial
 
-    def _copy(self, stop: int) -> tuple[bytes, int, int]:
-        block, stop, duplicates = self._journal.store.next_lines(
-            self._next, stop, _BLOCK_BYTES, self._seen, self._journal.line_end
-        )
-        if self._files.output is not None:
+    def _copy(self, stop: int) -> tuple[bytes, int, list[Cells]]:
+        """Copy a block of the rows before `stop`. Returns it, the row to go on from, and the records left out."""
+        store, note = self._journal.store, self._journal.note
+        ending = note.shard.ending if note.shard else LINE_END
+        lines: list[bytes] = []
+        left_out: list[Cells] = []
+        size, after = 0, self._next
+        for place, result in store.ended(range(self._next, stop, self._step)[:_BLOCK_ROWS]):
+            for part, record in enumerate(split_answer(result)):
+                line = output_line(place, note.samples, record, ending)
+                if len(lines) == self._room:
+                    left_out.append((place.position, part, None))
+                elif self._filters and (problem := self._objection(line)):
+                    left_out.append((place.position, part, problem))
+                else:
+                    lines.append(line)
+                size += len(line)
+            after = place.position + self._step
+            if size > _BLOCK_BYTES:
+                break
+        store.leave_out(self._next, after, left_out)
+        self._room -= len(lines)
+        block = b"".join(lines)
+        if block and self._files.output is not None:
             self._digest.update(block)
             self._open().write(block)
             self._open().flush()
-        return block, stop, duplicates
+        return block, after, left_out
+
+    def _objection(self, line: bytes) -> bytes | None:
+        record = decode_record(line)
+        for check in self._filters:
+            if (reason := check(record)) is not None:
+                asked = next((each.content for each in record.messages if isinstance(each, UserMessage)), None)
+                return encode_problem(reason, asked, record)
+        return None
 
     def _publish(self, output: Path) -> None:
         if _signature(output) not in (self._old, None):
@@ -135,7 +229,13 @@ class Output:
         publish(Path(partial.name), output)
 
 
-def _print(block: bytes) -> None:
+async def _print(block: bytes) -> None:
+    await asyncio.to_thread(_write_to_stdout, block)  # not in the journal's thread, where it would hold up commits
+
+
+def _write_to_stdout(block: bytes) -> None:
+    if sys.stdout.isatty():  # JSON escapes only the C0 controls, and a terminal obeys others too
+        block = _CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", block.decode()).encode()
     try:
         sys.stdout.buffer.write(block)
         sys.stdout.buffer.flush()

@@ -1,5 +1,11 @@
-"""Decides whether a job continues from its journal, starts afresh or is refused. No I/O."""
+"""Decides whether a job continues from its journal, starts afresh or is refused, and which saved rows stand. No I/O.
 
+Each row names the version of the job, its code and settings, that made it and the one that judged it. A row stands if
+those equal the present version, or if the user has allowed the difference. Finished rows that do not stand stop the
+job unless a flag says what to do. Any other row that does not stand runs again, on its saved calls.
+"""
+
+from collections.abc import Callable, Iterable
 from typing import Any
 from uuid import uuid4
 
@@ -7,66 +13,124 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from streamflow.errors import ConflictError
-from streamflow.jobs.journal.schema import JobNote
+from streamflow.jobs.journal.schema import JobNote, Status, Version
+from streamflow.jobs.journal.store import Holdings
 from streamflow.jobs.options import JobOptions
 
 _LONGEST_SHOWN = 60
+_MOST_NAMED = 8
+_FAILURES = (Status.FAILED, Status.UNJUDGED)
+_VERDICTS = (Status.ACCEPTED, Status.REJECTED)
+
+
+class Recipe(Struct, frozen=True):
+    """What this run makes rows with. `code` and `validators` are fingerprints."""
+
+    settings: dict[str, Any]
+    code: dict[str, str]
+    validators: dict[str, str]
+    plain: dict[str, Any] | None
+
+    def pipeline_changes(self, note: JobNote, version: Version) -> list[str]:
+        return _changed_settings(note.settings[version.settings], self.settings) + _changed_code(
+            version.code, self.code
+        )
+
+    def validator_changes(self, version: Version) -> list[str]:
+        return _changed_code(version.validators, self.validators)
+
+    def made(self, note: JobNote) -> bool:
+        """Whether the job's last run had the same code and settings."""
+        return not (self.pipeline_changes(note, note.versions[-1]) or self.validator_changes(note.versions[-1]))
 
 
 class Plan(Struct, frozen=True):
+    """`same` are the versions whose pipeline equals the present one. `made` and `judged` are those whose answers and
+    verdicts stand. `notices` are for the user, before the first request."""
+
     note: JobNote
     afresh: bool = False
-    revalidate: bool = False
-    code_changed: bool = False
+    same: set[int] = set()
+    made: set[int] = set()
+    judged: set[int] = set()
+    notices: list[str] = []
 
 
-def plan(
-    old: JobNote | None,
-    settings: dict[str, Any],
-    code: str,
-    options: JobOptions,
-    *,
-    answered_with: int | None,
-    failures: bool,
-) -> Plan:
-    """`answered_with` numbers the settings of the journal's last answer, and `failures` says whether it holds any."""
-    answers = answered_with is not None
-    changes = _changes(old.settings[-1], settings) if old else []
-    if old is None or (options.overwrite and (old.finished or changes)):
-        return Plan(JobNote(uuid4().hex, [settings], code=code), afresh=True)
-    if options.overwrite and answers and old.code != code:
+def plan(old: JobNote | None, recipe: Recipe, options: JobOptions, holdings: Callable[[], list[Holdings]]) -> Plan:
+    """`holdings` reads every row of the journal, so it is called only if something has changed."""
+    present = Version(0, recipe.code, recipe.validators, recipe.plain)
+    if old is None or (options.overwrite and (old.finished or not recipe.made(old))):
+        return Plan(JobNote(uuid4().hex, [recipe.settings], [present]), old is not None, {0}, {0}, {0})
+    note = _with_version(old, recipe, options)
+    versions, last = note.versions, len(note.versions) - 1
+    same = {at for at, version in enumerate(versions) if not recipe.pipeline_changes(note, version)}
+    same_validators = {at for at, version in enumerate(versions) if not recipe.validator_changes(version)}
+    allowed = max((at for at in same & same_validators if versions[at].keeps_earlier), default=0)
+    if not options.rerun and (same & same_validators) | set(range(allowed)) != set(range(last + 1)):
+        held = [each for each in holdings() if not each.shelved or each.judged >= note.finished_with]
+        if options.allow_changes or (options.retry_failed and any(each.status in _FAILURES for each in held)):
+            versions[last], allowed = replace(versions[last], keeps_earlier=True), last
+        else:
+            _refuse_other_code(note, recipe, held, allowed)
+    earlier = set() if options.rerun else set(range(allowed))
+    judged = (same_validators | earlier) - set(range(note.judged_since))
+    notices = [
+        "continuing the unfinished job, since nothing has changed; --overwrite starts afresh once it has finished"
+    ]
+    return Plan(note, False, same, same | earlier, judged, notices if options.overwrite else [])
+
+
+def _with_version(old: JobNote, recipe: Recipe, options: JobOptions) -> JobNote:
+    """The note with the present version last."""
+    # Rows from format 1 are taken to be of the first code that opens them, since its fingerprint cannot be compared.
+    versions = [
+        replace(each, code=recipe.code, validators=recipe.validators) if each.code is None else each
+        for each in old.versions
+    ]
+    note = replace(old, versions=versions)
+    if _changed_settings(old.settings[-1], recipe.settings):
+        note = replace(note, settings=[*old.settings, recipe.settings], served_model=None)
+    # A revalidation that was cut short goes on, so that no judge is asked twice.
+    revalidates = options.revalidate and not (old.revalidating and not recipe.validator_changes(versions[-1]))
+    if revalidates or not recipe.made(note) or not versions[-1].saves_calls:
+        versions.append(Version(len(note.settings) - 1, recipe.code, recipe.validators, recipe.plain))
+    return replace(note, judged_since=len(versions) - 1, revalidating=True) if revalidates else note
+
+
+def _refuse_other_code(note: JobNote, recipe: Recipe, held: list[Holdings], allowed: int) -> None:
+    """Raise if finished rows are of a version, from `allowed` on, that differs from the present one."""
+    made = {each.made for each in held if each.status in (*_VERDICTS, Status.ANSWERED, Status.UNJUDGED)}
+    judged = {each.judged for each in held if each.status in _VERDICTS and each.judged >= note.judged_since}
+    versions = dict(list(enumerate(note.versions))[allowed:])
+    pipeline = [name for at in sorted(made & versions.keys()) for name in recipe.pipeline_changes(note, versions[at])]
+    checks = [name for at in sorted(judged & versions.keys()) for name in recipe.validator_changes(versions[at])]
+    others = "--allow-changes to keep them as they are, --overwrite to buy them all again, or choose another output"
+    if pipeline:
         raise ConflictError(
-            "this job is unfinished, so --overwrite would continue it, but its code has changed. Drop --overwrite to "
-            "keep the finished rows, or delete its journal to buy them all again"
+            f"the code or settings have changed since this job's rows were made ({_listed(pipeline + checks)}). Pass "
+            f"--rerun to run those rows again, buying only the requests that changed, {others}"
         )
-    mixes = changes and answered_with is not None and _changes(old.settings[answered_with], settings)
-    if mixes and not (options.allow_changes or (options.retry_failed and failures)):
+    if checks:
         raise ConflictError(
-            f"the settings have changed since this job began ({'; '.join(changes)}). Pass --allow-changes to keep the "
-            "finished rows, --overwrite to buy them all again, or choose another output"
+            f"the validators have changed since this job's rows were judged ({_listed(checks)}). Pass --revalidate to "
+            f"judge the saved answers again, {others}"
         )
-    # A revalidation that was cut short goes on, so that judges are not paid twice either.
-    revalidate = options.revalidate and not (old.revalidating and old.code == code)
-    note = replace(
-        old,
-        settings=[*old.settings, settings] if changes else old.settings,
-        code=code,
-        served_model=None if changes else old.served_model,
-        rows=old.rows if answers else 0,
-        revalidating=old.revalidating or revalidate,
-        finished=old.finished and not revalidate,
-    )
-    # With nothing bought there is nothing to protect, and the old failures belong to the old settings.
-    afresh = bool(changes) and not answers
-    return Plan(note, afresh, revalidate, code_changed=answers and old.code != code and not revalidate)
 
 
-def _changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+def _changed_code(old: dict[str, str] | None, new: dict[str, str]) -> list[str]:
+    """The names of what was edited, and then of what was added or removed."""
+    if old is None:
+        return []
+    edited = [name for name in old if name in new and old[name] != new[name]]
+    return edited + [f"{name}, {'added' if name in new else 'removed'}" for name in sorted(old.keys() ^ new.keys())]
+
+
+def _changed_settings(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     changes = []
     for name in old | new:
         before, now = old.get(name), new.get(name)
         if isinstance(before, dict) and isinstance(now, dict):
-            changes += [f"{name}.{change}" for change in _changes(before, now)]
+            changes += [f"{name}.{change}" for change in _changed_settings(before, now)]
         elif before != now:
             short = len(f"{before!r}{now!r}") <= _LONGEST_SHOWN
             changes.append(f"{name}: {_shown(before)}, now {_shown(now)}" if short else name)
@@ -75,3 +139,9 @@ def _changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
 
 def _shown(value: Any) -> str:
     return "not set" if value is None else repr(value)
+
+
+def _listed(changes: Iterable[str]) -> str:
+    names = list(dict.fromkeys(changes))
+    more = f"; and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return "; ".join(names[:_MOST_NAMED]) + more

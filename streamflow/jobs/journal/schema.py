@@ -1,71 +1,89 @@
-"""The journal's format on disk.
+"""What a journal stores, in format 2, and how the lines of a job's files are made of it. No I/O.
 
-`answers` is an append-only log of the records that were paid for. `places` says which answer stands at which row of the
-current input, and `shelf` keeps the places that an edit of the input displaced. So a row moves without its answer being
-copied, and nothing that was bought is removed.
+`answers` and `calls` are append-only logs of what was paid for. `places` says which answer and which calls belong to
+each row of the present input, and `shelf` keeps the places that an edit of the input displaced. So a row moves without
+its answer being copied, and nothing that was bought is removed. The last column of these tables, and of `notes`, is a
+checksum of the others. `spans` and `left_out` are derived, and any run can make them again.
 """
 
-import sqlite3
 from enum import IntEnum
-from pathlib import Path
 from typing import Any
+from zlib import crc32
 
 import msgspec
 from msgspec import Raw, Struct
 
-from streamflow.errors import ConflictError
-from streamflow.jobs.rows import SCHEMA_VERSION, Reason
+from streamflow.jobs.rows import SCHEMA_VERSION, PlainRecord, Reason
 from streamflow.llm.messages import Record
 
-VERSION = 1
+VERSION = 2
 LINE_END = b"}}\n"
-_APPLICATION = int.from_bytes(b"sflw")
 
-# `answer` is the record as the pipeline made it, and `result` as it is written: often the same one.
-_TABLES = f"""
-PRAGMA page_size = 16384;
-BEGIN;
-PRAGMA application_id = {_APPLICATION};
-PRAGMA user_version = {VERSION};
-CREATE TABLE notes (name TEXT PRIMARY KEY, value BLOB NOT NULL);
-CREATE TABLE answers (id INTEGER PRIMARY KEY, settings INTEGER NOT NULL, body BLOB NOT NULL);
-CREATE TABLE places (
-    position INTEGER PRIMARY KEY, line INTEGER NOT NULL, sample INTEGER, digest BLOB NOT NULL, input BLOB NOT NULL,
-    status INTEGER NOT NULL, answer INTEGER, result INTEGER, problem BLOB
-);
-CREATE TABLE shelf (
-    id INTEGER PRIMARY KEY, digest BLOB NOT NULL, input BLOB NOT NULL,
-    status INTEGER NOT NULL, answer INTEGER, result INTEGER, problem BLOB
-);
-COMMIT;
-"""
+_PLACE = """line INTEGER, source TEXT, sample INTEGER, digest BLOB, identity BLOB, input BLOB, cells BLOB,
+    status INTEGER, made INTEGER, judged INTEGER, answer INTEGER, result INTEGER, parts INTEGER, problem BLOB,
+    calls INTEGER, checksum INTEGER"""
+
+TABLES = {
+    "notes": "name TEXT UNIQUE, value BLOB, checksum INTEGER",
+    "answers": "id INTEGER PRIMARY KEY, body BLOB, checksum INTEGER",
+    "calls": "log INTEGER, key BLOB, value BLOB, checksum INTEGER",
+    "places": f"position INTEGER PRIMARY KEY, {_PLACE}",
+    "shelf": f"id INTEGER PRIMARY KEY, position INTEGER, {_PLACE}",
+    "spans": "start INTEGER PRIMARY KEY, stop INTEGER, digest BLOB",
+    "left_out": "position INTEGER, part INTEGER, problem BLOB, PRIMARY KEY (position, part)",
+}
+
+Cells = tuple[Any, ...]
+"""A row of a table."""
 
 
 class Status(IntEnum):
     ANSWERED = 0  # paid for, and awaiting a verdict
-    ACCEPTED = 1
+    ACCEPTED = 1  # for a row of several records: at least one of them
     REJECTED = 2
-    FAILED = 3
-    DUPLICATE = 4  # accepted, but an earlier row has the same answer; decided anew on each run
+    FAILED = 3  # in the pipeline; any answer is the one that this run of the row was to replace
+    UNJUDGED = 4  # failed after it was answered, as when a validator raises
+    STARTED = 5  # only its calls are saved
 
 
-PASSED = (Status.ACCEPTED, Status.DUPLICATE)
-"""The statuses of rows that every validator has accepted."""
+class Place(Struct, frozen=True, gc=False):
+    """A row of `places`: one row of the input, and how far it has come."""
+
+    position: int
+    line: int
+    source: str | None  # the input file, if it is not the job's first
+    sample: int | None
+    digest: bytes  # of what it asks
+    identity: bytes | None
+    input: bytes  # its other columns, as JSON
+    cells: bytes | None
+    status: int
+    made: int  # the version of the job that made its answer
+    judged: int  # the version under which it last ended
+    answer: int | None = None  # its records as the pipeline made them
+    result: int | None = None  # its accepted records as they are written: often the same answer
+    parts: int | None = None  # how many those are, if the pipeline yields
+    problem: bytes | None = None  # a `Problem` on a line of its own for each of the others
+    calls: int | None = None  # the log of its saved calls
 
 
-class JobNote(Struct):
-    """The note "job". The last of `settings` is in force, and each answer names the one that made it."""
+PLACE_COLUMNS = ", ".join((*Place.__struct_fields__, "checksum"))
 
-    job_id: str
-    settings: list[dict[str, Any]]
-    source: str = ""  # the input's name
-    errors: str = ""  # the path of the errors file, which says whose side files this journal may replace
-    code: str = ""  # a digest of the user's code
-    served_model: str | None = None
-    rows: int = 0  # how long the input is known to have been, over all shards
-    finished: bool = False
-    revalidating: bool = False
-    outputs: list[str] = []  # SHA-256 of each output file that may be replaced
+
+class Version(Struct, frozen=True):
+    """The code and settings of a job for some of its runs.
+
+    `settings` is an index into `JobNote.settings`. `code` and `validators` are fingerprints, which a journal of format
+    1 lacks until its job next runs. `plain` is the pipeline's `plain_settings`. `keeps_earlier` says that the user has
+    let rows of earlier versions stand.
+    """
+
+    settings: int
+    code: dict[str, str] | None = None
+    validators: dict[str, str] | None = None
+    plain: dict[str, Any] | None = None
+    keeps_earlier: bool = False
+    saves_calls: bool = True
 
 
 class Shard(Struct, frozen=True):
@@ -86,38 +104,69 @@ class Shard(Struct, frozen=True):
         return b',"shard":%b%b' % (_encode(self), LINE_END)
 
 
+class JobNote(Struct):
+    """The note "job". The last of `settings` and of `versions` are in force."""
+
+    job_id: str
+    settings: list[dict[str, Any]]
+    versions: list[Version] = []
+    source: str = ""  # the input's name
+    errors: str = ""  # the path of the errors file, which says whose side files this journal may replace
+    samples: int = 1
+    shard: Shard | None = None
+    served_model: str | None = None
+    rows: int = 0  # how long the input is known to have been, over all shards
+    committed_upto: int = 0  # no row in the partial file has this index or a higher one
+    filtered_upto: int | None = None  # if rows are also judged in input order, how far that has come
+    call_logs: int = 0  # how many logs of calls have been started
+    judged_since: int = 0  # verdicts from before this version are made again
+    finished_with: int = 0  # the version with which the job last finished
+    finished: bool = False
+    revalidating: bool = False
+    outputs: list[str] = []  # SHA-256 of each output file that may be replaced
+    replaces: tuple[int, int] | None = None  # the last answer and log of a job that goes at this one's first answer
+
+
 class Problem(Struct, frozen=True):
-    """Why a row is not in the dataset."""
+    """Why a record is not in the dataset."""
 
     reason: Reason
     prompt: Any
     messages: Raw
     metadata: Raw
-    source: str | None = None  # if not the job's own
+    fields: Raw = Raw(b"null")  # of a plain row
 
 
-def connect(path: Path, *, writable: bool) -> sqlite3.Connection:
-    """Open a journal, making the tables of a new one. Another program's file is refused, untouched."""
-    db = sqlite3.connect(f"{path.absolute().as_uri()}?mode=rw", uri=True)
-    try:
-        application, version, pages = (
-            db.execute(f"PRAGMA {name}").fetchone()[0] for name in ("application_id", "user_version", "page_count")
-        )
-        if writable and not pages:
-            db.executescript(_TABLES)
-        elif application != _APPLICATION:
-            raise sqlite3.DatabaseError("it is not a streamflow journal")
-        elif version > VERSION:
-            raise ConflictError(f"{path} has format {version}, which needs a newer streamflow")
-        db.executescript(
-            "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL" if writable else "PRAGMA query_only = ON"
-        )
-    except BaseException as error:
-        db.close()
-        if type(error) is sqlite3.DatabaseError:
-            raise ConflictError(f"{path} cannot be read ({error}); move it away or choose another journal") from None
-        raise
-    return db
+class DamageError(Exception):
+    """Something in the journal is not as it was written."""
+
+
+def checksum(cells: Cells) -> int:
+    return crc32(_pack(cells))
+
+
+def sealed(cells: Cells) -> Cells:
+    return (*cells, crc32(_pack(cells)))
+
+
+def is_sound(stored: Cells) -> bool:
+    return bool(crc32(_pack(stored[:-1])) == stored[-1])
+
+
+def answer_checksum(answer: int, body: bytes) -> int:
+    """Like `checksum`, without copying what may be megabytes."""
+    return crc32(body, answer)
+
+
+def is_sound_answer(stored: Cells) -> bool:
+    answer, body, check = stored
+    return type(body) is bytes and crc32(body, answer) == check
+
+
+def read_place(stored: Cells) -> Place:
+    if not is_sound(stored):
+        raise DamageError("a row's entry does not match its checksum")
+    return Place(*stored[:-1])
 
 
 def encode_answer(record: Record) -> bytes:
@@ -125,31 +174,61 @@ def encode_answer(record: Record) -> bytes:
     metadata = {"schema_version": SCHEMA_VERSION, **record.metadata}
     metadata.pop("index", None)
     metadata.pop("input", None)
-    metadata.pop("sample", None)
+    if metadata.pop("sample", None) is not None:
+        metadata.pop("prompt_index", None)
+    if type(record) is PlainRecord:
+        return _encode({**record.fields, "metadata": metadata})
     return _encode(Record(record.messages, metadata))
 
 
-def output_line(position: int, sample: int | None, given: bytes, answer: bytes, ending: bytes = LINE_END) -> bytes:
-    if sample is None:
-        return b'%b,"index":%d,"input":%b%b' % (answer[:-2], position, given, ending)
-    return b'%b,"index":%d,"sample":%d,"input":%b%b' % (answer[:-2], position, sample, given, ending)
+def decode_record(body: bytes) -> Record:
+    if body.startswith(b'{"messages":'):
+        return _decode_conversation(body)
+    fields = msgspec.json.decode(body)
+    return PlainRecord((), fields.pop("metadata"), fields)
 
 
-def error_line(source: str, position: int, line: int, given: bytes, status: int, stored: bytes) -> bytes:
+def split_answer(body: bytes) -> list[bytes]:
+    """The records of an answer, which has a line for each."""
+    return body.split(b"\n") if body else []
+
+
+def output_line(place: Place, samples: int, record: bytes, ending: bytes = LINE_END) -> bytes:
+    if place.sample is None:
+        return b'%b,"index":%d,"input":%b%b' % (record[:-2], place.position, place.input, ending)
+    numbers = b'"index":%d,"sample":%d,"prompt_index":%d' % (place.position, place.sample, place.position // samples)
+    return b'%b,%b,"input":%b%b' % (record[:-2], numbers, place.input, ending)
+
+
+def error_line(place: Place, source: str, stored: bytes) -> bytes:
     problem = msgspec.json.decode(stored, type=Problem)
     entry = {
-        "index": position,
-        "line": line,
-        "status": "failed" if status == Status.FAILED else "rejected",
+        "index": place.position,
+        "line": place.line,
+        "status": "failed" if place.status in (Status.FAILED, Status.UNJUDGED) else "rejected",
         **msgspec.to_builtins(problem.reason),
-        "message": f"{problem.source or source}:{line}: {problem.reason.message}",
+        "message": f"{place.source or source}:{place.line}: {problem.reason.message}",
         "prompt": problem.prompt,
-        "input": Raw(given),
+        "input": Raw(place.input),
         "messages": problem.messages,
+        **({} if problem.fields == Raw(b"null") else {"fields": problem.fields}),
         "metadata": problem.metadata,
     }
     return _encode(entry) + b"\n"
 
 
+def encode_problem(reason: Reason, asked: Any, record: Record) -> bytes:
+    """`record` is as much as there is of the row. What cannot be written of it is left out."""
+    metadata = {name: value for name, value in record.metadata.items() if name not in ("index", "input")}
+    try:
+        fields = record.fields if isinstance(record, PlainRecord) else None
+        details = Raw(_encode(record.messages)), Raw(_encode(metadata)), Raw(_encode(fields))
+    except UNENCODABLE:
+        details = Raw(b"[]"), Raw(b"{}"), Raw(b"null")
+    return _encode(Problem(reason, asked, *details))
+
+
+UNENCODABLE = (TypeError, ValueError, RecursionError, msgspec.EncodeError)
 _encode = msgspec.json.Encoder().encode
-decode_record = msgspec.json.Decoder(Record).decode
+_pack = msgspec.msgpack.Encoder().encode
+_decode_conversation = msgspec.json.Decoder(Record).decode

@@ -1,103 +1,160 @@
-"""Writing a journal. Everything here blocks, and each method is one transaction."""
+"""Writing a journal. Everything here blocks, and each method is at most one transaction."""
 
-from collections.abc import Iterable
-from hashlib import blake2b
-from typing import Any
+import sqlite3
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import astuple, replace
 
-from streamflow.jobs.journal.bulk import insert
+from streamflow.jobs.journal.database import insert, transaction
 from streamflow.jobs.journal.reader import JournalReader
-from streamflow.jobs.journal.schema import PASSED, Problem, Status, decode_record, output_line
-from streamflow.jobs.rows import Reason
-from streamflow.llm.messages import UserMessage
+from streamflow.jobs.journal.schema import TABLES, Cells, DamageError, JobNote, Place, Status, answer_checksum, sealed
+
+_RECENT_BYTES = 2**22
+_OF_ONE_JOB = ("notes", "places", "shelf", "left_out")  # the tables that --overwrite sets aside
 
 
 class Group(Struct):
-    """What is committed together. `places` are by position, so that a later status replaces an earlier one."""
+    """What is committed together. `places` are by position, so that a later status replaces an earlier one.
 
-    answers: list[tuple[Any, ...]] = []
-    places: dict[int, tuple[Any, ...]] = {}
+    Each place comes with its accepted records. `erases` is the `JobNote.replaces` of a job that now has an answer.
+    """
+
+    answers: list[tuple[int, bytes]] = []
+    calls: list[tuple[int, bytes, bytes | None]] = []
+    places: dict[int, tuple[Place, bytes]] = {}
+    spans: list[tuple[int, int, bytes]] = []
     notes: dict[str, bytes] = {}
+    erases: tuple[int, int] | None = None
 
     def followed_by(self, later: "Group") -> "Group":
-        return Group(self.answers + later.answers, self.places | later.places, self.notes | later.notes)
+        return Group(
+            answers=self.answers + later.answers,
+            calls=self.calls + later.calls,
+            places=self.places | later.places,
+            spans=self.spans + later.spans,
+            notes=self.notes | later.notes,
+            erases=self.erases or later.erases,
+        )
+
+
+class Holdings(NamedTuple):
+    """How many saved rows have one status, and were made and judged by the same versions."""
+
+    status: int
+    made: int
+    judged: int
+    shelved: bool
+    rows: int
 
 
 class Store(JournalReader):
+    def __init__(self, db: sqlite3.Connection) -> None:
+        super().__init__(db)
+        # The places just committed, which the output wants next. Reading them back would cost as much as the commit.
+        self._recent: dict[int, tuple[Place, bytes]] = {}
+        self._recent_bytes = 0
+
     def last_answer(self) -> int:
-        last: int = self.db.execute("SELECT coalesce(max(id), 0) FROM answers").fetchone()[0]
-        return last
+        return self._number("SELECT max(id) FROM answers")
 
-    def last_settings(self) -> int | None:
-        """Which settings made the last answer, if there is one."""
-        found = self.db.execute("SELECT settings FROM answers ORDER BY id DESC LIMIT 1").fetchone()
-        return int(found[0]) if found else None
+    def last_log(self) -> int:
+        return self._number("SELECT max(log) FROM calls")
 
-    def has_failures(self) -> bool:
-        query = "SELECT 1 FROM places WHERE status = ?1 UNION ALL SELECT 1 FROM shelf WHERE status = ?1 LIMIT 1"
-        return self.db.execute(query, (Status.FAILED,)).fetchone() is not None
+    def holdings(self) -> list[Holdings]:
+        query = """SELECT status, made, judged, 0, count(*) FROM places GROUP BY 1, 2, 3
+                   UNION ALL SELECT status, made, judged, 1, count(*) FROM shelf GROUP BY 1, 2, 3"""
+        return [Holdings(*found) for found in self.db.execute(query)]
 
-    def bodies(self, answers: Iterable[int], size: int) -> dict[int, bytes]:
-        """The first of these answers, by id, until they make up `size` bytes."""
-        bodies = {}
-        for answer in answers:
-            (bodies[answer],) = self.db.execute("SELECT body FROM answers WHERE id = ?", (answer,)).fetchone()
-            if (size := size - len(bodies[answer])) <= 0:
-                break
-        return bodies
+    def rows_without_calls(self, version: int, *, any_length: bool) -> int:
+        """How many answers of this version have no saved calls. One of a single reply can stand in for its call."""
+        query = """SELECT count(*) FROM places JOIN answers ON id = answer
+                    WHERE made = ?3 AND calls IS NULL AND (?1 OR
+                        length(CAST(body AS TEXT)) - length(replace(CAST(body AS TEXT), ?2, '')) > length(?2))"""
+        return self._number(query, any_length, '"role":"assistant"', version)
 
-    def begin(self, notes: dict[str, bytes], *, afresh: bool, revalidate: bool) -> None:
-        with self.db:
-            if afresh:
-                for table in ("answers", "places", "shelf", "notes"):
-                    self.db.execute(f"DELETE FROM {table}")
-            if revalidate:
-                for table in ("places", "shelf"):
-                    query = f"UPDATE {table} SET status = ?, result = NULL, problem = NULL WHERE answer IS NOT NULL"
-                    self.db.execute(query, (Status.ANSWERED,))
-            insert(self.db, "notes", list(notes.items()))
+    def finished_spans(self, made: set[int], judged: set[int]) -> dict[int, tuple[int, bytes, int]]:
+        """By its start, the stop, digest and rejected rows of each span whose rows all have verdicts that stand."""
+        query = f"""SELECT start, stop, spans.digest, sum(status = {Status.REJECTED:d})
+                    FROM spans CROSS JOIN places ON position >= start AND position < stop
+                    WHERE status BETWEEN {Status.ACCEPTED:d} AND {Status.REJECTED:d} AND parts IS NULL
+                        AND made IN ({str([*made])[1:-1]}) AND judged IN ({str([*judged])[1:-1]})
+                    GROUP BY start HAVING count(*) = stop - start"""
+        return {start: (stop, digest, rejected) for start, stop, digest, rejected in self.db.execute(query)}
+
+    def begin(self, notes: dict[str, bytes], *, set_aside: bool) -> None:
+        """`set_aside` starts another job, and keeps the one before it, or the one that that had set aside."""
+        with transaction(self.db):
+            if set_aside:
+                keeps_one = self._number("SELECT count(*) FROM sqlite_master WHERE name = 'replaced_notes'")
+                for table in _OF_ONE_JOB:
+                    self.db.execute(
+                        f"DROP TABLE {table}" if keeps_one else f"ALTER TABLE {table} RENAME TO replaced_{table}"
+                    )
+                    self.db.execute(f"CREATE TABLE {table} ({TABLES[table]})")
+                self.db.execute("DELETE FROM spans")
+            self._write_notes(notes)
+
+    def restore_replaced(self, present: JobNote) -> None:
+        """Bring back the job that `present`, which has no answer, set aside."""
+        with transaction(self.db):
+            for table in _OF_ONE_JOB:
+                self.db.execute(f"DROP TABLE {table}")
+                self.db.execute(f"ALTER TABLE replaced_{table} RENAME TO {table}")
+            self.db.execute("DELETE FROM spans")
+            if (old := self.job) is not None:
+                note = replace(old, finished=old.finished and not present.finished, call_logs=present.call_logs)
+                self._write_notes({"job": msgspec.json.encode(replace(note, outputs=old.outputs + present.outputs))})
 
     def commit(self, group: Group) -> None:
-        with self.db:
-            insert(self.db, "answers", group.answers)
-            insert(self.db, "places", sorted(group.places.values()))
-            insert(self.db, "notes", list(group.notes.items()))
+        with transaction(self.db):
+            if group.erases is not None:
+                for table in _OF_ONE_JOB:
+                    self.db.execute(f"DROP TABLE IF EXISTS replaced_{table}")
+                self.db.execute("DELETE FROM answers WHERE id <= ?", group.erases[:1])
+                self.db.execute("DELETE FROM calls WHERE log <= ?", group.erases[1:])
+            insert(self.db, "answers", [(each, body, answer_checksum(each, body)) for each, body in group.answers])
+            insert(self.db, "calls", [sealed(call) for call in group.calls])
+            insert(self.db, "places", [sealed(astuple(group.places[each][0])) for each in sorted(group.places)])
+            insert(self.db, "spans", group.spans)
+            self._write_notes(group.notes)
+        self._recent |= group.places
+        self._recent_bytes += sum(map(_size, group.places.values()))
+        if self._recent_bytes > _RECENT_BYTES:
+            self._recent, self._recent_bytes = {}, 0
 
-    def next_lines(
-        self, start: int, stop: int, size: int, seen: set[bytes] | None, ending: bytes
-    ) -> tuple[bytes, int, int]:
-        """About `size` bytes of the dataset from row `start`, the row to go on from, and the duplicates left out.
-
-        `seen` holds a digest of each answer so far, or is None if duplicates may stay.
-        """
-        query = """SELECT position, sample, input, body FROM places JOIN answers ON id = result
-                   WHERE position >= ? AND position < ? AND status IN (?, ?) ORDER BY position"""
-        lines, duplicates = [], []
-        for position, sample, given, body in self.db.execute(query, (start, stop, *PASSED)):
-            if seen is not None and (problem := _duplicate(body, seen)):
-                duplicates.append((Status.DUPLICATE, problem, position))
+    def ended(self, positions: range) -> Iterator[tuple[Place, bytes]]:
+        """These rows, all of which have ended, with their accepted records."""
+        stored: Iterator[tuple[Place, bytes]] | None = None
+        for position in positions:
+            if (entry := self._recent.pop(position, None)) is not None:
+                self._recent_bytes -= _size(entry)
+                stored = None
             else:
-                lines.append(output_line(position, sample, given, body, ending))
-            size -= len(body) + len(given)
-            if size <= 0:
-                stop = position + 1
-                break
-        with self.db:
-            forget = "UPDATE places SET status = ?, problem = NULL WHERE status = ? AND position >= ? AND position < ?"
-            self.db.execute(forget, (Status.ACCEPTED, Status.DUPLICATE, start, stop))
-            self.db.executemany("UPDATE places SET status = ?, problem = ? WHERE position = ?", duplicates)
-        return b"".join(lines), stop, len(duplicates)
+                if stored is None:
+                    stop = min((each for each in self._recent if each > position), default=positions.stop)
+                    stored = self.places(position, min(stop, positions.stop), results=True)
+                if (entry := next(stored, None)) is None or entry[0].position != position:
+                    raise DamageError(f"row {position} is missing")
+            yield entry
+
+    def leave_out(self, start: int, stop: int, records: list[Cells]) -> None:
+        """Say which accepted records of these rows are not in the dataset, in place of what an earlier run said."""
+        within = "FROM left_out WHERE position >= ? AND position < ?"
+        if records or self._number(f"SELECT count(*) {within}", start, stop):
+            with self.db:
+                self.db.execute(f"DELETE {within}", (start, stop))
+                insert(self.db, "left_out", records)
+
+    def _write_notes(self, notes: dict[str, bytes]) -> None:
+        insert(self.db, "notes", [sealed(note) for note in notes.items()])
+
+    def _number(self, query: str, *values: object) -> int:
+        return int(self.db.execute(query, values).fetchall()[0][0] or 0)
 
 
-def _duplicate(body: bytes, seen: set[bytes]) -> bytes | None:
-    record = decode_record(body)
-    digest = blake2b(record.answer.encode(), digest_size=16).digest()
-    if digest not in seen:
-        seen.add(digest)
-        return None
-    asked = next((message.content for message in record.messages if isinstance(message, UserMessage)), None)
-    messages, metadata = (msgspec.Raw(msgspec.json.encode(part)) for part in (record.messages, record.metadata))
-    reason = Reason("duplicate", "an earlier row has the same answer")
-    return msgspec.json.encode(Problem(reason, asked, messages, metadata))
+def _size(entry: tuple[Place, bytes]) -> int:
+    place, result = entry
+    return 500 + len(result) + len(place.input) + len(place.problem or b"") + len(place.cells or b"")

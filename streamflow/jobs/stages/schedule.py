@@ -6,8 +6,8 @@ from functools import partial
 
 from streamflow.flow import Flow
 from streamflow.jobs.job import Job
+from streamflow.jobs.journal.numbering import Numbering, PromptBatch, in_batches, source_of
 from streamflow.jobs.journal.scheduling import Finished, Scheduler
-from streamflow.jobs.numbering import Numbering, PromptBatch, in_batches, source_of
 from streamflow.jobs.options import JobOptions
 from streamflow.jobs.prompt import Prompt
 from streamflow.jobs.rows import Row

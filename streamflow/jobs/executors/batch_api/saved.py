@@ -13,7 +13,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from streamflow.jobs.journal.bulk import insert
+from streamflow.jobs.journal.database import insert
 from streamflow.jobs.journal.reader import JournalReader
 from streamflow.jobs.rows import Row
 from streamflow.masking import mask_secrets

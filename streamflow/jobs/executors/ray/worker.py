@@ -30,8 +30,8 @@ from streamflow.jobs.executors.ray.protocol import (
     encode_report,
 )
 from streamflow.jobs.executors.ray.sharing import Keys, borrow
-from streamflow.jobs.journal.schema import encode_answer
-from streamflow.jobs.journal.writer import UNENCODABLE, unwritable
+from streamflow.jobs.journal.schema import UNENCODABLE, encode_answer
+from streamflow.jobs.journal.writer import unwritable
 from streamflow.jobs.pipelines.runner import Runner
 from streamflow.jobs.rows import Outcome, Row
 from streamflow.jobs.scope import RowScope
