@@ -22,7 +22,7 @@ USUAL = {
     "cancel": f"--journal --forget {_SERVER}",
     "bench": f"{_MODEL} --endpoint --concurrency --rate --requests --duration --slo --sweep --prompts --json --html",
     "chat": f"{_MODEL} {_CONVERSATION} --save --config",
-    "serve": f"{_MODEL} {_CONVERSATION} --host --port --require-key-env --config",
+    "serve": f"{_MODEL} {_CONVERSATION} --host --port --require-key-env --grace --access-log --config",
     "mock": "--port --answer-tokens --latency --token-rate --slots --rate-limit --fault-rate --fail-prompt",
 }
 _NAME_WIDTH = 25
