@@ -1,188 +1,237 @@
-"""One call's attempts: which failures count against it, how long it waits, and when it gives up."""
+"""One call's attempts. A row is judged by its own attempts, and an endpoint by all rows (see `CircuitBreaker`).
+
+In a job:
+1. A failure that may have been billed spends a retry. A refusal, or a failure to connect, spends none.
+2. A call with no retry left fails, once its endpoint is shown to have worked. If the endpoint was bad, the call moves
+   once to one that works, which may be the same after its recovery.
+3. A refusal is the row's own, and fails it, if the test request passes where the row does not: at once for a firewall's
+   block, and for throttling after a minute in which the row had the endpoint to itself.
+4. The job stops when no request is in flight and nothing has been answered for the stall timeout, or every endpoint is
+   hopeless or has never been reached.
+
+Outside a job somebody is waiting for the answer. So every failure spends a retry, and no wait is long.
+"""
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import AsyncExitStack, contextmanager, nullcontext, suppress
+from contextlib import AsyncExitStack, contextmanager, nullcontext
 
 from streamflow.errors import Disposition
 from streamflow.flow import Backoff
 from streamflow.llm.errors import ProviderError, StalledError
-from streamflow.llm.messages import UserMessage
 from streamflow.llm.model import Listener, Reply, Request
+from streamflow.llm.resource import logger
 from streamflow.llm.usage import Meter
 from streamflow.providers.metering import abortable
+from streamflow.providers.pacing.circuit_breaker import State
 from streamflow.providers.pacing.limiter import EndpointLimiter
 from streamflow.providers.pacing.load_balancer import OUTAGE, RATE_LIMIT, RETRY, LoadBalancer
+from streamflow.wire.errors import blocked, may_be_blocked, timed_out
 
 _BACKOFF = Backoff(0.2, 4.0)
 _FREE_RECONNECTS = 5
-# Outside a job somebody is waiting for the answer, and would rather have the error than a longer wait.
 _LONGEST_WAIT = 120.0
-# The Responses API takes no smaller cap.
-_CANARY = Request((UserMessage("Say OK."),), parameters={"max_tokens": 16})
-_CANARY_TRIES = 3
-_MOMENT = 0.25
-_NAP = 1.0
+_MOMENT = 0.25  # in which other rows may show for free that an endpoint works
+# Most limits are kept by the minute. One test may pass by luck, and a crowd of refused rows is not at fault.
+_LIMIT_SECONDS, _OWN_REFUSALS, _CROWD = 60.0, 2, 8
 
 
 class RetryState:
-    """A call that has to wait or has failed once.
-
-    In a job, throttling and outages spend no retries, and a row fails only at an endpoint that is shown to work: by
-    another row, or else by a tiny canary request. A row that has paid for nothing stops waiting when the job drains.
-    """
+    """A call that has to wait or has failed once. A row that has paid for nothing stops waiting when its job drains."""
 
     def __init__(
-        self, balancer: LoadBalancer, max_retries: int, request: Request, listen: Listener | None, meter: Meter | None
+        self, balancer: LoadBalancer, request: Request, listen: Listener | None, meter: Meter | None, began: float
     ) -> None:
-        self._balancer = balancer
-        self._max_retries = max_retries
-        self._request = request
-        self._listen = listen
-        self._meter = meter
+        self._balancer, self._request, self._listen, self._meter = balancer, request, listen, meter
         self._account = None if meter is None else meter.account
-        self._troubled_at = balancer.clock()
-        self._failures = self._refusals = self._reconnects = 0
+        self._slots = balancer.slots(self._account) or nullcontext()
+        self._retries_left = balancer.max_retries
+        self._troubled_at = self._sent_at = began
+        self._attempts = self._reconnects = self._own_refusals = 0
+        self._tried: set[EndpointLimiter] = set()
+        self._failed_at: set[EndpointLimiter] = set()
+        self._avoid = self._failed_at  # by the next attempt
+        self._moving_since: float | None = None
 
     async def finish(self) -> Reply:
-        slots = self._balancer.slots(self._account)
         while True:
             async with AsyncExitStack() as held:
                 with abortable(self._meter):
-                    if slots is not None:
-                        await held.enter_async_context(slots)
-                    gate, tokens = await self._balancer.admit(
-                        self._request, self._check, patient=self._account is not None
-                    )
+                    await held.enter_async_context(self._slots)
+                    limiter, tokens = await self._admit()
+                self._sent_at = self._balancer.clock()
                 try:
-                    return await gate.complete(self._request, self._listen, self._meter, tokens)
+                    return await limiter.complete(self._request, self._listen, self._meter, tokens, self._attempts)
                 except ProviderError as error:
                     failure = error
-            await self.recover(gate, failure)
+            await self.recover(limiter, failure)
 
-    async def recover(self, gate: EndpointLimiter, error: ProviderError) -> None:
+    async def recover(self, limiter: EndpointLimiter, error: ProviderError) -> None:
         """Return when it is time for another attempt, or raise."""
-        if error.disposition is Disposition.THROTTLE:
-            await self._after_refusal(gate, error)
-        elif error.disposition is not Disposition.RETRY:
-            raise error
-        elif error.code == "stale_connection" and self._reconnects < _FREE_RECONNECTS:
+        if limiter not in self._tried:
+            self._tried.add(limiter)
+            self._troubled_at = self._sent_at
+        self._attempts += 1
+        if error.code == "stale_connection" and self._reconnects < _FREE_RECONNECTS:
             self._reconnects += 1
-            self._balancer.reconnects += 1
-            await self._wait(error, 0.0, RETRY)
-        elif self._account is None:
-            if gate.health.is_suspect(gate.in_flight):
-                gate.health.set_aside(self._balancer.clock())
-            # A probe's failure says nothing of the call, which another endpoint can take at once.
-            await self._retry(error, excused=gate.health.down and not self._balancer.is_down)
+            await self._back_off("reconnects", error, 0.0, RETRY)
+        elif error.disposition is Disposition.THROTTLE:
+            await self._after_refusal(limiter, error)
+        elif error.disposition is Disposition.RETRY:
+            await self._after_failure(limiter, error)
+        elif self._account is not None and may_be_blocked(error) and await self._is_own_fault(limiter):
+            raise blocked(error)
         else:
-            await self._after_failure_in_job(gate, error)
-
-    async def _after_refusal(self, gate: EndpointLimiter, error: ProviderError) -> None:
-        self._balancer.throttled += 1
-        self._refusals += 1
-        delay = error.retry_after or _BACKOFF.delay(self._refusals)
-        if self._account is None:
-            self._spend_retry(error, delay)
-        elsewhere = any(other.trouble is None for other in self._balancer.limiters if other is not gate)
-        await self._wait(error, 0.0 if elsewhere else delay, RATE_LIMIT if gate.is_paced else RETRY)
-
-    async def _after_failure_in_job(self, gate: EndpointLimiter, error: ProviderError) -> None:
-        health, now = gate.health, self._balancer.clock()
-        outages = health.outages
-        if self._failures >= self._max_retries and error.code != "connect":
-            await self._examine(gate, error, since=self._troubled_at if self._failures else now)
-        elif health.is_suspect(gate.in_flight):
-            await self._examine(gate, error, since=now)
-        if self._balancer.is_down or health.outages != outages:
-            self._failures = 0
-        if health.down or health.outages != outages:
-            await self._retry(error, excused=True)
-        elif error.code == "connect":  # it cannot be the row's fault
-            self._refusals += 1
-            self._balancer.retries += 1
-            await self._wait(error, _BACKOFF.delay(self._refusals), RETRY)
-        else:
-            self._troubled_at = now
-            await self._retry(error, excused=False)
-
-    async def _examine(self, gate: EndpointLimiter, error: ProviderError, since: float) -> None:
-        """Set the endpoint aside, unless a request that was sent after `since` gets a proper answer."""
-        health, was_down = gate.health, gate.health.down
-        with self._waiting(OUTAGE):
-            async with health.checking:
-                in_doubt = health.proven_at < since and health.down == was_down
-                if in_doubt and (error.code == "connect" or not await self._is_alive(gate, since)):
-                    health.set_aside(self._balancer.clock())
-        if self._balancer.is_down and not any(other.health.answered for other in self._balancer.limiters):
-            raise ProviderError(
-                f"{error}. It has never answered: check the URL, and that the server is running",
-                disposition=Disposition.STOP_JOB,
-                code="unreachable",
-            ) from None
-
-    async def _is_alive(self, gate: EndpointLimiter, since: float) -> bool:
-        health = gate.health
-        if health.down:
-            if self._balancer.clock() - health.checked_at >= _MOMENT:
-                await self._send_canary(gate)
-            return not health.down
-        if gate.in_flight and not health.is_suspect(gate.in_flight):
-            await asyncio.sleep(_MOMENT)  # other rows may answer the question for free
-        for _ in range(_CANARY_TRIES):
-            if health.proven_at < since:
-                async with self._balancer.slots(self._account) or nullcontext():
-                    await self._send_canary(gate)
-        return health.proven_at >= since
-
-    async def _send_canary(self, gate: EndpointLimiter) -> None:
-        with suppress(ProviderError):
-            # A meter of its own charges the canary to the job, and to no row.
-            await gate.complete(_CANARY, None, Meter(self._account), 0.0)
-        gate.health.checked_at = self._balancer.clock()
-
-    async def _retry(self, error: ProviderError, *, excused: bool) -> None:
-        delay = 0.0
-        if not excused:
-            delay = max(_BACKOFF.delay(self._failures + 1), error.retry_after or 0.0)
-            self._spend_retry(error, delay)
-        self._balancer.retries += 1
-        await self._wait(error, delay, RETRY)
-
-    def _spend_retry(self, error: ProviderError, delay: float) -> None:
-        if self._failures >= self._max_retries or (self._account is None and delay > _LONGEST_WAIT):
             raise error
-        self._failures += 1
 
-    async def _wait(self, error: ProviderError, delay: float, reason: str) -> None:
-        if self._listen is not None:
-            self._listen.retried(error, delay)
-        self._check(0.0)
-        with self._waiting(reason):
-            while delay > 0:
-                await asyncio.sleep(min(delay, _NAP))
-                delay -= _NAP
+    async def _admit(self) -> tuple[EndpointLimiter, float]:
+        """Wait for an endpoint. The one move of rule 2 is not spent on an endpoint that may be bad."""
+        while True:
+            limiter, tokens = await self._balancer.admit(self._request, self._account, self._avoid, self._check)
+            if self._moving_since is None:
+                return limiter, tokens
+            with self._waiting(OUTAGE):
+                if await self._works(limiter, self._balancer.clock(), self._moving_since):
+                    return limiter, tokens
+            self._avoid = self._avoid | {limiter}
+            if not self._balancer.has_idle_besides(limiter):
                 self._check(0.0)
 
-    def _check(self, delay: float) -> None:
-        """Raise if this call has waited long enough, or outside a job, if `delay` more would be too long."""
-        limiters = self._balancer.limiters
-        trouble = next((gate.trouble for gate in limiters if gate.trouble is not None), None)
+    async def _after_failure(self, limiter: EndpointLimiter, error: ProviderError) -> None:
+        self._avoid = self._failed_at = self._failed_at | {limiter}
+        delay = self._delay(error)
+        if self._account is None:
+            self._spend_retry(error, delay)
+        elif await self._is_excused(limiter, error):
+            pass
+        elif self._retries_left:
+            self._retries_left -= 1
+        elif self._moving_since is not None:
+            if not await self._is_own_fault(limiter):
+                await self._admit()  # the row stays pending if the job stops meanwhile
+            raise error
+        elif await self._is_own_fault(limiter) and not self._balancer.has_better_than(limiter):
+            raise error
+        else:
+            self._moving_since = self._balancer.clock()
+        await self._back_off("retries", error, delay, RETRY)
+
+    async def _is_excused(self, limiter: EndpointLimiter, error: ProviderError) -> bool:
+        """A 503 is not billed, but a server may keep giving one to a prompt that it cannot handle."""
+        if error.status == 503 and not (limiter.breaker.is_up and self._retries_left):
+            return not await self._is_own_fault(limiter)
+        return error.code == "connect"
+
+    async def _after_refusal(self, limiter: EndpointLimiter, error: ProviderError) -> None:
+        delay, self._avoid = self._delay(error), self._failed_at
+        if self._account is None:
+            self._spend_retry(error, delay)
+        else:
+            delay = min(delay, self._account.stall_timeout)
+            alone_for = self._balancer.clock() - max(self._troubled_at, limiter.breaker.served_at)
+            is_odd = alone_for >= min(_LIMIT_SECONDS, self._account.stall_timeout / 2) and not limiter.in_flight
+            is_own = is_odd and limiter.breaker.streak < _CROWD and await self._is_refused_alone(limiter)
+            self._own_refusals = self._own_refusals + 1 if is_own else 0
+            if self._own_refusals >= _OWN_REFUSALS:
+                raise blocked(error)
+            with self._waiting(RATE_LIMIT):
+                while self._check(0.0):
+                    await self._balancer.changed()
+        if self._attempts == 1 and self._balancer.has_idle_besides(limiter):
+            delay, self._avoid = 0.0, {limiter}
+        await self._back_off("throttled", error, delay, RATE_LIMIT if limiter.is_paced else RETRY)
+
+    async def _is_refused_alone(self, limiter: EndpointLimiter) -> bool:
+        """Whether a test that follows the refusal at once is answered."""
+        breaker, refused_at = limiter.breaker, self._balancer.clock()
+        with self._waiting(RATE_LIMIT):
+            breaker.poll(self._account)
+            while breaker.is_undecided:
+                await self._balancer.changed()
+                if breaker.is_undecided:
+                    breaker.poll(self._account)
+        return bool(breaker.verdict(self._sent_at, refused_at))
+
+    async def _is_own_fault(self, limiter: EndpointLimiter) -> bool:
+        """Whether `limiter`'s endpoint worked when the latest attempt failed."""
+        failed_at = self._balancer.clock()
+        with self._waiting(OUTAGE):
+            if limiter.in_flight and limiter.breaker.is_up:
+                await asyncio.sleep(_MOMENT)
+            async with self._slots:  # for the test, which counts toward a fixed concurrency
+                return await self._works(limiter, self._sent_at, failed_at)
+
+    async def _works(self, limiter: EndpointLimiter, sent_at: float, failed_at: float) -> bool:
+        """The endpoint's verdict. One that throttles every test for the stall timeout does not work."""
+        assert self._account is not None
+        breaker, until = limiter.breaker, self._balancer.clock() + self._account.stall_timeout
+        while breaker.verdict(sent_at, failed_at) is None and (breaker.is_undecided or self._balancer.clock() < until):
+            breaker.poll(self._account)
+            await self._balancer.changed()
+        return bool(breaker.verdict(sent_at, failed_at))
+
+    def _delay(self, error: ProviderError) -> float:
+        backoff = _BACKOFF.delay(self._attempts - self._reconnects)
+        if error.disposition is Disposition.THROTTLE:
+            return error.retry_after or backoff
+        return max(backoff, error.retry_after or 0.0)
+
+    def _spend_retry(self, error: ProviderError, delay: float) -> None:
+        if not self._retries_left or delay > _LONGEST_WAIT:
+            raise error
+        self._retries_left -= 1
+
+    async def _back_off(self, total: str, error: ProviderError, delay: float, reason: str) -> None:
+        self._balancer.count(total)
+        logger.debug("attempt %d follows in %.2f s or more, after: %s", self._attempts + 1, delay, error)
+        if self._listen is not None:
+            self._listen.retried(error, delay)
+        if delay:
+            with self._waiting(reason):
+                await asyncio.sleep(delay)
+
+    def _check(self, delay: float) -> bool:
+        """Raise if the job should stop, or outside a job, if `delay` is too long to wait.
+
+        Returns whether the job has stalled but for the requests in flight, whose outcome decides.
+        """
         if self._account is None:
             if delay > _LONGEST_WAIT:
                 why = f"the provider's rate limit allows no request for {delay:.0f} s"
                 raise ProviderError(why, disposition=Disposition.THROTTLE, code="rate_limited", retry_after=delay)
-            return
-        waited = self._balancer.clock() - max(self._troubled_at, *(gate.succeeded_at for gate in limiters))
-        if waited >= self._account.stall_timeout and (trouble or not any(gate.in_flight for gate in limiters)):
-            cause = trouble or "the provider's rate limit is used up"
+            return False
+        breakers = [limiter.breaker for limiter in self._balancer.limiters]
+        since = self._troubled_at
+        if not any(breaker.is_up for breaker in breakers):
+            since = min(since, max(breaker.failing_since for breaker in breakers))
+        waited = self._balancer.clock() - max(since, *(breaker.answered_at for breaker in breakers))
+        is_stalled = waited >= self._account.stall_timeout
+        if any(limiter.in_flight or limiter.breaker.is_undecided for limiter in self._balancer.limiters):
+            return is_stalled
+        error = next(filter(None, (breaker.last_error for breaker in breakers)), None)
+        if all(breaker.state is State.DOWN and not breaker.reached for breaker in breakers):
+            why = f"{error}. It has never answered: check the URL, and that the server is running"
+            raise ProviderError(why, disposition=Disposition.STOP_JOB, code="unreachable")
+        if error is not None and all(breaker.state is State.HOPELESS for breaker in breakers):
+            raise StalledError(_hopeless(error) + self._lost(), code="hopeless")
+        if is_stalled:
+            cause = f"{error or 'the rate limit is used up'}{self._lost()}"
             raise StalledError(f"no request has succeeded for {waited:.0f} s (--stall-timeout allows more): {cause}")
+        return False
+
+    def _lost(self) -> str:
+        lost = sum(limiter.lost for limiter in self._balancer.limiters)
+        return f". Requests that brought no answer, and may have been billed: {lost:,}" if lost else ""
 
     @contextmanager
     def _waiting(self, reason: str) -> Iterator[None]:
-        self._balancer.waiting[reason] += 1
-        try:
-            with abortable(self._meter):
-                yield
-        finally:
-            self._balancer.waiting[reason] -= 1
+        with self._balancer.waiting(reason), abortable(self._meter):
+            yield
+
+
+def _hopeless(error: ProviderError) -> str:
+    advice = "Shorter answers (--max-tokens), --stream or a lower --concurrency may help. " if timed_out(error) else ""
+    return (
+        f"one prompt after another fails, although the endpoint answers a short test request: {error}. {advice}"
+        "If just these prompts are at fault, --max-retries 0 fails them and goes on"
+    )

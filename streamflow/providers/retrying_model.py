@@ -71,6 +71,8 @@ class RetryingModel(ManagedModel):
             await stack.enter_async_context(endpoint)
         self._balancer = LoadBalancer(self.endpoints, self.options, self._given_price)
         stack.callback(self._close)
+        for limiter in self._balancer.limiters:
+            stack.push_async_callback(limiter.breaker.close)
 
     async def complete(self, request: Request, listen: Listener | None = None) -> Reply:
         """Answer `request`: from the saved calls of the row that asks, if they hold it, or else as `buy` does."""
@@ -87,18 +89,19 @@ class RetryingModel(ManagedModel):
         if (balancer := self._balancer) is None:
             raise ConfigError(f"{self.name} is not open: call it inside `async with model:`")
         meter = current_meter.get()
-        slots = None if meter is None else balancer.slots(meter.account)
-        if (gate := balancer.free()) is None or (slots is not None and not slots.try_acquire()):
-            return await RetryState(balancer, self.options.max_retries, request, listen, meter).finish()
+        account, now = None if meter is None else meter.account, balancer.clock()
+        limiter, slots = balancer.free(request, account, now), balancer.slots(account)
+        if limiter is None or (slots is not None and not slots.try_acquire()):
+            return await RetryState(balancer, request, listen, meter, now).finish()
         try:
-            return await gate.complete(request, listen, meter, 0.0)
+            return await limiter.complete(request, listen, meter)
         except ProviderError as error:
             failure = error
         finally:
             if slots is not None:
                 slots.release()
-        call = RetryState(balancer, self.options.max_retries, request, listen, meter)
-        await call.recover(gate, failure)
+        call = RetryState(balancer, request, listen, meter, now)
+        await call.recover(limiter, failure)
         return await call.finish()
 
     def load(self) -> Load:

@@ -72,7 +72,10 @@ class FixedWindow:
 
 
 class Server(Endpoint):
-    """`latency` is seconds or a function that gives them. `fault` gets the prompt, and may return an error to raise."""
+    """`latency` is seconds or a function of the prompt. `fault` gets the prompt, and may return an error to raise.
+
+    `prompts` counts each prompt's requests, and `refused` those of them that were not billed.
+    """
 
     name = "simulated"
     refusal_delay = staticmethod(lambda: 0.002)
@@ -81,7 +84,7 @@ class Server(Endpoint):
         self.latency, self.sigma, self.limit, self.fault, self.timeout = latency, sigma, limit, fault, timeout
         self.slots = asyncio.Semaphore(slots) if slots else nullcontext()
         self.random = random.Random(seed)
-        self.arrivals, self.prompts = [], Counter()
+        self.arrivals, self.cancelled, self.prompts, self.refused = [], [], Counter(), Counter()
         self.active = self.peak = self.answered = self.errors = 0
 
     async def complete(self, request, listen=None):
@@ -92,19 +95,23 @@ class Server(Endpoint):
             if error := self.fault and self.fault(prompt):
                 raise error
             headers = self.limit and self.limit()
-        except ProviderError:
+        except ProviderError as error:
             self.errors += 1
+            self.refused[prompt] += error.code == "connect" or error.status in (403, 429, 503)
             await asyncio.sleep(self.refusal_delay())
             raise
         self.active += 1
         self.peak = max(self.peak, self.active)
         try:
             async with asyncio.timeout(self.timeout), self.slots:
-                latency = self.latency() if callable(self.latency) else self.latency
+                latency = self.latency(prompt) if callable(self.latency) else self.latency
                 await asyncio.sleep(latency * self.random.lognormvariate(0, self.sigma))
         except TimeoutError:
             self.errors += 1
             raise server_error(code="timeout", status=None) from None
+        except asyncio.CancelledError:
+            self.cancelled.append(prompt)
+            raise
         finally:
             self.active -= 1
         self.answered += 1

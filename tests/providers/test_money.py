@@ -136,7 +136,8 @@ async def test_a_refusal_costs_nothing_and_an_unknown_fate_its_whole_reservation
         await row(model, request, account)
     worst = model.price.worst(request)
     assert worst >= 2 + 2 * 100
-    assert account.settled == [(worst, 0 if free else worst), (worst, COST)]
+    first, *_test_requests, last = account.settled
+    assert (first, last[1]) == ((worst, 0 if free else worst), COST)
 
 
 @virtual
@@ -151,7 +152,7 @@ async def test_a_cancelled_attempt_and_one_that_reports_no_usage_cost_their_rese
 
 
 @virtual
-async def test_a_canary_is_paid_from_the_budget_but_not_by_the_row():
+async def test_a_test_request_is_paid_from_the_budget_but_not_by_the_row():
     meter = Meter(account := Account(remaining=1000.0))
     current_meter.set(meter)
     server = Server(fault=lambda prompt: server_error() if prompt == "hi" else None)

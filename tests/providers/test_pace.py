@@ -169,13 +169,13 @@ async def test_a_far_server_gets_hundreds_in_flight_within_seconds(sigma):
 @pytest.mark.parametrize("slower", [0.6, 2])
 @virtual
 async def test_answers_that_grow_slower_are_not_taken_for_a_queue(slower):
-    await job(stacked(Server(lambda: 0.2 if now() < 2 else slower, slots=20)), 800)
+    await job(stacked(Server(lambda _: 0.2 if now() < 2 else slower, slots=20)), 800)
     assert now() < 1.2 * (2 + 600 * slower / 20)
 
 
 @virtual
 async def test_timeouts_lower_the_concurrency_which_then_comes_back():
-    server = Server(lambda: 1 if now() < 5 or now() > 20 else 6, slots=20, timeout=10)
+    server = Server(lambda _: 1 if now() < 5 or now() > 20 else 6, slots=20, timeout=10)
     assert await job(stacked(server, timeout=10), 1000) == []
     assert server.errors < 100 and now() < 85
 
@@ -218,7 +218,7 @@ async def test_outside_a_job_a_dead_endpoint_is_set_aside():
     async with stacked(dead, Server()) as model:
         for _ in range(10):
             await asyncio.gather(*(model.complete(ask()) for _ in range(10)))
-    assert dead.errors < 15
+    assert dead.prompts["hi"] <= 10 and dead.prompts["Say OK."] < 8
 
 
 @pytest.mark.parametrize("retry_after", [False, True])

@@ -205,3 +205,12 @@ async def test_a_model_works_only_while_open_and_can_be_pickled_before_and_after
     for _ in range(2):
         model = pickle.loads(pickle.dumps(model))
         assert (await model.generate("hi")).text == "hi"
+
+
+@virtual
+async def test_a_job_that_follows_a_stopped_one_on_an_open_model_gets_a_fresh_look():
+    async with stacked(Server(fault=between(0, 5, no_connection))) as model:
+        with pytest.raises(ProviderError, match="never answered"):
+            await job(model, 3)
+        await asyncio.sleep(5)
+        assert await job(model, 3) == []

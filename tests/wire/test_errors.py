@@ -69,12 +69,83 @@ def test_classification(status, fields, code, disposition):
         [{"error": {"message": "The input token count exceeds the maximum number of tokens allowed"}}],
         {"error": {"message": "Provider returned error", "metadata": {"error_type": "context_length_exceeded"}}},
         {"error": "This model's maximum prompt length is 8"},
+        {"message": "Input is too long for requested model."},
+        {"error": {"message": "Your request exceeded model token limit: 8"}},
+        {"error": {"message": "invalid params, context window exceeds limit"}},
+        {"error": "The number of tokens to keep from the initial prompt is greater than the context length"},
+        {"error": {"message": "the request exceeds the available context size, try increasing it"}},
         {"detail": "The input is longer than the model's context length"},
     ],
 )
 def test_context_overflow_in_each_vendors_words(body):
     error = pickle.loads(pickle.dumps(refused(400, json.dumps(body).encode(), ASK, {})))
     assert (type(error), error.disposition) == (ContextOverflowError, FAIL)
+
+
+def google(message="You exceeded your current quota, please check your plan and billing details.", **violation):
+    details = [{"@type": "QuotaFailure", "violations": [violation]}, {"@type": "RetryInfo", "retryDelay": "58s"}]
+    return {"code": 429, "message": message, "status": "RESOURCE_EXHAUSTED", "details": details}
+
+
+BY_DAY, BY_MINUTE = (f"GenerateRequestsPer{unit}PerProjectPerModel" for unit in ("Day", "Minute"))
+GROQ = "Rate limit reached for model `m` on tokens per day (TPD): Limit 100000, Used 99000. Please try again in "
+
+
+@pytest.mark.parametrize(
+    ("status", "fields"),
+    [
+        (429, google(quotaId=BY_DAY)),
+        (429, google(quotaId=BY_MINUTE, quotaValue="0")),
+        (429, google("Quota exceeded for metric: requests, limit: 0, model: m", quotaId=BY_MINUTE)),
+        (
+            429,
+            {"message": "Provider returned error", "metadata": {"raw": json.dumps({"error": google(quotaId=BY_DAY)})}},
+        ),
+        (429, {"message": "Rate limit exceeded: free-models-per-day. Add 10 credits to unlock more", "code": 429}),
+        (429, {"message": GROQ + "1h7m12.5s.", "code": "rate_limit_exceeded"}),
+        (429, {"message": "litellm.RateLimitError: OpenAIException - You exceeded your current quota", "code": "429"}),
+        (429, {"message": "Your account is suspended", "type": "exceeded_current_quota_error"}),
+        (429, {"message": "Insufficient balance or no resource package. Please recharge.", "code": "1113"}),
+        (429, {"message": "Your team has either used all available credits or reached its monthly spending limit"}),
+        (400, {"message": "You have reached your specified API usage limits.", "type": "invalid_request_error"}),
+        (400, {"message": "You have reached your specified workspace API usage limits."}),
+        (400, {"message": "Access denied, please make sure your account is in good standing.", "code": "Arrearage"}),
+        (400, {"message": "Budget has been exceeded! Current cost: 5.1, Max budget: 5.0"}),
+        (403, {"message": "Sorry, your account balance is insufficient"}),
+    ],
+)
+def test_money_or_a_long_quota_that_is_gone_stops_the_job(status, fields):
+    error = error_of(status, **fields)
+    assert (error.code, error.disposition) == ("quota", STOP)
+
+
+@pytest.mark.parametrize(
+    ("status", "fields", "seconds"),
+    [
+        (429, google(quotaId=BY_MINUTE, quotaValue="5"), 58),
+        (429, {"message": json.dumps([{"error": google(quotaId=BY_MINUTE)}])}, 58),
+        (429, {"message": "You exceeded your current quota", "status": "RESOURCE_EXHAUSTED"}, None),
+        (429, {"message": "You exceeded your current quota. Please retry in 7.5s."}, 7.5),
+        (429, {"message": GROQ + "8.64s.", "code": "rate_limit_exceeded"}, 8.64),
+        (402, {"message": "Insufficient credits", "metadata": {"reason": "in_flight_budget_exhausted"}}, None),
+        (498, {"message": "Flex tier capacity exceeded"}, None),
+        (400, {"message": "Too many tokens, please wait", "type": "ThrottlingException"}, None),
+        (503, {"message": "The request queue is full."}, None),
+    ],
+)
+def test_a_throttle_is_known_by_its_fields_whatever_its_words_and_status(status, fields, seconds):
+    error = error_of(status, **fields)
+    assert (error.disposition, error.retry_after) == (THROTTLE, seconds)
+
+
+def test_a_prompt_that_an_error_quotes_does_not_stop_the_job():
+    said = "Bad input: 'Hello.\nInsufficient balance. The daily limit: 0'"
+    assert error_of(400, message=said).disposition is FAIL
+
+
+def test_a_wrong_path_inside_http_200_stops_the_job():
+    error = reported({"error": "Unexpected endpoint or method. (POST /chat/completions)"}, ASK, None)
+    assert (error.code, error.disposition) == ("model_not_found", STOP)
 
 
 def test_an_unsupported_vendor_tool_has_its_own_type():

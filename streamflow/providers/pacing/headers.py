@@ -1,14 +1,13 @@
 """What a provider's rate-limit headers say may still be sent."""
 
 import math
-import re
 import time
 from collections.abc import Mapping
 from datetime import datetime
 
+from streamflow.wire.errors import duration
+
 _SPELLINGS = ("x-ratelimit-{part}-{unit}", "anthropic-ratelimit-{unit}-{part}")
-_UNITS = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0}
-_DURATION = re.compile(r"(\d+(?:\.\d+)?)(ms|s|m|h)")
 # Kept in hand, since requests do not reach the provider in just the order and at just the times that they left.
 _SPARE_SECONDS = 0.02
 
@@ -56,6 +55,4 @@ def _seconds(reset: str) -> float:
     """Reads a duration such as "6m0s", a bare number of seconds, or an RFC 3339 time."""
     if "T" in reset:
         return datetime.fromisoformat(reset).timestamp() - time.time()
-    if parts := _DURATION.findall(reset):
-        return sum(float(number) * _UNITS[unit] for number, unit in parts)
-    return float(reset)
+    return float(reset) if (seconds := duration(reset)) is None else seconds

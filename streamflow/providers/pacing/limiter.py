@@ -3,15 +3,18 @@
 import asyncio
 import math
 from collections.abc import Callable, Mapping
+from logging import DEBUG
 from typing import Protocol
 
 from streamflow.errors import Disposition
 from streamflow.flow import RateLimiter
 from streamflow.flow.tasks import loop_clock
 from streamflow.llm.errors import ProviderError
+from streamflow.llm.messages import UserMessage
 from streamflow.llm.model import Listener, Reply, Request
+from streamflow.llm.resource import logger
 from streamflow.llm.tokens import estimate_request
-from streamflow.llm.usage import Meter, Usage
+from streamflow.llm.usage import Account, Meter, Usage
 from streamflow.providers.base import Endpoint
 from streamflow.providers.metering import Metered
 from streamflow.providers.options import ModelOptions
@@ -20,8 +23,10 @@ from streamflow.providers.pacing.concurrency import AdaptiveConcurrency
 from streamflow.providers.pacing.headers import RateLimitHeaders
 from streamflow.providers.pacing.rate_limit import AdaptiveRateLimit
 from streamflow.providers.prices import Price
+from streamflow.wire.errors import may_be_billed, timed_out
 
-_TIMEOUTS = ("timeout", "idle_timeout")
+# The Responses API takes no smaller cap.
+_TEST = Request((UserMessage("Say OK."),), parameters={"max_tokens": 16})
 _BURST_SECONDS = 0.05
 # Reading headers would be the dearest step of a call, so it is done only so often.
 _HEADER_CHECK_SECONDS = 0.1
@@ -62,9 +67,10 @@ class RemotePace(Protocol):
 
 
 class EndpointLimiter:
-    """Send nothing before `ready_at`, and if `is_paced`, only after `take`. The window is advice, and binds nobody.
+    """Send nothing before `held_until`, and unless `is_free`, only after `take`.
 
-    `trouble` is the last refusal or transient error, until a request succeeds. `on_recovery` is called then.
+    `window` is the adaptive concurrency limit. Jobs admit rows by it; direct callers are not held to it. `lost` counts
+    the requests that brought no answer and no usage, and may have been billed.
     """
 
     def __init__(
@@ -73,18 +79,18 @@ class EndpointLimiter:
         options: ModelOptions,
         price: Price | None,
         ceiling: int,
-        on_recovery: Callable[[], None],
+        on_change: Callable[[], None],
     ) -> None:
         self.endpoint = endpoint
         self.window: AdaptiveConcurrency | RemotePace = AdaptiveConcurrency(
             ceiling, min(options.timeout, options.idle_timeout)
         )
-        self.health = CircuitBreaker()
+        self.breaker = CircuitBreaker(self._send_test, on_change)
         self.throttle: AdaptiveRateLimit | RemotePace = AdaptiveRateLimit()
-        self.in_flight = self.queued = 0
-        self.held_until = self.succeeded_at = self._refused_until = -math.inf
-        self.trouble: ProviderError | None = None
-        self._on_recovery = on_recovery
+        self.in_flight = self.queued = self.lost = 0
+        self.held_until = self._refused_until = -math.inf
+        self._name = endpoint.url or endpoint.name
+        self._logged_pace = ""
         self._clock = loop_clock()
         self._metered = Metered(endpoint, price)
         self.rpm: Bucket | None = None
@@ -113,14 +119,24 @@ class EndpointLimiter:
     def is_paced(self) -> bool:
         return (self.throttle.limiter or self.rpm or self.tpm) is not None
 
+    def is_free(self, now: float) -> bool:
+        """Whether a request may be sent at once, with no `take`."""
+        is_open = self.breaker.is_up and now >= self.held_until
+        return is_open and (self.throttle.limiter or self.rpm or self.tpm) is None
+
     @property
-    def ready_at(self) -> float:
-        return max(self.held_until, self.health.probe_at) if self.health.down else self.held_until
+    def is_doubtful(self) -> bool:
+        """Whether it has answered no row yet, or has failed the latest few."""
+        return self.breaker.served_at == -math.inf or self.breaker.streak_weight > 1
+
+    def pressure(self, more: int = 1) -> float:
+        """Its load for its size, with `more` requests in flight."""
+        return (self.in_flight + more) / self.window.size + (self.backlog if self.queued else 0.0)
 
     @property
     def capacity(self) -> int:
-        if self.health.down:
-            return 0
+        if not self.breaker.is_up:
+            return self.in_flight
         capacity = self.endpoint.load().capacity or self.window.size
         if (limiter := self.throttle.limiter) is not None:
             return min(capacity, self.in_flight + int(2 * limiter.rate) + _SPARE_ROWS)
@@ -132,10 +148,10 @@ class EndpointLimiter:
         limiter = self.throttle.limiter
         return self.queued / (self.window.size if limiter is None else limiter.rate)
 
-    async def take(self, request: Request) -> float | None:
+    async def take(self, request: Request, *, even_if_down: bool) -> float | None:
         """Wait for the rate limiters, and return the tokens charged.
 
-        If the gate has closed meanwhile, what was taken is given back and the result is None.
+        If the endpoint has closed meanwhile, what was taken is given back and the result is None.
         """
         tokens = self._estimate(request) if self.tpm else 0.0
         charges = ((self.tpm, tokens), (self.rpm, 1.0), (self.throttle.limiter, 1.0))
@@ -146,7 +162,7 @@ class EndpointLimiter:
                 if limiter is not None:
                     await limiter.acquire(cost)
                     taken.append((limiter, cost))
-            if self._clock() < self.ready_at:
+            if self._clock() < self.held_until or not (self.breaker.is_up or even_if_down):
                 return None
             taken.clear()
             return tokens
@@ -155,8 +171,10 @@ class EndpointLimiter:
             for limiter, cost in taken:
                 limiter.refund(cost)
 
-    async def complete(self, request: Request, listen: Listener | None, meter: Meter | None, tokens: float) -> Reply:
-        """Make one attempt now. `tokens` is what `take` returned, if it was needed."""
+    async def complete(
+        self, request: Request, listen: Listener | None, meter: Meter | None, tokens: float = 0.0, earlier: int = 0
+    ) -> Reply:
+        """Make one attempt now, after `earlier` at the same request. `tokens` is what `take` returned."""
         sent_at = self._clock()
         if sent_at >= self.throttle.due:
             self.throttle.tick(sent_at, self._sent)
@@ -169,17 +187,19 @@ class EndpointLimiter:
         try:
             reply = await self._metered.complete(request, listen, meter)
         except ProviderError as error:
+            self.breaker.failed(error, number, sent_at, is_retry=earlier > 0, in_flight=self.in_flight - 1)
             self._failed(error, number, sent_at)
             self._read(error.limits, number, sent_at, spent)
             self._settle(tokens, error.usage or Usage(total_tokens=0))
+            self._log(f"request {number} (attempt {earlier + 1})", sent_at, error)
             raise
         finally:
             self.in_flight -= 1
-        now = self.succeeded_at = self._clock()
+        now = self._clock()
         self.window.replied(sent_at, now, level)
-        self.health.worked(sent_at)
-        if self.trouble is not None:
-            self._recover()
+        self.breaker.served(number, sent_at, now)
+        if logger.isEnabledFor(DEBUG):
+            self._log(f"request {number} (attempt {earlier + 1})", sent_at, reply.stop_reason)
         if now >= self._headers_due and reply.headers:
             self._read(reply.headers, number, sent_at, spent)
         if tokens or spent:
@@ -188,31 +208,40 @@ class EndpointLimiter:
 
     def _widen(self) -> None:
         """A slow model's first replies may be a minute away, which is too long to wait for a larger window."""
-        if not self.health.answered and self.trouble is None:
+        if not self.breaker.reached and self.breaker.last_error is None:
             self.window.widen()
             self._may_widen = True
 
+    async def _send_test(self, account: Account | None) -> None:
+        sent_at = self._clock()
+        try:
+            # A meter of its own charges it to the job, and to no row.
+            reply = await self._metered.complete(_TEST, None, Meter(account))
+        except ProviderError as error:
+            self._log("a test request", sent_at, error)
+            raise
+        self._log("a test request", sent_at, reply.stop_reason)
+
     def _failed(self, error: ProviderError, number: int, sent_at: float) -> None:
         now = self._clock()
-        if error.disposition is Disposition.RETRY:
-            if error.code in _TIMEOUTS:
-                self.window.timed_out(sent_at, now)
-            if error.code != "stale_connection":
-                self.health.failed(error, now)
-            self.trouble = error
-            return
-        self.health.worked(sent_at)
-        self._recover()
         if error.disposition is Disposition.THROTTLE:
-            self.trouble = error
             if hold := self.throttle.refused(number, self._sent, now, error.retry_after):
                 self._refused_until = max(self._refused_until, now + hold)
-                self._hold()
+            return
+        if error.usage is None and may_be_billed(error) and error.code != "stale_connection":
+            self.lost += 1
+        if timed_out(error):
+            self.window.timed_out(sent_at, now)
 
-    def _recover(self) -> None:
-        if not self.health.down:
-            self.trouble = None
-            self._on_recovery()
+    def _log(self, what: str, sent_at: float, ending: object) -> None:
+        """A line for an attempt, and one for the pace if that has changed."""
+        if not logger.isEnabledFor(DEBUG):
+            return
+        logger.debug("%s: %s took %.3f s: %s", self._name, what, self._clock() - sent_at, ending)
+        rate = "" if self.throttle.limiter is None else f", {float(f'{self.throttle.limiter.rate:.2g}'):g} requests/s"
+        if (pace := f"{self.breaker.state.value}, {self.window.size} at once{rate}") != self._logged_pace:
+            self._logged_pace = pace
+            logger.debug("%s is %s", self._name, pace)
 
     def _estimate(self, request: Request) -> float:
         cap = request.parameters.get("max_tokens")

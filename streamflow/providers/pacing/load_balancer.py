@@ -1,14 +1,19 @@
-"""Several endpoints as one: each request goes to the least loaded that is open, or waits for one to open."""
+"""Several endpoints as one. A request goes to the least loaded that is open, or waits for one to open.
+
+A conversation stays at the endpoint that holds its prefix in cache, and so do the samples of one prompt, unless that
+endpoint is closed or clearly the most loaded.
+"""
 
 import asyncio
 import math
 import sys
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 from streamflow.flow import ConcurrencyLimiter
 from streamflow.flow.tasks import loop_clock
+from streamflow.llm.messages import AssistantMessage
 from streamflow.llm.model import Load, Request
 from streamflow.llm.usage import Account
 from streamflow.providers.base import Endpoint
@@ -25,28 +30,29 @@ MOST_IN_FLIGHT = 4096
 # Each request holds a socket. The rest of the limit is left to other models, tools and the job's own files.
 _SHARE_OF_FILES = 0.7
 _SHORTEST_NAP, _LONGEST_NAP = 0.001, 1.0
-_BACKLOG_NAP = 0.05
+_SHORT_NAP = 0.05
+_REMEMBERED = 1 << 16  # requests, at least; twice as many at most
+# A conversation leaves its endpoint when that has this many times the load of another, and this many requests more.
+_OVERLOAD, _OVERLOAD_REQUESTS = 2.0, 8
 
 
 class LoadBalancer:
-    """Requests that find every gate closed wait first come, first served. `waiting` counts them by reason."""
+    """Requests that find every endpoint closed wait first come, first served."""
 
     def __init__(self, endpoints: Sequence[Endpoint], options: ModelOptions, price: Price | None) -> None:
         self.clock = loop_clock()
-        self.waiting: Counter[str] = Counter()
-        self.retries = self.throttled = self.reconnects = 0
+        self.max_retries = options.max_retries
+        self._waiting: Counter[str] = Counter()
+        self._totals: Counter[str] = Counter()
         self._turn = asyncio.Lock()
-        self._recovered = asyncio.Event()
+        self._change = asyncio.Event()
         self._in_line = 0
         self._slots: dict[tuple[int, int], ConcurrencyLimiter] = {}
         self._ceiling = int(min(MOST_IN_FLIGHT * len(endpoints), _file_limit() * _SHARE_OF_FILES))
         each = min(self._ceiling, MOST_IN_FLIGHT)
-        self.limiters = [EndpointLimiter(endpoint, options, price, each, self._recovered.set) for endpoint in endpoints]
+        self.limiters = [EndpointLimiter(endpoint, options, price, each, self._wake) for endpoint in endpoints]
         self._only = self.limiters[0] if len(self.limiters) == 1 else None
-
-    @property
-    def is_down(self) -> bool:
-        return all(gate.health.down for gate in self.limiters)
+        self._affinity = _Affinity()
 
     def slots(self, account: Account | None) -> ConcurrencyLimiter | None:
         """What holds a job to its fixed concurrency, though it admits extra rows while some are in back-off."""
@@ -55,78 +61,158 @@ class LoadBalancer:
         key = id(account), account.concurrency
         return self._slots.get(key) or self._slots.setdefault(key, ConcurrencyLimiter(account.concurrency))
 
-    def free(self) -> EndpointLimiter | None:
-        """The gate for a request that need not wait for anything."""
-        gate = self._only or self._least_loaded(self.clock())
-        if gate is None or self._in_line or gate.health.down or gate.is_paced or self.clock() < gate.held_until:
+    def free(self, request: Request, account: Account | None, now: float) -> EndpointLimiter | None:
+        """The endpoint for a request that need not wait for anything."""
+        if self._in_line:
             return None
-        return gate
+        limiter = self._only or self._choose(request, self._candidates(account, ()), now)
+        return limiter if limiter is not None and limiter.is_free(now) else None
 
     async def admit(
-        self, request: Request, check: Callable[[float], None], *, patient: bool
+        self,
+        request: Request,
+        account: Account | None,
+        avoid: Collection[EndpointLimiter],
+        check: Callable[[float], object],
     ) -> tuple[EndpointLimiter, float]:
-        """Wait until `request` may be sent, and return its gate and the tokens charged there.
+        """Wait until `request` may be sent, and return where to and the tokens charged there.
 
-        `check` gets the seconds until a gate opens, now and then, and ends the wait by raising. If every endpoint is
-        down, a request that is not `patient` tries one all the same.
+        It goes to one of `avoid` only if no other is up. Now and then `check` gets the seconds until one opens, and
+        ends the wait by raising.
         """
         while True:
-            if not patient and self.is_down:
-                return min(self.limiters, key=lambda gate: gate.health.failures), 0.0
-            gate = None if self._in_line else self._least_loaded(self.clock())
-            gate = gate or await self._wait_in_line(check)
-            if gate.health.down:
-                gate.health.probing(self.clock())
-                return gate, 0.0
-            if (tokens := await gate.take(request)) is not None:
-                return gate, tokens
+            limiter = None if self._in_line else self._choose(request, self._candidates(account, avoid), self.clock())
+            limiter = limiter or await self._wait_in_line(request, account, avoid, check)
+            if (tokens := await limiter.take(request, even_if_down=account is None)) is not None:
+                return limiter, tokens
+
+    def has_better_than(self, limiter: EndpointLimiter) -> bool:
+        """Whether rows do not get through at `limiter`'s endpoint, and may at another."""
+        return limiter.is_doubtful and any(other.breaker.is_up and not other.is_doubtful for other in self.limiters)
+
+    def has_idle_besides(self, limiter: EndpointLimiter) -> bool:
+        """Whether another endpoint is up and has refused nothing since its last answer."""
+        others = (other.breaker for other in self.limiters if other is not limiter)
+        return any(breaker.is_up and not breaker.streak for breaker in others)
+
+    async def changed(self, seconds: float = _SHORT_NAP * 5) -> None:
+        """Wait until an endpoint changes its state or a test ends, for `seconds` at most."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._change.wait()
+
+    @contextmanager
+    def waiting(self, reason: str) -> Iterator[None]:
+        """Count a request as held back for `reason`."""
+        self._waiting[reason] += 1
+        try:
+            yield
+        finally:
+            self._waiting[reason] -= 1
+
+    def count(self, total: str) -> None:
+        """Add one to the field of `Load` that is so named."""
+        self._totals[total] += 1
 
     def load(self) -> Load:
-        waiting = self.waiting + Counter({RATE_LIMIT: sum(gate.queued for gate in self.limiters)})
-        waiting += Counter({OUTAGE if self.is_down else RATE_LIMIT: self._in_line})
-        in_flight = sum(gate.in_flight for gate in self.limiters)
+        is_up = any(limiter.breaker.is_up for limiter in self.limiters)
+        waiting = self._waiting + Counter({RATE_LIMIT: sum(limiter.queued for limiter in self.limiters)})
+        waiting += Counter({RATE_LIMIT if is_up else OUTAGE: self._in_line})
+        in_flight = sum(limiter.in_flight for limiter in self.limiters)
         reason = max(waiting, key=waiting.__getitem__, default=None)
         if reason == RETRY and waiting[RETRY] < in_flight:  # other rows have taken their places
             reason = None
         return Load(
-            capacity=max(1, min(sum(gate.capacity for gate in self.limiters), self._ceiling)),
+            capacity=max(1, min(sum(limiter.capacity for limiter in self.limiters), self._ceiling)),
             in_flight=in_flight,
             waiting=waiting.total(),
             waiting_for=reason,
             backing_off=0 if self._in_line else waiting[RETRY],
-            retries=self.retries,
-            throttled=self.throttled,
-            reconnects=self.reconnects,
+            retries=self._totals["retries"],
+            throttled=self._totals["throttled"],
+            reconnects=self._totals["reconnects"],
         )
 
-    def _least_loaded(self, now: float) -> EndpointLimiter | None:
-        best, lowest = None, math.inf
-        for gate in self.limiters:
-            if gate.ready_at <= now:
-                if gate.health.down:  # its probe is due
-                    return gate
-                backlog = gate.backlog if gate.queued and self._only is None else 0.0
-                # A request that is queued at one gate cannot move to another, so no gate may hoard them.
-                if backlog < 1 and (share := backlog + (gate.in_flight + 1) / gate.window.size) < lowest:
-                    best, lowest = gate, share
+    def _wake(self) -> None:
+        self._change.set()
+        self._change = asyncio.Event()
+
+    def _candidates(self, account: Account | None, avoid: Collection[EndpointLimiter]) -> list[EndpointLimiter]:
+        """The endpoints that are up, testing the others. Outside a job, if none is up, all are worth a try."""
+        up = [limiter for limiter in self.limiters if limiter.breaker.is_up]
+        if len(up) < len(self.limiters):
+            if not up and account is None:
+                up = self.limiters
+            for limiter in self.limiters:
+                if limiter not in up:
+                    limiter.breaker.poll(account)
+        if not avoid:
+            return up
+        untried = [limiter for limiter in up if limiter not in avoid]
+        sound = [limiter for limiter in up if not limiter.is_doubtful]
+        return [limiter for limiter in untried if limiter in sound] or sound or untried or up
+
+    def _choose(self, request: Request, candidates: list[EndpointLimiter], now: float) -> EndpointLimiter | None:
+        if self._only is not None:
+            return self._only if candidates and self._only.held_until <= now else None
+        # A request that is queued at one endpoint cannot move to another, so no endpoint may hoard them.
+        ready = [each for each in candidates if each.held_until <= now and (not each.queued or each.backlog < 1)]
+        if not ready:
+            return None
+        best = min(ready, key=EndpointLimiter.pressure)
+        key, home = self._affinity.look_up(request)
+        if home in ready and not _is_overloaded(home, best):
+            best = home
+        self._affinity.remember(key, best)
         return best
 
-    async def _wait_in_line(self, check: Callable[[float], None]) -> EndpointLimiter:
+    async def _wait_in_line(
+        self,
+        request: Request,
+        account: Account | None,
+        avoid: Collection[EndpointLimiter],
+        check: Callable[[float], object],
+    ) -> EndpointLimiter:
         self._in_line += 1
         try:
             async with self._turn:
-                while (gate := self._least_loaded(now := self.clock())) is None:
-                    delay = min(gate.ready_at for gate in self.limiters) - now
+                while True:
+                    candidates, now = self._candidates(account, avoid), self.clock()
+                    if (limiter := self._choose(request, candidates, now)) is not None:
+                        return limiter
+                    delay = min((each.held_until for each in candidates), default=now + 5 * _SHORT_NAP) - now
                     check(delay)
-                    self._recovered.clear()
-                    # With no delay, a gate is open and its queue is full.
-                    nap = min(max(delay, _SHORTEST_NAP), _LONGEST_NAP) if delay > 0 else _BACKLOG_NAP
-                    with suppress(TimeoutError):
-                        async with asyncio.timeout(nap):
-                            await self._recovered.wait()
-                return gate
+                    # With no delay, an endpoint is open and its queue is full.
+                    await self.changed(min(max(delay, _SHORTEST_NAP), _LONGEST_NAP) if delay > 0 else _SHORT_NAP)
         finally:
             self._in_line -= 1
+
+
+class _Affinity:
+    """Which endpoint served each recent request, by a hash of its messages."""
+
+    def __init__(self) -> None:
+        self._recent: dict[int, EndpointLimiter] = {}
+        self._older: dict[int, EndpointLimiter] = {}
+
+    def look_up(self, request: Request) -> tuple[int, EndpointLimiter | None]:
+        """The request's key, and the endpoint of the request that it follows, or else of an equal one."""
+        key = followed = 0
+        for message in request.messages:
+            if type(message) is AssistantMessage:
+                followed = key
+            key = hash((key, message.content))  # a string remembers its hash, so the text is read only once
+        recent, older = self._recent, self._older
+        return key, recent.get(followed) or older.get(followed) or recent.get(key) or older.get(key)
+
+    def remember(self, key: int, limiter: EndpointLimiter) -> None:
+        if len(self._recent) >= _REMEMBERED:
+            self._recent, self._older = {}, self._recent
+        self._recent[key] = limiter
+
+
+def _is_overloaded(limiter: EndpointLimiter, least_loaded: EndpointLimiter) -> bool:
+    return limiter.pressure(-_OVERLOAD_REQUESTS) > _OVERLOAD * least_loaded.pressure()
 
 
 def _file_limit() -> float:
