@@ -15,7 +15,7 @@ from tests.wire.frames import ASK
 RETRY, THROTTLE, FAIL, STOP = Disposition
 
 
-def error_of(status, headers=None, request=ASK, **fields):
+def error_of(status, /, headers=None, request=ASK, **fields):
     return refused(status, json.dumps({"error": fields}).encode(), request, headers or {})
 
 
