@@ -306,7 +306,10 @@ class ChatSession(Resource, Generic[Output]):
         self._check_ready(decisions)
         refuse_unknown(options, SendOptions.__optional_keys__)
         changes: dict[str, Any] = {**options, "stream": True} if stream else {**options}
-        token, config = changes.pop("token", None) or CancelToken(), self._config
+        given, config = changes.pop("token", None), self._config
+        token = given or CancelToken()
+        # A token that no caller, hook or tool can reach is never cancelled, so the loop need not watch it.
+        watched = None if given or config.reads_context else token
         token.raise_if_cancelled()
         self._dispatcher.use(changes.pop("execute_tool", None) or self._execute_tool, config)
         if parameters := changes.pop("parameters", None):
@@ -322,7 +325,9 @@ class ChatSession(Resource, Generic[Output]):
         # The loop fills in a paused run's messages once it has accepted the decisions.
         messages = [] if self._paused else list(self._messages)
         prompt = text_of(turns[0]) if turns else ""
-        context = RunContext(None, self._id, prompt, {}, messages, self.model, token, logger, state=self._state)
+        context = RunContext(
+            None, self._id, prompt, {}, messages, self.model, token, logger, state=self._state, watched=watched
+        )
         self._busy = True
         return _Exchange(context, config, turns, memory, arguments)
 
