@@ -89,6 +89,8 @@ class RetryingModel(ManagedModel):
         if (balancer := self._balancer) is None:
             raise ConfigError(f"{self.name} is not open: call it inside `async with model:`")
         meter = current_meter.get()
+        if meter is not None and meter.wait_for_turn is not None:
+            await meter.wait_for_turn(meter)
         account, now = None if meter is None else meter.account, balancer.clock()
         limiter, slots = balancer.free(request, account, now), balancer.slots(account)
         if limiter is None or (slots is not None and not slots.try_acquire()):

@@ -9,7 +9,7 @@ import pytest
 
 from streamflow.errors import ConfigError, Disposition
 from streamflow.flow import CancelToken
-from streamflow.jobs.budget import Budget, Spend
+from streamflow.jobs.budget import BudgetAccount, Spend
 from streamflow.llm.errors import BudgetError, ProviderError
 from streamflow.llm.messages import AssistantMessage, ImagePart, ImageURL, Opaque, UserMessage
 from streamflow.llm.model import ProviderTool, Reply, Request
@@ -257,7 +257,7 @@ async def test_under_a_budget_openrouter_may_use_only_providers_that_the_reserva
 
 @virtual
 async def test_a_provider_that_bills_past_the_cap_is_found_out_before_many_requests_are_in_flight():
-    account = Budget(1000.0, Spend(), stall_timeout=600, draining=CancelToken(), concurrency=100)
+    account = BudgetAccount(1000.0, Spend(), stall_timeout=600, draining=CancelToken(), concurrency=100)
     async with stacked(server := Server(), price=PRICE) as model:
         assert model.price.worst(ask(max_tokens=1)) < COST / 4
         await asyncio.gather(*(row(model, ask(max_tokens=1), account) for _ in range(100)), return_exceptions=True)
