@@ -267,6 +267,8 @@ class MockKeywords(TypedDict, total=False):
     """The port to listen on, or 0 for any free one."""
     require_key: str | None
     """Answer 401 to a request without this API key."""
+    imitate: Literal["anthropic", "groq", "mistral", "ollama", "openai", "vllm"] | None
+    """Refuse and misread the requests that this vendor does."""
     answer_tokens: int | None
     """Pad or cut answers to this many words; 200 make 1 KB."""
     chunks: int | None
@@ -283,6 +285,14 @@ class MockKeywords(TypedDict, total=False):
     """Seconds until the slow prompt's first token."""
     slots: int | None
     """Work on this many requests at once, and queue the rest."""
+    prefill_rate: float | None
+    """Prompt tokens read a second. Those that are not cached add to the latency."""
+    prefix_cache: int
+    """Tokens of recent conversations to keep, and to report as cached."""
+    saturation: int | None
+    """Each request is slower the more are running, and throughput peaks at this many."""
+    slowdown: float
+    """How many times as long a request takes at saturation."""
     rate_limit: float | None
     """Requests a second, past which the answer is 429."""
     burst: int | None

@@ -1,4 +1,4 @@
-"""A real llama.cpp server with a small model, as the session fixture `llama_server`."""
+"""A real llama.cpp server with a small model, as the session fixtures `llama_server` and `llama_embedder`."""
 
 import json
 import os
@@ -24,6 +24,16 @@ INSTALL = "micromamba create -y -p .tools/llama -c conda-forge 'llama.cpp=*=cpu*
 @pytest.fixture(scope="session")
 def llama_server(tmp_path_factory):
     """The server's base URL, ending in /v1. It answers to any model name."""
+    yield from serving(tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def llama_embedder(tmp_path_factory):
+    """Another such server, for embeddings: the mean of the same model's states."""
+    yield from serving(tmp_path_factory, "--embeddings", "--pooling", "mean")
+
+
+def serving(tmp_path_factory, *more_flags):
     program = shutil.which("llama-server", path=f"{os.environ['PATH']}{os.pathsep}{TOOLS / 'llama' / 'bin'}")
     if program is None:
         pytest.fail(f"llama-server is missing: put it on PATH, or run {INSTALL}")
@@ -33,7 +43,7 @@ def llama_server(tmp_path_factory):
     flags = {"--model": weights, "--host": "127.0.0.1", "--port": port, "--parallel": SLOTS}
     # On a busy machine, several threads spend their time spinning in wait for one another.
     flags |= {"--ctx-size": SLOTS * SLOT_CONTEXT, "--threads": 1}
-    command = [program, *(str(word) for pair in flags.items() for word in pair)]
+    command = [program, *(str(word) for pair in flags.items() for word in pair), *more_flags]
     log = tmp_path_factory.mktemp("llama") / "server.log"
     with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as server:
         try:

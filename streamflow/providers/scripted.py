@@ -6,17 +6,23 @@ To both, a token of output is a word: whatever lies between single spaces.
 import asyncio
 import inspect
 import itertools
+import math
+import re
 import zlib
+from array import array
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from time import perf_counter
-from typing import Any
+from typing import Any, cast
 
 import msgspec
+from msgspec.structs import replace
 
 from streamflow.errors import ConfigError
 from streamflow.llm.messages import (
     AssistantMessage,
     FunctionCall,
+    Logprob,
     SystemMessage,
     ToolCall,
     ToolMessage,
@@ -30,10 +36,13 @@ from streamflow.providers.base import Endpoint
 from streamflow.providers.schema_example import example_of
 from streamflow.wire.schemas import instructed
 
-Answer = str | ToolCall | Sequence[ToolCall] | AssistantMessage | Reply | BaseException
+Vectors = Sequence[Sequence[float]]
+Answer = str | ToolCall | Sequence[ToolCall] | Vectors | AssistantMessage | Reply | BaseException
 Responder = Callable[[Request], Answer | Awaitable[Answer]]
 
 _LONGEST_ECHO = 200
+_DIMENSIONS = 64
+_VOCABULARY = 50_000
 _call_numbers = itertools.count(1)
 
 
@@ -50,11 +59,14 @@ def last_prompt(request: Request) -> str:
     return ""
 
 
-def make_up(request: Request, tokens: int | None = None) -> str | ToolCall:
+def make_up(request: Request, tokens: int | None = None) -> str | ToolCall | Vectors:
     """Call the first tool if this turn has called none; else fit the output schema; else echo the turn.
 
     An echo is "You said: PROMPT", then " | TOOL said: RESULT" for each result, padded or cut to `tokens` if given.
+    An embedding counts a text's words, so that texts which share words lie near each other.
     """
+    if request.embed:
+        return [_embedding(text_of(m.content), request.parameters.get("dimensions")) for m in request.messages]
     said = ""
     for message in reversed(request.messages):
         if type(message) is UserMessage:
@@ -76,7 +88,9 @@ def make_up(request: Request, tokens: int | None = None) -> str | ToolCall:
 
 
 def as_reply(answer: Answer, request: Request, model: str) -> Reply:
-    """Give `answer` its usage and stop reason, cutting its text at `max_tokens`. An exception is raised."""
+    """Give `answer` its usage, stop reason and token data, cutting its text at `max_tokens`. Exceptions are raised."""
+    if request.embed and not isinstance(answer, Reply | BaseException):
+        return _embedded(answer, request, model)
     if isinstance(answer, str):
         message = AssistantMessage(answer)
     elif isinstance(answer, Reply):
@@ -86,11 +100,14 @@ def as_reply(answer: Answer, request: Request, model: str) -> Reply:
     elif isinstance(answer, AssistantMessage):
         message = answer
     else:
-        message = AssistantMessage(None, tool_calls=(answer,) if isinstance(answer, ToolCall) else tuple(answer))
+        calls = (answer,) if isinstance(answer, ToolCall) else tuple(cast(Sequence[ToolCall], answer))
+        message = AssistantMessage(None, tool_calls=calls)
     stop: StopReason = "tool_calls" if message.tool_calls else "stop"
     written = _count(message.content) + _count(message.thinking) + len(message.tool_calls)
     if (limit := request.parameters.get("max_tokens")) is not None and written > limit:
         message, stop, written = AssistantMessage(_cut(message.content or "", limit)), "length", limit
+    if request.parameters and message.content:
+        message = _with_token_data(message, request)
     read = estimate_request(request)
     return Reply(message, stop, Usage(read, written, read + written), model, "mock")
 
@@ -128,8 +145,8 @@ class MockModel(Endpoint):
 class ScriptedModel(MockModel):
     """Gives `replies` in order, or whatever a sync or async function of the `Request` returns.
 
-    A reply is a string, a tool call or several, an `AssistantMessage`, a whole `Reply`, or an exception to raise.
-    `requests` holds each request as it was when it came.
+    A reply is a string, a tool call or several, an `AssistantMessage`, a whole `Reply`, or an exception to raise. The
+    reply to `embed` is a list of vectors. `requests` holds each request as it was when it came.
     """
 
     def __init__(self, replies: Iterable[Answer] | Responder, *, name: str = "scripted") -> None:
@@ -138,7 +155,7 @@ class ScriptedModel(MockModel):
         self._script = replies if callable(replies) else iter([replies] if isinstance(replies, str) else replies)
 
     async def _answer(self, request: Request) -> Answer:
-        request = msgspec.structs.replace(request, messages=list(request.messages))
+        request = replace(request, messages=list(request.messages))
         self.requests.append(request)
         if callable(self._script):
             answer = self._script(request)
@@ -146,6 +163,43 @@ class ScriptedModel(MockModel):
         for reply in self._script:
             return reply
         raise ConfigError(f"the script has no reply for request {len(self.requests)}; add one")
+
+
+def _embedding(text: str, dimensions: int | None) -> list[float]:
+    vector = [0.0] * (dimensions or _DIMENSIONS)
+    counts = Counter(_token_id(word) % len(vector) for word in re.findall(r"\w+", text.lower()) or [text])
+    length = math.hypot(*counts.values())
+    for index, count in counts.items():
+        vector[index] = count / length
+    return vector
+
+
+def _embedded(vectors: Any, request: Request, model: str) -> Reply:
+    try:
+        packed = tuple(array("f", vector).tobytes() for vector in vectors)
+    except TypeError:
+        raise ConfigError(f"the reply to embed must be a list of vectors, not {vectors!r:.40}") from None
+    read = estimate_request(request)
+    return Reply(AssistantMessage(None), "stop", Usage(read, 0, read), model, "mock", embeddings=packed)
+
+
+def _with_token_data(message: AssistantMessage, request: Request) -> AssistantMessage:
+    """Add the logprobs and token ids that were asked for, unless the script gave its own."""
+    top = request.parameters.get("top_logprobs") or 0
+    if (top or request.parameters.get("logprobs")) and message.logprobs is None:
+        # Each word was the likeliest, at one half, and each rival half as likely as the one before.
+        rivals = [Logprob(f"<rival {rank}>", math.log(0.5) * rank) for rank in range(2, top + 1)]
+        chosen = (Logprob(word, math.log(0.5)) for word in words_of(message.content))
+        message = replace(message, logprobs=tuple(replace(each, top_logprobs=(each, *rivals)[:top]) for each in chosen))
+    if request.parameters.get("return_token_ids") and message.token_ids is None:
+        prompt = [word for each in request.messages for word in words_of(text_of(each.content))]
+        answer_ids = tuple(map(_token_id, words_of(message.content)))
+        message = replace(message, token_ids=answer_ids, prompt_token_ids=tuple(map(_token_id, prompt)))
+    return message
+
+
+def _token_id(word: str) -> int:
+    return zlib.crc32(word.encode(errors="replace")) % _VOCABULARY
 
 
 def _wanted_schema(request: Request) -> dict[str, Any] | None:

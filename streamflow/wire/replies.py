@@ -203,8 +203,10 @@ def reached_cap(request: Request, usage: Usage | None) -> int | None:
 
 
 def _check_token_data(request: Request, message: AssistantMessage, usage: Usage | None) -> None:
-    for name, given in (("logprobs", message.logprobs), ("return_token_ids", message.token_ids)):
-        if given is None and request.parameters.get(name) and message.content and not message.tool_calls:
+    for name in ("logprobs", "top_logprobs", "return_token_ids"):
+        if not request.parameters.get(name) or not message.content or message.tool_calls:
+            continue
+        if not (message.token_ids if name == "return_token_ids" else message.logprobs):
             why = f"the provider ignored the parameter {name}; drop it, or choose a model that supports it"
             raise ProviderError(why, code="no_token_data", status=200, usage=usage)
 

@@ -14,11 +14,18 @@ from streamflow.llm.model import Reply, Request
 from streamflow.llm.resource import logger
 from streamflow.providers.scripted import Responder, as_reply, last_prompt, make_up
 from streamflow.server.completions import Json
-from streamflow.server.mock import chat, messages, responses
+from streamflow.server.mock import messages, responses, vendors
 from streamflow.server.mock.api import Api
+from streamflow.server.mock.chat import CHAT, Completions, Embeddings
 from streamflow.server.mock.conditions import Conditions
 
-APIS: dict[str, Api] = {"/v1/chat/completions": chat, "/v1/messages": messages, "/v1/responses": responses}
+APIS: dict[str, Api] = {
+    "/v1/chat/completions": CHAT,
+    "/v1/messages": messages,
+    "/v1/responses": responses,
+    "/v1/completions": Completions(),
+    "/v1/embeddings": Embeddings(),
+}
 
 
 class Stats(Struct):
@@ -37,6 +44,7 @@ class Stats(Struct):
     prompt_tokens: int = 0
     completion_tokens: int = 0
     batched: int = 0
+    cached_tokens: int = 0
 
 
 class Received(Struct, frozen=True):
@@ -65,6 +73,8 @@ class Answerer:
         """A body's model, request and prompt."""
         try:
             body = decode(raw)
+            if vendor := self.conditions.options.imitate:
+                vendors.check(vendor, path, body)
             model = body.pop("model")
             request = api.parse(body)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
@@ -84,7 +94,9 @@ class Answerer:
         if key is not None and headers.get("Authorization") != f"Bearer {key}" and headers.get("x-api-key") != key:
             raise ProviderError("the API key is missing or wrong", status=401)
 
-    async def reply(self, request: Request, model: str, tokens: int | None) -> Reply:
+    async def reply(self, request: Request, model: str, raw: bytes | Raw, conditions: Conditions) -> Reply:
+        vendor, tokens = conditions.options.imitate, conditions.options.answer_tokens
+        request = vendors.as_read(vendor, request) if vendor else request
         try:
             answer = make_up(request, tokens) if self.respond is None else self.respond(request)
             if not isinstance(answer, str) and inspect.isawaitable(answer):
@@ -95,14 +107,20 @@ class Answerer:
         except Exception as error:
             logger.exception("the mock could not answer")
             raise ProviderError(f"the mock could not answer: {error!r}", status=500) from None
+        if vendor:
+            reply = vendors.as_sent(vendor, reply, decode(raw))
         if usage := reply.usage:
+            if conditions.cache is not None:
+                cached = min(conditions.cache.use(request, reply), usage.prompt_tokens or 0)
+                reply = replace(reply, usage=replace(usage, cached_tokens=cached))
+                self.stats.cached_tokens += cached
             self.stats.prompt_tokens += usage.prompt_tokens or 0
             self.stats.completion_tokens += usage.completion_tokens or 0
         return reply if reply.model else replace(reply, model=model)
 
     async def in_batch(self, path: str, raw: Raw) -> tuple[int, Json]:
         """A reply's status and body. No latency or rate limit applies, and any fault is a server error."""
-        api, stats, now = APIS.get(path, chat), self.stats, asyncio.get_running_loop().time()
+        api, stats, now = APIS.get(path, CHAT), self.stats, asyncio.get_running_loop().time()
         stats.requests += 1
         try:
             model, request, prompt = self.parse(api, path, {}, raw, now)
@@ -111,13 +129,13 @@ class Answerer:
             if request.stream:
                 raise ProviderError("a request in a batch cannot be streamed", status=400)
             self.check_prompt(prompt)
-            reply = await self.reply(request, model, self.conditions.options.answer_tokens)
+            reply = await self.reply(request, model, raw, self.conditions)
         except ProviderError as error:
             stats.failed += 1
             return error_body(api, error)
         stats.answered += 1
         stats.batched += 1
-        return 200, api.render(reply, stats.requests)
+        return 200, api.render(reply, stats.requests, request)
 
 
 def error_body(api: Api, error: ProviderError) -> tuple[int, Json]:

@@ -1,13 +1,14 @@
-"""What the mock's three API formats have in common.
+"""What the mock's API formats have in common.
 
 They share no code with the clients' codecs, so that a mistake on one side shows up against the other.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 from msgspec.json import encode
 
+from streamflow.llm.messages import Logprob
 from streamflow.llm.model import Reply, Request
 from streamflow.providers.scripted import words_of
 from streamflow.server.completions import Json
@@ -47,7 +48,7 @@ class Api(Protocol):
     def parse(self, body: Json) -> Request:
         """Take `body` apart; what is left of it becomes the parameters."""
 
-    def render(self, reply: Reply, serial: int) -> Json: ...
+    def render(self, reply: Reply, serial: int, request: Request) -> Json: ...
 
     def stream(self, reply: Reply, serial: int, request: Request, events: Events) -> None: ...
 
@@ -58,6 +59,15 @@ def split_evenly(text: str, count: int) -> list[str]:
     size = len(text)
     count = min(count, size)
     return [text[i * size // count : (i + 1) * size // count] for i in range(count)]
+
+
+def listed_logprobs(logprobs: Sequence[Logprob]) -> list[Json]:
+    """As both the chat format and Responses list them."""
+
+    def entry(each: Logprob) -> Json:
+        return {"token": each.token, "logprob": each.logprob, "bytes": each.bytes or list(each.token.encode())}
+
+    return [entry(each) | {"top_logprobs": [*map(entry, each.top_logprobs)]} for each in logprobs]
 
 
 def text_in(content: str | list[Json] | None) -> str:

@@ -5,6 +5,7 @@ import math
 import random
 from datetime import UTC, datetime, timedelta
 
+from streamflow.server.mock.engine import PrefixCache, RunningBatch
 from streamflow.server.mock.options import Fault, MockOptions
 
 
@@ -17,6 +18,8 @@ class Conditions:
     def __init__(self, options: MockOptions, previous: "Conditions | None" = None) -> None:
         self.options = options
         self.slots = asyncio.Semaphore(options.slots) if options.slots else None
+        self.cache = PrefixCache(options.prefix_cache) if options.prefix_cache else None
+        self.batch = RunningBatch(options.saturation, options.slowdown) if options.saturation else None
         self._random = random.Random(options.seed)
         self._burst = options.burst or max(1, int(options.rate_limit or 0))
         self._allowance, self._counted_at = float(self._burst), 0.0
@@ -25,6 +28,10 @@ class Conditions:
             old = previous.options
             if old.slots == options.slots:
                 self.slots = previous.slots
+            if old.prefix_cache == options.prefix_cache:
+                self.cache = previous.cache
+            if (old.saturation, old.slowdown) == (options.saturation, options.slowdown):
+                self.batch = previous.batch
             if old.seed == options.seed:
                 self._random = previous._random
             if old.rate_limit is not None:

@@ -12,6 +12,7 @@ from streamflow.server.mock import messages, sending
 from streamflow.server.mock.answerer import Answerer, error_body
 from streamflow.server.mock.api import Api, Events
 from streamflow.server.mock.conditions import retry_headers
+from streamflow.server.mock.engine import RunningBatch
 from streamflow.server.mock.sending import whole_reply
 
 
@@ -61,13 +62,22 @@ class DirectService:
             await slots.acquire()
             now = self._loop.time()
         try:
-            reply = await answerer.reply(request, model, options.answer_tokens)
+            reply = await answerer.reply(request, model, raw, conditions)
             frames = _frames(api, request, reply, serial, headers, options.chunks)
             if fault == "cut":
                 frames = _cut(frames)
             latency = conditions.latency(prompt)
+            if options.prefill_rate and (usage := reply.usage):
+                latency += ((usage.prompt_tokens or 0) - (usage.cached_tokens or 0)) / options.prefill_rate
             if latency or options.token_rate:
-                await self._pace(transport, frames, request, reply, now + latency, options.token_rate)
+                tokens = (reply.usage and reply.usage.completion_tokens) or 1
+                writing = (tokens - 1) / options.token_rate if options.token_rate else 0.0
+                if request.stream and len(frames) > 1:
+                    transport.write(frames.pop(0))
+                if conditions.batch is None:
+                    await self._pace(transport, frames, now + latency, writing)
+                else:
+                    await self._pace_in_batch(conditions.batch, transport, frames, latency, writing)
             else:
                 transport.write(b"".join(frames))
         finally:
@@ -79,19 +89,19 @@ class DirectService:
         self._stats.answered += 1
         return None
 
-    async def _pace(
-        self,
-        transport: asyncio.Transport,
-        frames: list[bytes],
-        request: Request,
-        reply: Reply,
-        first_token: float,
-        token_rate: float | None,
+    async def _pace_in_batch(
+        self, batch: RunningBatch, transport: asyncio.Transport, frames: list[bytes], latency: float, writing: float
     ) -> None:
-        tokens = (reply.usage and reply.usage.completion_tokens) or 1
-        writing = (tokens - 1) / token_rate if token_rate else 0.0
-        if request.stream and len(frames) > 1:
-            transport.write(frames.pop(0))
+        """A stream keeps the pace that the batch had at its first token."""
+        if len(frames) == 1:
+            latency, writing = latency + writing, 0.0
+        with batch.joined():
+            await batch.work(latency)
+            await self._pace(transport, frames, self._loop.time() if writing else 0.0, writing * batch.slowness)
+
+    async def _pace(
+        self, transport: asyncio.Transport, frames: list[bytes], first_token: float, writing: float
+    ) -> None:
         if len(frames) > 1 and writing:
             await self._timetable.send(transport, frames, first_token, writing / (len(frames) - 1))
         else:
@@ -101,7 +111,7 @@ class DirectService:
 def _frames(api: Api, request: Request, reply: Reply, serial: int, headers: bytes, chunks: int | None) -> list[bytes]:
     headers += b"x-request-id: req_%d\r\n" % serial if api is not messages else b"request-id: req_%d\r\n" % serial
     if not request.stream:
-        return [whole_reply(200, encode(api.render(reply, serial)), headers)]
+        return [whole_reply(200, encode(api.render(reply, serial, request)), headers)]
     events = Events(chunks)
     events.frames[0] = sending.stream_head(headers)
     api.stream(reply, serial, request, events)

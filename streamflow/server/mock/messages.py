@@ -25,6 +25,7 @@ _STOP_REASONS = {
     "content_filter": "refusal",
     "refusal": "refusal",
     "pause": "pause_turn",
+    "incomplete": "server_timeout",
 }
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -62,11 +63,12 @@ def parse(body: Json) -> Request:
     return Request(messages, tools, schema, body, bool(body.pop("stream", False)))
 
 
-def render(reply: Reply, serial: int) -> Json:
+def render(reply: Reply, serial: int, request: Request) -> Json:
     message = reply.message
     content: list[Json] = []
     if message.thinking:
-        content.append({"type": "thinking", "thinking": message.thinking, "signature": _SIGNATURE})
+        signature = message.opaque.data if message.opaque and message.opaque.format == "signature" else _SIGNATURE
+        content.append({"type": "thinking", "thinking": message.thinking, "signature": signature})
     if message.content:
         content.append({"type": "text", "text": message.content})
     for call in message.tool_calls:
@@ -85,7 +87,7 @@ def render(reply: Reply, serial: int) -> Json:
 
 
 def stream(reply: Reply, serial: int, request: Request, events: Events) -> None:
-    whole = render(reply, serial)
+    whole = render(reply, serial, request)
     opening: Json = {**whole, "content": [], "stop_reason": None, "usage": {**whole["usage"], "output_tokens": 1}}
     events.add({"type": "message_start", "message": opening})
     for index, block in enumerate(whole["content"]):
@@ -119,7 +121,7 @@ def _stream_block(block: Json, index: int, events: Events) -> None:
     else:
         events.repeat(lambda piece: delta(kind, kind, piece), events.pieces(block[kind]))
     if kind == "thinking":
-        events.add(delta("signature", "signature", _SIGNATURE))
+        events.add(delta("signature", "signature", block["signature"]))
     events.add({"type": "content_block_stop", "index": index})
 
 

@@ -14,6 +14,10 @@ _NotNegative = Annotated[float, Meta(ge=0)]
 class MockOptions(Options, frozen=True, kw_only=True):
     port: Port = 0
     require_key: Annotated[str | None, about("Answer 401 to a request without this API key.")] = None
+    imitate: Annotated[
+        Literal["openai", "anthropic", "mistral", "groq", "vllm", "ollama"] | None,
+        about("Refuse and misread the requests that this vendor does."),
+    ] = None
 
     answer_tokens: Annotated[Count | None, about("Pad or cut answers to this many words; 200 make 1 KB.")] = None
     chunks: Annotated[Count | None, about("Stream an answer in this many pieces, not word by word.")] = None
@@ -24,6 +28,14 @@ class MockOptions(Options, frozen=True, kw_only=True):
     slow_prompt: Annotated[str | None, about("A prompt that contains this text has the slow latency.")] = None
     slow_latency: Annotated[_NotNegative, about("Seconds until the slow prompt's first token.")] = 10.0
     slots: Annotated[Count | None, about("Work on this many requests at once, and queue the rest.")] = None
+    prefill_rate: Annotated[
+        Positive | None, about("Prompt tokens read a second. Those that are not cached add to the latency.")
+    ] = None
+    prefix_cache: Annotated[Natural, about("Tokens of recent conversations to keep, and to report as cached.")] = 0
+    saturation: Annotated[
+        Count | None, about("Each request is slower the more are running, and throughput peaks at this many.")
+    ] = None
+    slowdown: Annotated[float, Meta(ge=1), about("How many times as long a request takes at saturation.")] = 4.0
 
     rate_limit: Annotated[Positive | None, about("Requests a second, past which the answer is 429.")] = None
     burst: Annotated[Count | None, about("Requests allowed at once after a lull; by default a second's.")] = None

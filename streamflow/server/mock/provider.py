@@ -17,9 +17,10 @@ from streamflow.server.auth import refusal
 from streamflow.server.completions import model_card
 from streamflow.server.exchange import read_body
 from streamflow.server.failures import cannot_listen
-from streamflow.server.mock import chat, messages, sending
+from streamflow.server.mock import messages, sending
 from streamflow.server.mock.answerer import APIS, Answerer
 from streamflow.server.mock.batches import BatchServices, MockBatch
+from streamflow.server.mock.chat import CHAT
 from streamflow.server.mock.conditions import Conditions
 from streamflow.server.mock.direct import DirectService, error_reply
 from streamflow.server.mock.options import MockOptions
@@ -31,7 +32,7 @@ _MODELS = {"object": "list", "data": [model_card("mock")]}
 
 
 class MockProvider(Resource):
-    """Serves OpenAI chat, Anthropic Messages and OpenAI Responses, direct and in batches, at `url` while it is open.
+    """Serves Anthropic's Messages and OpenAI's chat, Responses, completions and embeddings at `url` while it is open.
 
     `options` are the fields of `MockOptions`. With `log`, every well-formed model request is kept in `self.log`.
     `respond`, sync or async, answers in place of the mock model with anything that a `ScriptedModel` takes; a
@@ -94,7 +95,7 @@ class MockProvider(Resource):
             else:
                 transport.write(whole_reply(200, encode(await self._manage(http))))
         except ProviderError as error:
-            transport.write(error_reply(api or (messages if http.path.startswith("/v1/messages") else chat), error))
+            transport.write(error_reply(api or (messages if http.path.startswith("/v1/messages") else CHAT), error))
         return KEEP_OPEN if http.keep_alive else CLOSE
 
     async def _manage(self, http: web.BaseRequest) -> object:

@@ -18,9 +18,9 @@ from streamflow.llm.model import ProviderTool, Reply, Request
 from streamflow.llm.usage import Usage
 from streamflow.server import completions
 from streamflow.server.completions import Json
-from streamflow.server.mock.api import Events, split_evenly, text_in
+from streamflow.server.mock.api import Events, listed_logprobs, split_evenly, text_in
 
-_INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
+_INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter", "incomplete": "incomplete"}
 _ROLES: dict[str, Callable[[str], Message]] = {
     "user": UserMessage,
     "assistant": AssistantMessage,
@@ -55,11 +55,13 @@ def parse(body: Json) -> Request:
     tools = tuple(completions.tool_of(tool) if tool["type"] == "function" else ProviderTool(tool) for tool in offered)
     if "max_output_tokens" in body:
         body["max_tokens"] = body.pop("max_output_tokens")
+    if "message.output_text.logprobs" in body.get("include", ()):
+        body["logprobs"] = True
     schema = body.get("text", {}).get("format", {}).get("schema")
     return Request(messages, tools, schema, body, bool(body.pop("stream", False)))
 
 
-def render(reply: Reply, serial: int) -> Json:
+def render(reply: Reply, serial: int, request: Request) -> Json:
     message = reply.message
     output: list[Json] = []
     if message.thinking:
@@ -67,6 +69,8 @@ def render(reply: Reply, serial: int) -> Json:
         output.append({"type": "reasoning", "id": f"rs_{serial}", "summary": summary, "encrypted_content": "bW9jaw=="})
     if message.content:
         part: Json = {"type": "output_text", "text": message.content, "annotations": []}
+        if message.logprobs:
+            part["logprobs"] = listed_logprobs(message.logprobs)
         if reply.stop_reason == "refusal":
             part = {"type": "refusal", "refusal": message.content}
         output.append(
@@ -98,7 +102,7 @@ def stream(reply: Reply, serial: int, request: Request, events: Events) -> None:
     def event(kind: str, **fields: Any) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(numbers), **fields}
 
-    whole = render(reply, serial)
+    whole = render(reply, serial, request)
     opening: Json = {**whole, "status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
     events.add(event("created", response=opening))
     for index, item in enumerate(whole["output"]):
