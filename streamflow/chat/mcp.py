@@ -5,7 +5,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import AsyncIterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import partial
@@ -19,6 +19,7 @@ from msgspec import Struct
 
 from streamflow.atomic import StrPath
 from streamflow.errors import ConfigError, MissingExtraError
+from streamflow.flow.contexts import asynccontextmanager
 from streamflow.llm.redaction import map_text
 from streamflow.llm.tools import Tool, ToolResult
 from streamflow.masking import register_secret

@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, Generic, Self, TypedDict, Unpack
@@ -16,6 +16,7 @@ from streamflow.chat import saved
 from streamflow.chat.dispatch import Dispatcher, ExecuteTool
 from streamflow.errors import AbortedError, ConfigError, StreamflowError
 from streamflow.flow import CancelToken
+from streamflow.flow.contexts import asynccontextmanager
 from streamflow.keywords import ChatKeywords, LoopKeywords
 from streamflow.llm.config import Approver, Decision, HookObjects, LoopConfig, has_system
 from streamflow.llm.context import RunContext

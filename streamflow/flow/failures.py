@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterable
 
 from streamflow.errors import StreamflowError
+from streamflow.flow.contexts import add_note
 
 _NOTE = "in Flow stage "
 _ALSO = "the Flow also failed with "
@@ -20,7 +21,7 @@ def add_stage_note(error: BaseException, stage: str) -> BaseException:
     if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and not task.cancelling():
         error = stray(error)
     if isinstance(error, Exception) and not any(note.startswith(_NOTE) for note in getattr(error, "__notes__", ())):
-        _add_note(error, f"{_NOTE}{stage!r}")
+        add_note(error, f"{_NOTE}{stage!r}")
     return error
 
 
@@ -68,12 +69,12 @@ def raise_first(errors: Iterable[BaseException]) -> None:
     first, *rest = sorted(distinct, key=lambda error: isinstance(error, Exception))
     others = [error for error in rest if isinstance(error, Exception)]
     for other in others[:_MOST_NOTED]:
-        _add_note(first, f"{_ALSO}{other!r}")
+        add_note(first, f"{_ALSO}{other!r}")
         for note in getattr(other, "__notes__", ()):
             if note.startswith(_ALSO):
-                _add_note(first, note)
+                add_note(first, note)
     if len(others) > _MOST_NOTED:
-        _add_note(first, f"{_ALSO}{len(others) - _MOST_NOTED} more errors")
+        add_note(first, f"{_ALSO}{len(others) - _MOST_NOTED} more errors")
     if isinstance(first, asyncio.CancelledError):
         vars(first)[_SUPPRESSED] = others
     context = first.__context__
@@ -87,10 +88,3 @@ def suppressed_errors(error: BaseException) -> list[Exception]:
     """Remove and return the failures that a cancellation went ahead of. Whoever stops it must deal with them."""
     failures: list[Exception] = vars(error).pop(_SUPPRESSED, [])
     return failures
-
-
-def _add_note(error: BaseException, note: str) -> None:
-    # add_note would fail on an exception that is a frozen dataclass.
-    notes = vars(error).setdefault("__notes__", [])
-    if note not in notes:
-        notes.append(note)

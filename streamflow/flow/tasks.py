@@ -3,9 +3,11 @@
 import asyncio
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from time import monotonic, perf_counter
 from typing import Any, TypeVar
+
+from streamflow.flow.contexts import asynccontextmanager
 
 T = TypeVar("T")
 

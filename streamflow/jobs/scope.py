@@ -3,12 +3,12 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
-from contextlib import contextmanager
 from functools import partial
 from typing import Any, NoReturn, Protocol, TypeVar
 
 from streamflow.errors import AbortedError, Disposition, StreamflowError
 from streamflow.flow import CancelToken
+from streamflow.flow.contexts import contextmanager
 from streamflow.jobs.oldest_first import OldestFirst
 from streamflow.jobs.rows import Outcome, Row
 from streamflow.llm.replay import CallCounts, CallsFactory, Role, SavedCalls, current_calls

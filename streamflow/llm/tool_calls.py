@@ -18,6 +18,7 @@ import msgspec
 from msgspec import Struct
 
 from streamflow.errors import ConfigError
+from streamflow.flow.contexts import add_note
 from streamflow.flow.tasks import cancel_all, start_task
 from streamflow.flow.threads import without_blocking
 from streamflow.llm import tracing
@@ -250,8 +251,7 @@ class ToolCalls:
         except Exception as error:
             if self._config.lenient and not context.token.cancelled:
                 return self._told_of(tool.name, error)
-            # Not add_note, which a frozen dataclass refuses.
-            vars(error).setdefault("__notes__", []).append(f"in tool {tool.name!r}")
+            add_note(error, f"in tool {tool.name!r}")
             raise
 
     def _told_of(self, name: str, error: Exception) -> ToolResult:

@@ -4,7 +4,7 @@ import inspect
 import re
 import sys
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial, reduce
 from typing import (
@@ -26,6 +26,7 @@ import msgspec
 from msgspec import Struct
 
 from streamflow.errors import ConfigError, StreamflowError
+from streamflow.flow.contexts import contextmanager
 from streamflow.flow.threads import in_thread, is_async
 from streamflow.llm.context import RunContext
 from streamflow.llm.messages import Message
@@ -85,7 +86,7 @@ class RunningTools:
     """The tool calls in progress under one config, for a job to size its pool by and to show."""
 
     def __init__(self) -> None:
-        self._calls: dict[_Tracked, tuple[RunContext, str, float]] = {}
+        self._calls: dict[object, tuple[RunContext, str, float]] = {}
 
     @property
     def runs(self) -> int:
@@ -98,23 +99,15 @@ class RunningTools:
             return RunningTool(name, context.run_id, context.prompt, time.monotonic() - started)
         return None
 
-    def track(self, context: RunContext, name: str) -> "_Tracked":
-        """List a call until the `with` block that this opens is left."""
-        tracked = _Tracked(self._calls.pop)
-        self._calls[tracked] = context, name, time.monotonic()
-        return tracked
-
-
-class _Tracked:
-    # Not a generator, as contextlib assigns to an exception that passes through, which a frozen dataclass refuses.
-    def __init__(self, forget: Callable[["_Tracked"], object]) -> None:
-        self._forget = forget
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *exc_info: object) -> None:
-        self._forget(self)
+    @contextmanager
+    def track(self, context: RunContext, name: str) -> Iterator[None]:
+        """List a call for the length of a block."""
+        key = object()
+        self._calls[key] = context, name, time.monotonic()
+        try:
+            yield
+        finally:
+            del self._calls[key]
 
 
 class Tool:

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from streamflow.errors import Disposition, StreamflowError
+from streamflow.flow.contexts import add_note
 from streamflow.flow.tasks import finish
 from streamflow.jobs.environments.base import Ending, Environment, Lease
 from streamflow.jobs.rows import Outcome
@@ -27,7 +28,7 @@ async def leased(environment: Environment, context: RunContext, answer: Callable
             raise
         remark = f"the workspace is kept in {kept}"
         if not isinstance(error, StreamflowError):
-            error.add_note(remark)
+            add_note(error, remark)
             raise
         own = copy.copy(error)  # one error may fail several rows
         own.args = (f"{error} ({remark})",)

@@ -6,7 +6,7 @@ import os
 import sys
 from asyncio.subprocess import PIPE, Process
 from collections.abc import AsyncIterator, Mapping
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import ExitStack, suppress
 from functools import cache
 from importlib.resources import as_file, files
 from pathlib import Path
@@ -15,6 +15,7 @@ from msgspec import Struct
 
 from streamflow.errors import StreamflowError
 from streamflow.flow import Flow
+from streamflow.flow.contexts import asynccontextmanager
 from streamflow.flow.tasks import finish
 
 LARGEST_OUTPUT = 64 * 2**20

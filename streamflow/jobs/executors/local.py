@@ -3,9 +3,9 @@
 import asyncio
 import sys
 from collections.abc import AsyncIterable, AsyncIterator, Iterator
-from contextlib import contextmanager
 
 from streamflow.flow import ConcurrencyLimiter, Flow
+from streamflow.flow.contexts import contextmanager
 from streamflow.jobs.environments import Environment
 from streamflow.jobs.executors.base import ExecutorStatus
 from streamflow.jobs.pipelines.base import Pipeline

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import AsyncIterable, AsyncIterator, Callable
 
 from streamflow.errors import StreamflowError
+from streamflow.flow.contexts import add_note
 from streamflow.jobs.errors import JobStoppedError
 from streamflow.jobs.job import Job
 from streamflow.jobs.prompt import InputError
@@ -75,7 +76,7 @@ def _located(outcome: Outcome) -> BaseException:
     """The row's error, saying which row it is about."""
     error, place = outcome.error or StreamflowError("the row failed"), outcome.row.prompt.place
     if not isinstance(error, StreamflowError):
-        error.add_note(f"in the row at {place}")
+        add_note(error, f"in the row at {place}")
     elif not str(error).startswith(place):
         error = copy.copy(error).with_traceback(error.__traceback__)
         error.args = (f"{place}: {error}",)

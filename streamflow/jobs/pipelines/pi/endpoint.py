@@ -4,11 +4,12 @@ import asyncio
 import secrets
 import tempfile
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AsyncExitStack
 from pathlib import Path
 
 from aiohttp import web
 
+from streamflow.flow.contexts import contextmanager
 from streamflow.jobs.environments.folders import claim, clear_abandoned
 from streamflow.llm.context import RunContext
 from streamflow.llm.model import Listener, ManagedModel, Model, Reply, Request

@@ -6,12 +6,12 @@ import os
 import tempfile
 from asyncio.subprocess import Process
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from hashlib import blake2b
 from pathlib import Path
 
 import msgspec
 
+from streamflow.flow.contexts import asynccontextmanager
 from streamflow.jobs.environments import Lease
 from streamflow.jobs.environments.process import package_file
 from streamflow.jobs.pipelines.pi.endpoint import Endpoint

@@ -5,10 +5,11 @@ import json
 import secrets
 from asyncio.subprocess import Process
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 from streamflow.errors import StreamflowError
+from streamflow.flow.contexts import asynccontextmanager
 from streamflow.flow.tasks import TaskSet, interrupt
 from streamflow.llm.messages import AssistantMessage, FunctionCall, ToolCall, ToolMessage
 from streamflow.llm.model import Reply, Request
