@@ -108,8 +108,8 @@ class Explainer(Resource):
             shown, answer = await self._fitted(prelude, items, options, token or CancelToken())
         finally:
             current_meter.reset(metering)
-            if outer is not None and meter.usage is not None:
-                outer.usage = meter.usage + outer.usage
+            if outer is not None:
+                outer.include(meter)
         excerpts = {item.id: item.excerpt for item in shown}
         omitted = tuple(item.id for item in items if item.id not in excerpts)
         shortened = tuple(item.id for item in items if excerpts.get(item.id, item.excerpt) != item.excerpt)

@@ -8,6 +8,7 @@ import aiofiles
 import msgspec
 
 from streamflow.errors import ConfigError
+from streamflow.masking import mask_json
 
 _FLUSH_SECONDS = 0.1
 _MOST_BUFFERED = 2**22
@@ -36,7 +37,7 @@ class EventLog:
             await self._file.close()
 
     async def on_event(self, context: Any, event: Any) -> None:
-        self._buffer += self._encoder.encode(event) + b"\n"
+        self._buffer += mask_json(self._encoder.encode(event)) + b"\n"
         if len(self._buffer) > _MOST_BUFFERED:
             await self._flush()
 

@@ -78,6 +78,11 @@ class Outcome(Struct, frozen=True):
     encoded: bytes | None = None
     parts: tuple["Outcome", ...] | None = None
 
+    @property
+    def records(self) -> list[Record]:
+        """Its record, or those of its parts."""
+        return [each.record for each in self.parts or (self,) if each.record is not None]
+
     def rejected(self, reason: str) -> "Outcome":
         """This outcome, kept out of the dataset. It is no failure, and is not bought again."""
         return replace(self, status="rejected", error=StreamflowError(reason, code="rejected"))
@@ -86,7 +91,9 @@ class Outcome(Struct, frozen=True):
         return replace(self, status="failed", error=error)
 
     def with_metadata(self, **metadata: Any) -> "Outcome":
-        """This outcome with more metadata on its record, if it has one."""
+        """This outcome with more metadata on its record, or on that of each part."""
+        if self.parts:
+            return replace(self, parts=tuple(part.with_metadata(**metadata) for part in self.parts))
         if self.record is None:
             return self
         return replace(self, record=replace(self.record, metadata=self.record.metadata | metadata))

@@ -30,7 +30,7 @@ class RowScope:
     `token` stops rows at once. After `draining` no row starts, and those in flight finish. `save_answer` journals a new
     answer before a later stage sees it; it is None where no stage could delay or change one.
     `save_call(row, key, value)` journals one of a row's calls, and `calls` counts them all. Under a budget,
-    `oldest_first` says which rows may spend.
+    `oldest_first` says which rows may spend. `outer` is the meter of a row that these rows run inside.
     """
 
     def __init__(
@@ -45,10 +45,11 @@ class RowScope:
         save_answer: Callable[[Outcome], Outcome] | None = None,
         save_call: Callable[[Row, bytes, bytes | None], None] | None = None,
         oldest_first: OldestFirst | None = None,
+        outer: Meter | None = None,
     ) -> None:
         self.job_id, self.account, self.logger, self.events = job_id, account, logger, events
         self.token, self.draining = token or CancelToken(), draining or CancelToken()
-        self.calls = CallCounts()
+        self.calls, self.outer = CallCounts(), outer
         self._save_answer, self._save_call = save_answer, save_call
         self._oldest_first = oldest_first
         self._in_flight = 0
@@ -58,7 +59,7 @@ class RowScope:
     def within_current_job(cls, token: CancelToken | None = None) -> "RowScope":
         """A scope for rows that are no job's own. If the calling code runs inside a job, that job pays for them."""
         meter = current_meter.get()
-        return cls(account=meter.account if meter else None, token=token)
+        return cls(account=meter.account if meter else None, token=token, outer=meter)
 
     @property
     def in_flight(self) -> int:
@@ -177,6 +178,8 @@ class RowInFlight:
     def __exit__(self, *exc_info: object) -> None:
         self._scope.release()
         current_meter.reset(self._meter_binding)
+        if self._scope.outer is not None:
+            self._scope.outer.include(self._meter)
         if self._calls is not None:
             current_calls.reset(self._calls_binding)
             self._scope.calls.add(self._calls.counts)

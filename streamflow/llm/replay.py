@@ -379,9 +379,9 @@ async def json_result(name: str, function: Callable[[], Any]) -> Any:
 
 
 def _count_in_row(paid: Paid) -> None:
-    _, usage = paid
+    model, usage = paid
     if usage is not None and (meter := current_meter.get()) is not None:
-        meter.record_replayed(usage)
+        meter.record_replayed(usage, model)
 
 
 def _heard(reply: Reply, request: Request, listen: Listener | None) -> Reply:

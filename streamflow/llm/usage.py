@@ -65,22 +65,40 @@ class Meter:
     A model awaits `wait_for_turn(meter)`, if there is one, before it takes up any of its limits for a call.
     """
 
-    __slots__ = ("account", "usage", "wait_for_turn")
+    __slots__ = ("_by_model", "_model", "account", "usage", "wait_for_turn")
 
     def __init__(
         self, account: Account | None = None, wait_for_turn: "Callable[[Meter], Awaitable[None]] | None" = None
     ) -> None:
         self.account, self.wait_for_turn = account, wait_for_turn
         self.usage: Usage | None = None
+        self._model = ""
+        self._by_model: dict[str, Usage] | None = None  # made only when a second model is heard of
 
-    def record(self, usage: Usage) -> None:
-        self.usage = usage if self.usage is None else self.usage + usage
+    @property
+    def by_model(self) -> dict[str, Usage]:
+        """`usage`, by the name of each model."""
+        return self._by_model or ({} if self.usage is None else {self._model: self.usage})
+
+    def record(self, usage: Usage, model: str) -> None:
+        self.record_replayed(usage, model)
         if self.account is not None:
             self.account.record(usage)
 
-    def record_replayed(self, usage: Usage) -> None:
+    def record_replayed(self, usage: Usage, model: str = "") -> None:
         """Count toward the row what the job has counted already."""
-        self.usage = usage if self.usage is None else self.usage + usage
+        if self.usage is None:
+            self.usage, self._model = usage, model
+            return
+        if self._by_model is not None or model != self._model:
+            by_model = self._by_model = self.by_model
+            by_model[model] = usage + by_model.get(model)
+        self.usage += usage
+
+    def include(self, inner: "Meter") -> None:
+        """Count what was heard by a meter on the same account, which stood in for this one."""
+        for model, usage in inner.by_model.items():
+            self.record_replayed(usage, model)
 
 
 def money(usd: float) -> str:

@@ -14,9 +14,8 @@ from streamflow.llm.model import Listener, Reply, Request
 from streamflow.llm.usage import Account, Meter, Usage, current_meter
 from streamflow.providers.base import Endpoint
 from streamflow.providers.prices import Listing, Price, listing, may_be_listed
+from streamflow.wire.errors import may_be_billed
 
-# A gateway that gives up waiting cannot say what the model behind it went on to do.
-_GATEWAY_TIMEOUTS = (504, 524)
 # OpenRouter's providers each have a price of their own. Under a budget it may use those up to this many times ours.
 _ROUTING_MARGIN = 2
 # Some providers bill past the output cap. Until replies have shown what this one bills, little of a budget is at stake.
@@ -62,7 +61,7 @@ class Metered:
                     await self._resolve()
                 error.usage = self._priced(error.usage)
                 if meter is not None:
-                    meter.record(error.usage)
+                    meter.record(error.usage, self._endpoint.name)
             raise
         if (usage := reply.usage) is not None:
             if usage.cost_usd is None:
@@ -72,7 +71,7 @@ class Metered:
                     usage = self._priced(usage)
                     reply = replace(reply, usage=usage)
             if meter is not None:
-                meter.record(usage)
+                meter.record(usage, self._endpoint.name)
         return reply
 
     async def _budgeted(self, request: Request, listen: Listener | None, meter: Meter, account: Account) -> Reply:
@@ -107,7 +106,7 @@ class Metered:
                 spent = reply.usage.cost_usd
             return reply
         except ProviderError as error:
-            if _was_refused(error):
+            if not may_be_billed(error):
                 spent = 0.0
             # What a reply reported before it broke off is a floor, since the model may have gone on.
             spent = max(spent, (error.usage and error.usage.cost_usd) or 0.0)
@@ -143,12 +142,8 @@ class _Nested(Meter):
         self.heard = False
         self._outer = outer
 
-    def record(self, usage: Usage) -> None:
-        self._outer.record(usage)
-        self.usage, self.heard = self._outer.usage, True
-
-    def record_replayed(self, usage: Usage) -> None:
-        self._outer.record_replayed(usage)
+    def record_replayed(self, usage: Usage, model: str = "") -> None:
+        self._outer.record_replayed(usage, model)
         self.usage, self.heard = self._outer.usage, True
 
 
@@ -170,9 +165,3 @@ def _with_max_price(request: Request, price: Price) -> Request:
         raise ConfigError("the parameter provider must be a JSON object")
     most = {"prompt": f"{price.input * _ROUTING_MARGIN:f}", "completion": f"{price.output * _ROUTING_MARGIN:f}"}
     return replace(request, parameters={**request.parameters, "provider": {"max_price": most} | given})
-
-
-def _was_refused(error: ProviderError) -> bool:
-    if error.status is None:
-        return error.code == "connect"
-    return error.status >= 300 and error.status not in _GATEWAY_TIMEOUTS

@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
+from contextvars import ContextVar
 from functools import cached_property
 from typing import Any
+
+from msgspec import Struct
 
 from streamflow.errors import ConfigError
 from streamflow.llm.errors import ProviderError
@@ -17,6 +20,20 @@ from streamflow.providers.pacing.limiter import EndpointLimiter
 from streamflow.providers.pacing.load_balancer import LoadBalancer
 from streamflow.providers.prices import Price, listing
 from streamflow.providers.retry import RetryState
+
+
+class Ending(Struct, frozen=True, gc=False):
+    """How a reply ended and who served it, under the names that a record's metadata has for these."""
+
+    text: str
+    stop_reason: str
+    served_model: str | None
+    provider: str | None
+    request_id: str | None
+
+
+current_endings: ContextVar[list[Ending] | None] = ContextVar("current_endings", default=None)
+"""A list that gets each reply's ending, for a row whose own code builds its record and might drop that."""
 
 
 class RetryingModel(ManagedModel):
@@ -77,7 +94,10 @@ class RetryingModel(ManagedModel):
     async def complete(self, request: Request, listen: Listener | None = None) -> Reply:
         """Answer `request`: from the saved calls of the row that asks, if they hold it, or else as `buy` does."""
         calls = current_calls.get()
-        return await (self.buy(request, listen) if calls is None else calls.complete(self, request, listen))
+        reply = await (self.buy(request, listen) if calls is None else calls.complete(self, request, listen))
+        if (endings := current_endings.get()) is not None:
+            endings.append(Ending(reply.text, reply.stop_reason, reply.model, reply.provider, reply.request_id))
+        return reply
 
     async def read(self, result: BatchResult, request: Request) -> Reply:
         from streamflow.providers.batches import read_result

@@ -45,6 +45,18 @@ def spend_of(desk):
         return journal.spend
 
 
+@pytest.mark.parametrize(("turns", "budget", "at_least"), [(10, 5, 40), (30, 10, 27)])
+async def test_a_budget_buys_whole_rows_and_raising_it_wastes_nothing(desk, turns, budget, at_least):
+    till, rows = Till(), 120
+    desk.write([{"prompt": [f"p{row} turn {turn}" for turn in range(turns)]} for row in range(rows)])
+    with pytest.raises(BudgetError, match="raise --budget"):
+        await desk.run(None, till.pipeline(), budget=budget)
+    assert till.calls <= budget * 100
+    assert finished_rows(desk) >= at_least
+    result = await desk.run(None, till.pipeline(), budget=rows * turns / 100 + 0.02)
+    assert (result.records, till.calls) == (rows, rows * turns)
+
+
 async def test_a_kill_with_a_high_output_cap_does_not_use_up_the_budget_on_paper(desk):
     desk.write(numbered(400))
     hang = asyncio.Event()

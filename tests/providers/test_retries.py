@@ -166,7 +166,7 @@ async def test_draining_ends_the_wait_of_rows_that_have_paid_for_nothing():
 
     async def paid_row():
         meter = Meter(account)
-        meter.record(Usage(1, 1, 2))
+        meter.record(Usage(1, 1, 2), "m")
         current_meter.set(meter)
         return await model.complete(ask())
 

@@ -23,7 +23,6 @@ from streamflow.llm.context import RunContext
 from streamflow.llm.messages import Record
 from streamflow.llm.model import ManagedModel, Model, ProviderTool
 from streamflow.llm.resource import Resource
-from streamflow.llm.usage import current_meter
 from streamflow.masking import hide_credentials
 from streamflow.options import refuse_unknown
 from streamflow.providers.factory import get_model
@@ -127,13 +126,10 @@ class Pipeline(Resource, ABC):
         """
         refuse_unknown(options, EnvironmentOptions.__struct_fields__)
         token, environment = token or CancelToken(), take_environment({**options}, self.environment)
-        outer = current_meter.get()  # within a row of another pipeline, that row and its job pay for this
         async with environment, self:
             runner = Runner(self, RowScope.within_current_job(token), environment)
             with token.scope():
                 outcome = await runner.run(Row(b"", 0, to_prompt(prompt)))
-        if outer is not None and outcome.usage is not None:
-            outer.usage = outcome.usage + outer.usage
         if outcome.record is None:
             assert outcome.error is not None
             raise outcome.error
