@@ -88,11 +88,19 @@ def _estimate(preview: Preview) -> list[str]:
         cost = f"up to about {money(preview.cost_usd)}"
     else:
         cost = f"about {money(preview.cost_usd)} for the prompts"
+    if preview.likely_cost_usd:
+        cost += f"; about {money(preview.likely_cost_usd)} at this job's average so far"
+    request = msgspec.json.format(msgspec.json.encode(preview.first_request)).decode()
+    saved = (
+        f"Saved: {preview.kept:,} rows are kept; the figures below are for the other {preview.rows - preview.kept:,}"
+    )
+    if preview.resumed:
+        saved += f", of which {preview.resumed:,} have saved calls and cost less or nothing"
     return [
-        "First request:",
-        msgspec.json.format(msgspec.json.encode(preview.first_request)).decode(),
+        *(("First request:", request) if preview.first_request else ()),
         *preview.problems,
         f"Rows: {preview.rows:,}" + (f", of which {preview.bad_rows:,} would fail" if preview.bad_rows else ""),
+        *([saved] if preview.kept or preview.resumed else ()),
         f"Tokens: about {preview.prompt_tokens:,} prompt tokens, and {tokens}",
         f"Cost: {cost}",
         "Tool rounds, repairs and judges are not counted. Nothing was sent.",

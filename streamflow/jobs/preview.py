@@ -10,8 +10,12 @@ from msgspec import Struct
 from streamflow.atomic import StrPath
 from streamflow.jobs.inputs import PromptSource, read_prompts
 from streamflow.jobs.inputs.options import InputOptions
+from streamflow.jobs.journal.numbering import PromptBatch, in_batches, source_of
+from streamflow.jobs.journal.scheduling import Finished, Scheduler
+from streamflow.jobs.options import JobOptions
 from streamflow.jobs.pipelines.base import Pipeline
-from streamflow.jobs.prompt import InputError, Prompt
+from streamflow.jobs.prompt import Prompt
+from streamflow.jobs.rows import Row
 from streamflow.jobs.run import opened_job
 from streamflow.jobs.validators import Validator
 from streamflow.keywords import RunJobKeywords
@@ -28,7 +32,10 @@ _BAD_LINES_SHOWN = 10
 
 
 class Preview(Struct):
-    """Estimates count one request a turn, for the whole job, whatever a journal may hold already.
+    """Estimates count one request a turn, for the rows that the journal has no answer for.
+
+    `kept` rows need no model. `resumed` ones have saved calls, so they cost less, or nothing. `likely_cost_usd` is what
+    the rows to run would cost at the job's average so far.
 
     Completion tokens, and the part of the cost that they make, are the most that the output cap allows; with no cap
     they are None, and the cost is that of the prompts alone.
@@ -42,6 +49,9 @@ class Preview(Struct):
     completion_tokens: int | None = None
     cost_usd: float | None = None
     first_request: Any = None
+    kept: int = 0
+    resumed: int = 0
+    likely_cost_usd: float | None = None
 
 
 async def preview_job(
@@ -58,44 +68,78 @@ async def preview_job(
     pipeline.config.compile()
     inputs = [reader.path] if reader.path else []
     async with opened_job(output, pipeline, given, validators, inputs, dry_run=True) as job:
-        samples, (first, step) = job.options.samples, job.options.stride
-        if not job.options.ray:  # there it is for the workers to open
+        chosen, journal = job.options, job.journal
+        if not chosen.ray:  # there it is for the workers to open
             async with job.environment:
                 pass
-    price = pipeline.model.price if isinstance(pipeline.model, RetryingModel) else None
-    preview, start, capped = Preview(), 0, True
-    budgeted = job.options.budget is not None and pipeline.model is not None
-    if budgeted and price is None:
-        raise unpriced(pipeline.description["model"])
-    async with aclosing(aiter(reader)) as read:
-        async for prompt in read:
-            rows = len(range(start + (first - start) % step, start + samples, step))
-            start += samples
-            preview.rows += rows
-            if prompt.error is not None:
-                preview.bad_rows += rows
-                if len(preview.problems) < _BAD_LINES_SHOWN:
-                    preview.problems.append(str(prompt.error))
-            elif rows:
-                config = pipeline.config.for_row(prompt.tools, prompt.parameters)
-                request = config.first_request(prompt.opening, prompt.turns)
-                cap: Any = config.parameters.get("max_tokens") or config.parameters.get("max_completion_tokens")
-                capped &= bool(cap)
-                if budgeted and price is not None:
-                    price.worst(request)  # refuses what has no bound
-                preview.first_request = preview.first_request or _shown(pipeline, request)
-                for usage in _estimate(prompt, request, cap):
-                    preview.requests += rows
-                    preview.prompt_tokens += rows * (usage.prompt_tokens or 0)
-                    preview.completion_tokens = (preview.completion_tokens or 0) + rows * (cap or 0)
-                    if price is not None:
-                        preview.cost_usd = (preview.cost_usd or 0.0) + rows * (price.cost(usage) or 0.0)
-    if not start:
-        raise InputError("the input has no prompts")
-    if job.options.batch_api and preview.cost_usd is not None:
-        preview.cost_usd *= BATCH_SHARE
-    preview.completion_tokens = preview.completion_tokens if capped else None
-    return preview
+        estimator, scheduler = _Estimator(pipeline, chosen), Scheduler(journal, chosen)
+
+        async def begin(batch: PromptBatch) -> None:
+            if not journal.begun:
+                await journal.begin(source_of(batch), job.scope.logger)
+
+        async with in_batches(reader).tap(begin).open() as batches, aclosing(scheduler.plan(batches)) as plan:
+            async for steps in plan:
+                for step in steps:
+                    estimator.add(step)
+        scheduler.end(may_be_shorter=chosen.allow_changes or chosen.overwrite or chosen.target is not None)
+    return estimator.preview(journal.spend.usage.cost_usd)
+
+
+class _Estimator:
+    def __init__(self, pipeline: Pipeline, options: JobOptions) -> None:
+        self._pipeline, self._preview = pipeline, Preview(completion_tokens=0)
+        self._price = pipeline.model.price if isinstance(pipeline.model, RetryingModel) else None
+        self._share = BATCH_SHARE if options.batch_api else 1.0
+        self._budgeted = options.budget is not None and pipeline.model is not None
+        if self._budgeted and self._price is None:
+            raise unpriced(pipeline.description["model"])
+        self._last: tuple[Prompt, list[Usage], bool] | None = None  # the samples of a prompt share an estimate
+
+    def add(self, step: Row | Finished) -> None:
+        preview = self._preview
+        preview.rows += step.rows if isinstance(step, Finished) else 1
+        if isinstance(step, Finished):
+            preview.kept += step.rows
+        elif step.saved_record is not None or step.saved_parts is not None:
+            preview.kept += 1
+        elif step.prompt.error is not None:
+            preview.bad_rows += 1
+            if len(preview.problems) < _BAD_LINES_SHOWN and str(step.prompt.error) not in preview.problems:
+                preview.problems.append(str(step.prompt.error))
+        else:
+            preview.resumed += bool(step.calls or step.earlier)
+            self._add_requests(step.prompt)
+
+    def preview(self, spent: float | None) -> Preview:
+        """`spent` is what the job has cost so far."""
+        preview = self._preview
+        if self._price is not None:
+            preview.cost_usd = (preview.cost_usd or 0.0) * self._share
+        if spent and preview.kept:
+            preview.likely_cost_usd = spent / preview.kept * (preview.rows - preview.kept - preview.bad_rows)
+        return preview
+
+    def _add_requests(self, prompt: Prompt) -> None:
+        preview, price = self._preview, self._price
+        if self._last is None or self._last[0] is not prompt:
+            config = self._pipeline.config.for_row(prompt.tools, prompt.parameters)
+            request = config.first_request(prompt.opening, prompt.turns)
+            cap: Any = config.parameters.get("max_tokens") or config.parameters.get("max_completion_tokens")
+            if self._budgeted and price is not None:
+                price.worst(request)  # refuses what has no bound
+            preview.first_request = preview.first_request or _shown(self._pipeline, request)
+            self._last = prompt, _estimate(prompt, request, cap), bool(cap)
+        _, usages, capped = self._last
+        for usage in usages:
+            preview.requests += 1
+            preview.prompt_tokens += usage.prompt_tokens or 0
+            if preview.completion_tokens is not None:
+                preview.completion_tokens = (
+                    preview.completion_tokens + (usage.completion_tokens or 0) if capped else None
+                )
+            if price is not None:
+                preview.cost_usd = (preview.cost_usd or 0.0) + (price.cost(usage) or 0.0)
 
 
 def _estimate(prompt: Prompt, request: Request, cap: int | None) -> list[Usage]:
