@@ -20,15 +20,16 @@ import atheris
 import pyarrow
 import pyarrow.parquet
 
-with atheris.instrument_imports(include=["streamflow.jobs.inputs", "streamflow.datasets"]):
+with atheris.instrument_imports(include=["streamflow.jobs.inputs", "streamflow.jobs.tables", "streamflow.datasets"]):
     from streamflow.datasets import export_dataset, inspect_dataset, merge_shards, read_row
-    from streamflow.jobs.inputs import InputOptions, formats, read_prompts, source  # noqa: F401
+    from streamflow.jobs.inputs import InputOptions, arrow_rows, formats, read_prompts, sheet_rows  # noqa: F401
+    from streamflow.jobs.tables import write  # noqa: F401
 
 from fuzz.harness import Choices, damaged, pick, run, several
 from streamflow.errors import StreamflowError
-from streamflow.jobs.prompt import Prompt
+from streamflow.jobs.prompt import InputError, Prompt
 from tests.datasets.samples import PLAIN, WITH_IMAGE, WITH_TOOLS
-from tests.inputs.spreadsheets import xlsx
+from tests.inputs.spreadsheets import ods, xlsx
 
 PIECES = [*"\"',;|\t \n\r[]{}\\:#\0\x1a\ufeff\u2028é😀", '""', "```", "sep=;", "prompt", "NaN", "1e999", "\\ud800"]
 NOISE = [piece.encode() for piece in PIECES] + [b"\xff", b"\xff\xfe", b"\xc3", b"\x1f\x8b"]
@@ -36,6 +37,14 @@ USAGE = {"prompt_tokens": 3, "completion_tokens": 5, "cost_usd": 0.01}
 FIGURES = [7] * 12 + [0, -1, 2**53, 2**53 + 2, 2**64, 10**400, 1e308, 5e-324, 1e-9, 7.000000000000001]
 SHARD = {"count": 2, "rows": 5, "input": "i", "settings": "s"}
 FAILURE = {"index": 4, "line": 5, "status": "failed", "code": "c", "message": "m", "metadata": {"usage": USAGE}}
+TOOL = {"name": "f", "description": "d", "parameters": {"type": "object", "properties": {"a": {"type": "string"}}}}
+SPEAKERS = {"human": "a", "function_call": '{"name": "f", "arguments": {}}', "observation": "b", "gpt": "c"}
+LAYOUTS = [
+    {"conversations": [{"from": who, "value": text} for who, text in SPEAKERS.items()], "tools": [TOOL]},
+    {"instruction": "a", "input": "b", "history": [["c", "d"]], "tools": json.dumps([TOOL])},
+    {"custom_id": "a", "body": {"messages": [{"role": "user", "content": "a"}], "tools": [{"function": TOOL}], "n": 1}},
+    {"prompt": [{"role": "user", "content": "a"}], "messages": [{"role": "user", "content": "b"}]},
+]
 
 Rows = list[dict[str, str]]
 
@@ -59,11 +68,13 @@ def json_lines(rows: list) -> bytes:
 WRITERS: dict[str, Callable[[Rows], bytes]] = {
     "jsonl": json_lines,
     "json": lambda rows: json.dumps(rows, indent=1).encode(),
+    "wrapped.json": lambda rows: json.dumps({"version": 1, "data": rows}, indent=1).encode(),
     "csv": lambda rows: table(rows, ","),
     "tsv": lambda rows: table(rows, "\t"),
     "txt": lambda rows: "\n".join(row["prompt"] for row in rows).encode(),
     "parquet": parquet,
     "xlsx": lambda rows: xlsx({"Sheet": [list(rows[0]), *(list(row.values()) for row in rows)]}),
+    "ods": lambda rows: ods([list(rows[0]), *([(cell, 1) for cell in row.values()] for row in rows)]),
 }
 
 
@@ -75,16 +86,16 @@ def spliced(choices: Choices, data: bytes, *, overwrite: bool = False) -> bytes:
     return data
 
 
-async def read(name: str, data: bytes, **options: str | None) -> list[Prompt]:
+async def read(name: str, data: bytes, **options: object) -> list[Prompt]:
     (path := FOLDER / name).write_bytes(data)
-    prompts = [prompt async for prompt in read_prompts(path, InputOptions.parse(options))]
+    prompts = [prompt async for prompt in read_prompts(path, InputOptions.parse(options), keep_cells=True)]
     for prompt in prompts:  # a job writes all of these as UTF-8
         json.dumps([str(prompt.error), prompt.metadata, prompt.system], ensure_ascii=False).encode()
     return prompts
 
 
 async def odd_text_is_kept(choices: Choices) -> None:
-    suffix = pick(choices, ["jsonl", "json", "csv", "parquet"])
+    suffix = pick(choices, ["jsonl", "json", "wrapped.json", "csv", "parquet"])
     texts = ["".join(several(choices, PIECES, 5)).replace("\r", "") for _ in range(6)]
     rows = [{"note": texts[n], "prompt": f"{texts[n + 3]}?"} for n in range(3)]
     prompts = await read(f"in.{suffix}", WRITERS[suffix](rows))
@@ -94,7 +105,7 @@ async def odd_text_is_kept(choices: Choices) -> None:
 async def damage_loses_no_row(choices: Choices) -> None:
     suffix = pick(choices, list(WRITERS))
     rows = [{"id": str(n), "prompt": f"ask{n} " + pick(choices, ["a", "a, b", 'a "b"', "a\nb"])} for n in range(4)]
-    binary = suffix in ("parquet", "xlsx")
+    binary = suffix in ("parquet", "xlsx", "ods")
     data = spliced(choices, WRITERS[suffix](rows), overwrite=binary)
     packed = gzip.compress(data, mtime=0)
     saved = pick(choices, [data, data, packed, spliced(choices, packed, overwrite=True)])
@@ -113,6 +124,21 @@ async def a_damaged_row_fails_alone(choices: Choices) -> None:
     rows = [{"prompt": "a"}, damaged(choices, damaged(choices, row)), {"prompt": "b"}]
     prompts = await read("in.jsonl", json_lines(rows), template=pick(choices, [None, "{{ prompt }}"]))
     assert [prompt.line for prompt in prompts] == [1, 2, 3]
+
+
+async def a_damaged_row_of_a_public_dataset_fails_alone(choices: Choices) -> None:
+    rows = [{"prompt": "a"}, damaged(choices, damaged(choices, pick(choices, LAYOUTS))), {"prompt": "b"}]
+    with suppress(InputError):  # what is ambiguous refuses the whole
+        prompts = await read("in.jsonl", json_lines(rows), regenerate=pick(choices, [None, "last", "all"]))
+        assert [prompt.line for prompt in prompts] == [1, 2, 3]
+
+
+async def a_table_with_no_header_loses_no_row(choices: Choices) -> None:
+    data = spliced(choices, b"".join(b"%d,ask%d\n" % (n, n) for n in range(4)))
+    with suppress(StreamflowError):
+        prompts = await read("in.csv", data, header_line=0, prompt_field="column_2", encoding="utf-8")
+        if not any(prompt.error for prompt in prompts):
+            assert all(mark.decode() in repr(prompts) for mark in re.findall(rb"ask\d", data)), (data, prompts)
 
 
 def write_shards(choices: Choices) -> list[Path]:
@@ -149,6 +175,12 @@ async def export_accounts_for_every_row(choices: Choices) -> None:
         assert result.rows + sum(count for what, count in result.left_out.items() if "whole rows" in what) == 2
 
 
+async def a_table_has_every_row(choices: Choices) -> None:
+    with suppress(StreamflowError):
+        name = f"exported.{pick(choices, ['csv', 'parquet', 'xlsx'])}"
+        assert (await export_dataset(write_shards(choices)[0], FOLDER / name, format="table")).rows == 3
+
+
 async def merge_keeps_every_row(choices: Choices) -> None:
     with suppress(StreamflowError):
         result = await merge_shards(write_shards(choices), FOLDER / "merged")
@@ -160,6 +192,9 @@ CHECKS = [
     odd_text_is_kept,
     damage_loses_no_row,
     a_damaged_row_fails_alone,
+    a_damaged_row_of_a_public_dataset_fails_alone,
+    a_table_with_no_header_loses_no_row,
+    a_table_has_every_row,
     inspect_counts_every_row,
     export_accounts_for_every_row,
     merge_keeps_every_row,

@@ -183,6 +183,8 @@ class JobKeywords(EnvironmentKeywords, total=False):
     """Start afresh, unless the same job is unfinished."""
     journal: str | PathLike[str] | None
     """Where the job's journal is kept, if not at OUT.journal."""
+    exact_cells: bool
+    """In CSV and TSV, put no apostrophe before text that looks like a formula."""
     events: str | PathLike[str] | None
     """Append every run's events to this JSON Lines file."""
     ray: str | None
@@ -198,12 +200,14 @@ class RunJobKeywords(InputKeywords, JobKeywords, total=False):
 
 
 class ExportKeywords(TypedDict, total=False):
-    format: Literal["openai", "parquet", "sharegpt", "trl"]
+    format: Literal["openai", "parquet", "sharegpt", "table", "trl"]
     """The format to write."""
     thinking: Literal["drop", "field", "inline"] | None
     """Where reasoning goes. By default: a field in trl and parquet, inline in sharegpt, dropped in openai."""
     journal: str | PathLike[str] | None
     """Where the job's journal is kept, if not at OUT.journal."""
+    exact_cells: bool
+    """In CSV and TSV, put no apostrophe before text that looks like a formula."""
 
 
 class MergeKeywords(TypedDict, total=False):
@@ -211,6 +215,8 @@ class MergeKeywords(TypedDict, total=False):
     """Accept shards that were made with different settings."""
     allow_gaps: bool
     """Accept shards that lack rows, with no errors file to say why."""
+    exact_cells: bool
+    """In CSV and TSV, put no apostrophe before text that looks like a formula."""
 
 
 class BenchKeywords(ModelKeywords, InputKeywords, total=False):

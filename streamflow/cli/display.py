@@ -23,7 +23,7 @@ class Display:
 
     def __init__(self, shown: bool) -> None:
         self.last: Progress | None = None
-        self._on_terminal = sys.stderr.isatty()
+        self._shown, self._on_terminal = shown, sys.stderr.isatty()
         self._interval = float("inf") if not shown else _REDRAW_SECONDS if self._on_terminal else _PLAIN_SECONDS
         self._history = deque([(0.0, 0)], maxlen=_RATE_SAMPLES if self._on_terminal else 4)
         self._live: Live | None = None
@@ -36,6 +36,8 @@ class Display:
             self._live.stop()
 
     def __call__(self, progress: Progress) -> None:
+        if self._shown and progress.reading and not (self.last and self.last.reading):
+            say(progress.reading)
         self.last = progress
         if progress.seconds - self._history[-1][0] < self._interval:
             return

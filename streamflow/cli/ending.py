@@ -24,9 +24,14 @@ def report_done(result: JobResult, last: Progress | None, output: str, job: JobO
     errors = result.errors_path
     if result.output_path is not None:
         lines.append(f"Wrote {output}. Keep its journal to rerun for free, or delete it.")
+    if result.table_report is not None:
+        lines += result.table_report.notes
     if errors is not None:
         shown = errors.relative_to(Path.cwd()) if errors.is_relative_to(Path.cwd()) else errors
-        lines.append(f"The other rows are in {shown}, each with its reason.")
+        if result.table_report is None:
+            lines.append(f"The other rows are in {shown}, each with its reason.")
+        else:
+            lines.append(f"Rows with no answer have a reason in the last column, and more in {shown}.")
     if result.failed and errors is not None:
         if _only_bad_lines(errors):
             lines.append(f"Next: mend those lines of the input, then {_this_command(job)}")

@@ -12,7 +12,7 @@ _FEWEST_FOR_OPENAI = 10
 
 @command
 async def export(dataset: str, /, *, options: ExportOptions) -> None:
-    """Write a dataset in a format that trainers load. Of a running or stopped job, write the rows accepted so far.
+    """Write a dataset in a format that trainers load, or as a table. Of an unfinished job, write the rows so far.
 
     Example: streamflow export dataset.jsonl --format trl -o train.jsonl
 
@@ -26,6 +26,8 @@ async def export(dataset: str, /, *, options: ExportOptions) -> None:
     say(f"Wrote {result.rows:,} row{'s' * (result.rows != 1)} to {options.output}{unfinished}.")
     for what, count in result.left_out.items():
         say(f"Left out: {what} ({count:,})")
+    for note in result.table_report.notes if result.table_report else ():
+        say(note)
     if result.moved:
         say(f"Moved to the top, so that loaders see their tools in time: {result.moved} of the rows")
     if options.format == "openai" and result.rows < _FEWEST_FOR_OPENAI:

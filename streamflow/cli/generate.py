@@ -11,7 +11,7 @@ from streamflow.cli.runner import OutputOptions, run_command
 from streamflow.cli.tools import ToolOptions, open_tools
 from streamflow.errors import ConfigError
 from streamflow.jobs.environments.options import EnvironmentOptions
-from streamflow.jobs.inputs.options import InputOptions
+from streamflow.jobs.inputs import InputFiles, InputOptions
 from streamflow.jobs.options import JobOptions
 from streamflow.jobs.pipelines.chat import ChatPipeline
 from streamflow.jobs.usercode import load_module
@@ -27,7 +27,7 @@ class ConversationOptions(LoopOptions, frozen=True, kw_only=True):
 
 @command
 async def generate(
-    prompts: str,
+    prompts: list[str],
     /,
     *,
     output: OutputOptions,
@@ -45,14 +45,14 @@ async def generate(
     Parameters
     ----------
     prompts
-        A file of prompts, or - for stdin.
+        Files of prompts, globs, folders or URLs, or - for stdin.
     """
     loop = asdict(conversation)
     if conversation.output_schema is not None:
         loop["output_schema"] = _read_schema(conversation.output_schema)
     async with open_tools(tools) as offered:
         pipeline = ChatPipeline(chosen_model(model), tools=offered, **loop)
-        return await run_command(prompts, pipeline, output, input_, job, workspace)
+        return await run_command(InputFiles(*prompts), pipeline, output, input_, job, workspace)
 
 
 def _read_schema(reference: str) -> Any:

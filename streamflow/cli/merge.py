@@ -23,5 +23,7 @@ async def merge(shards: list[str], /, *, options: MergeOptions) -> None:
     prepare_for_load()  # every shard's files are open at once
     result = await merge_shards(shards, **asdict(options))
     say(f"Wrote {result.records:,} of {result.records + result.absent:,} rows to {options.output}.")
+    for note in result.table_report.notes if result.table_report else ():
+        say(note)
     if result.errors_path is not None:
         say(f"The reasons for other rows are in {options.output}.errors.")

@@ -3,7 +3,7 @@
 from streamflow.cli.command import command
 from streamflow.cli.runner import OutputOptions, run_command
 from streamflow.jobs.environments.options import EnvironmentOptions
-from streamflow.jobs.inputs.options import InputOptions
+from streamflow.jobs.inputs import InputFiles, InputOptions
 from streamflow.jobs.options import JobOptions
 from streamflow.jobs.usercode import load_pipeline
 
@@ -11,7 +11,7 @@ from streamflow.jobs.usercode import load_pipeline
 @command
 async def run(
     pipeline: str,
-    prompts: str,
+    prompts: list[str],
     /,
     *,
     output: OutputOptions,
@@ -28,6 +28,6 @@ async def run(
     pipeline
         FILE.py, which defines `pipeline`, or FILE.py:NAME.
     prompts
-        A file of prompts, or - for stdin.
+        Files of prompts, globs, folders or URLs, or - for stdin.
     """
-    return await run_command(prompts, load_pipeline(pipeline), output, input_, job, workspace)
+    return await run_command(InputFiles(*prompts), load_pipeline(pipeline), output, input_, job, workspace)

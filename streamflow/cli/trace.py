@@ -7,7 +7,7 @@ from streamflow.cli.models import ModelChoice, chosen_model
 from streamflow.cli.runner import OutputOptions, run_command
 from streamflow.cli.tools import ToolOptions, open_tools
 from streamflow.jobs.environments.options import EnvironmentOptions
-from streamflow.jobs.inputs.options import InputOptions
+from streamflow.jobs.inputs import InputFiles, InputOptions
 from streamflow.jobs.options import JobOptions
 from streamflow.jobs.pipelines.pi import PiTracePipeline
 from streamflow.jobs.pipelines.pi.install import find_installation
@@ -16,7 +16,7 @@ from streamflow.jobs.pipelines.pi.options import TraceOptions
 
 @command
 async def trace(
-    prompts: str,
+    prompts: list[str],
     /,
     *,
     output: OutputOptions,
@@ -34,10 +34,10 @@ async def trace(
     Parameters
     ----------
     prompts
-        A file of prompts, or - for stdin.
+        Files of prompts, globs, folders or URLs, or - for stdin.
     """
     if output.dry_run:
         await find_installation(agent.pi)
     async with open_tools(tools) as offered:
         pipeline = PiTracePipeline(chosen_model(model), tools=offered, **asdict(agent))
-        return await run_command(prompts, pipeline, output, input_, job, workspace)
+        return await run_command(InputFiles(*prompts), pipeline, output, input_, job, workspace)

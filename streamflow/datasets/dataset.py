@@ -1,4 +1,4 @@
-"""A job's rows, from its files once it has finished and from its journal until then."""
+"""A job's rows, from its files once it has finished and from its journal until then, or if it wrote a table."""
 
 import asyncio
 import sqlite3
@@ -9,12 +9,16 @@ from pathlib import Path
 from typing import BinaryIO, Literal, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from streamflow.atomic import StrPath, atomic_write, beside, same_file
 from streamflow.errors import ConfigError, ConflictError
 from streamflow.flow import CancelToken
 from streamflow.jobs.files import JobFiles, locked
 from streamflow.jobs.journal.reader import END, JournalReader, read_journal
+from streamflow.jobs.tables.formats import TableReport, table_format
+from streamflow.jobs.tables.rows import Results
+from streamflow.jobs.tables.write import write_table
 
 T = TypeVar("T")
 State = Literal["running", "stopped", "finished"]
@@ -46,6 +50,13 @@ class Dataset:
         if self.journal and not (self.job and self.job.finished):
             self.state = "running" if _is_held(self.files.locks[-1]) else "stopped"
         whole = self.state == "finished" and path.is_file() and not only_journal
+        if whole and table_format(path):
+            whole = self.journal is None
+            if whole and not self._open(path).read(64).removeprefix(BOM_UTF8).startswith(b"{"):  # as 0.1.0 wrote it
+                raise DatasetError(
+                    f"{path} is a table, and the conversations are in its job's journal; "
+                    f"put {self.files.journal.name} beside it, or name that with --journal"
+                )
         self._file = self._open(path) if whole else None
 
     def another(self, path: Path) -> "Dataset":
@@ -65,6 +76,24 @@ class Dataset:
         if self._file is not None and self.files.errors.is_file():
             return self._decoded(self._open(self.files.errors), kind, self.files.errors)
         return self._decoded(self.journal.error_lines(start, stop) if self.journal else (), kind, self.files.journal)
+
+    def results(self) -> Results:
+        """What a table of the dataset is made of."""
+        lines = {
+            "records": lambda: (line for _, line in self.rows(msgspec.Raw)),
+            "errors": lambda: (line for _, line in self.errors(msgspec.Raw)),
+        }
+        return (
+            replace(Results.of(self.journal), **lines) if self.journal else Results(lines["records"], lines["errors"])
+        )
+
+    def write_table(self, parts: list[Results], path: Path, *, exact: bool) -> TableReport:
+        """Write the table of this dataset, or of it and other shards."""
+        with self.write_beside(path) as file:
+            try:
+                return write_table(parts, file, path, exact=exact)
+            except (msgspec.DecodeError, UnicodeError, RecursionError, TypeError) as error:
+                raise DatasetError(f"{self.path} has a row that is not a dataset's: {error}") from None
 
     def write_beside(self, path: Path) -> AbstractContextManager[BinaryIO]:
         """An atomic file for something made of the dataset. If new, it is as private as the dataset is."""

@@ -11,6 +11,7 @@ from streamflow.atomic import StrPath
 from streamflow.datasets.dataset import Dataset, DatasetError, State, with_dataset
 from streamflow.datasets.formats import Converter, Json, Row
 from streamflow.datasets.options import ExportOptions
+from streamflow.jobs.tables.formats import TableReport
 from streamflow.keywords import ExportKeywords
 
 # Hugging Face `datasets` fixes the types of a JSON file's columns by this much of it.
@@ -28,12 +29,14 @@ class ExportResult(Struct, frozen=True):
     rows: int
     left_out: dict[str, int]
     moved: int = 0
+    table_report: TableReport | None = None
 
 
 async def export_dataset(dataset: StrPath, output: StrPath, **options: Unpack[ExportKeywords]) -> ExportResult:
     """Write the accepted rows of a running, stopped or finished job, in order. `options` are `ExportOptions`.
 
-    If it fails or is cancelled, any earlier `output` is left as it was.
+    A table has the failed and rejected rows too. If it fails or is cancelled, any earlier `output` is left
+    as it was.
     """
     parsed = ExportOptions.parse({"output": output, **options})
     return await with_dataset(dataset, parsed.journal, lambda opened: _export(opened, parsed))
@@ -41,6 +44,9 @@ async def export_dataset(dataset: StrPath, output: StrPath, **options: Unpack[Ex
 
 def _export(dataset: Dataset, options: ExportOptions) -> ExportResult:
     path = Path(options.output).absolute()
+    if options.format == "table":
+        report = dataset.write_table([dataset.results()], path, exact=options.exact_cells)
+        return ExportResult(path, dataset.state, report.rows, {}, table_report=report)
     convert = Converter(options.format, options.reasoning)
 
     def rows() -> Iterator[Json]:

@@ -15,6 +15,7 @@ from streamflow.datasets.dataset import Dataset, DatasetError, with_dataset
 from streamflow.datasets.options import MergeOptions
 from streamflow.errors import ConflictError
 from streamflow.jobs.journal.schema import LINE_END, Shard
+from streamflow.jobs.tables.formats import TableReport, table_format
 from streamflow.keywords import MergeKeywords
 
 _MOST_NAMED = 20
@@ -30,6 +31,7 @@ class MergeResult(Struct, frozen=True):
     records: int
     absent: int
     errors_path: Path | None
+    table_report: TableReport | None = None
 
 
 class _Place(Struct, gc=False):
@@ -60,7 +62,7 @@ class _Part:
     """One shard's files. `shard` is what its records say of it, or None if it has none."""
 
     def __init__(self, dataset: Dataset) -> None:
-        self._dataset = dataset
+        self.dataset = dataset
         self.path = path = dataset.path
         if dataset.state != "finished" or not path.is_file():
             raise DatasetError(f"{path} is not finished; run its command again, then merge")
@@ -73,11 +75,11 @@ class _Part:
         """Which shard it is. One with no records is known by its errors, if it has any."""
         if self.shard is not None:
             return self.shard.index
-        return next((place.index % count for place, _ in self._dataset.errors(_Place)), None)
+        return next((place.index % count for place, _ in self.dataset.errors(_Place)), None)
 
     def entries(self, share: range, allow_gaps: bool) -> Iterator[_Entry]:
         """Its records and errors in order. Each index in `share` must be one or the other, once."""
-        errors = ((place.index, False, line.rstrip() + b"\n") for place, line in self._dataset.errors(_Place))
+        errors = ((place.index, False, line.rstrip() + b"\n") for place, line in self.dataset.errors(_Place))
         due = share.start
         for entry in heapq.merge(self._records(), errors):
             if (index := entry[0]) < due or index not in share:
@@ -94,7 +96,7 @@ class _Part:
         if self.shard is None:
             return
         ending = self.shard.ending.rstrip()
-        for row, line in self._dataset.rows(_Line):
+        for row, line in self.dataset.rows(_Line):
             if row.metadata.shard != self.shard:
                 raise self._edited(row.metadata.index)
             line = line.rstrip()
@@ -120,20 +122,24 @@ def _merge(opened: Dataset, paths: list[Path], options: MergeOptions) -> MergeRe
     ]
     if any(same_file(made, path) for made in (output, errors) for path in paths):
         raise ConflictError(f"{options.output} is one of the shards; choose another name")
-    records = 0
+    records, report = 0, None
     reasons: BinaryIO | None = None
     with ExitStack() as stack:
-        file = stack.enter_context(opened.write_beside(output))
+        file = None if table_format(output) else stack.enter_context(opened.write_beside(output))
         for _, accepted, line in heapq.merge(*shares):
             if accepted:
-                file.write(line)
                 records += 1
+                if file is not None:
+                    file.write(line)
             else:
                 reasons = reasons or stack.enter_context(atomic_write(errors, like=opened.path))
                 reasons.write(line)
+        if file is None:  # now that every row is known to be in its place
+            results = [part.dataset.results() for part in parts]
+            report = opened.write_table(results, output, exact=options.exact_cells)
     if reasons is None:
         errors.unlink(missing_ok=True)
-    return MergeResult(output, records, job.rows - records, None if reasons is None else errors)
+    return MergeResult(output, records, job.rows - records, None if reasons is None else errors, report)
 
 
 def _common(parts: list[_Part], allow_changes: bool) -> Shard:

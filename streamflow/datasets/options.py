@@ -4,15 +4,22 @@ from pathlib import PurePath
 from typing import Annotated, Literal
 
 from streamflow.errors import ConfigError
-from streamflow.jobs.options import JournalPath
+from streamflow.jobs.options import ExactCells, JournalPath
+from streamflow.jobs.tables.formats import check_writable, table_format
 from streamflow.options import Natural, Options, about
 
-Format = Literal["trl", "openai", "sharegpt", "parquet"]
+Format = Literal["trl", "openai", "sharegpt", "parquet", "table"]
 Thinking = Literal["field", "inline", "drop"]
 
-_TELLING_SUFFIXES = {".jsonl", ".json", ".parquet", ".csv", ".tsv", ".gz", ".zst", ".zip"}
+_TELLING_SUFFIXES = {".jsonl", ".json", ".parquet", ".csv", ".tsv", ".xlsx", ".gz", ".zst", ".zip"}
 _OUTPUT = about("The file to write. It is replaced only when whole.", flag="--output -o", path=True)
-_USUAL_THINKING: dict[Format, Thinking] = {"trl": "field", "openai": "drop", "sharegpt": "inline", "parquet": "field"}
+_USUAL_THINKING: dict[Format, Thinking] = {
+    "trl": "field",
+    "openai": "drop",
+    "sharegpt": "inline",
+    "parquet": "field",
+    "table": "drop",
+}
 
 
 class ExportOptions(Options, frozen=True, kw_only=True):
@@ -23,8 +30,15 @@ class ExportOptions(Options, frozen=True, kw_only=True):
         about("Where reasoning goes. By default: a field in trl and parquet, inline in sharegpt, dropped in openai."),
     ] = None
     journal: JournalPath = None
+    exact_cells: ExactCells = False
 
     def __post_init__(self) -> None:
+        if self.format == "table":
+            if not table_format(self.output):
+                raise ConfigError("the name of a table must end in .parquet, .csv, .tsv or .xlsx")
+            if self.thinking not in (None, "drop"):
+                raise ConfigError("a table has the answers without their reasoning; use another format")
+            return
         if self.thinking == "field" and _USUAL_THINKING[self.format] != "field":
             raise ConfigError(f"the {self.format} format has no field for reasoning; use --thinking inline or drop")
         _check_file(self.output)
@@ -54,9 +68,11 @@ class MergeOptions(Options, frozen=True, kw_only=True):
     output: Annotated[str, _OUTPUT]
     allow_changes: Annotated[bool, about("Accept shards that were made with different settings.")] = False
     allow_gaps: Annotated[bool, about("Accept shards that lack rows, with no errors file to say why.")] = False
+    exact_cells: ExactCells = False
 
     def __post_init__(self) -> None:
         _check_file(self.output)
+        check_writable(self.output)
 
 
 def _check_file(output: str) -> None:

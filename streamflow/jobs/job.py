@@ -19,6 +19,7 @@ from streamflow.jobs.events import EventLog
 from streamflow.jobs.executors.base import ExecutorSetup, ExecutorStatus
 from streamflow.jobs.executors.choice import check_earlier_batches, choose_executor
 from streamflow.jobs.files import JobFiles
+from streamflow.jobs.inputs import PromptReader
 from streamflow.jobs.journal.output import Output
 from streamflow.jobs.journal.scheduling import Finished
 from streamflow.jobs.journal.writer import Journal
@@ -28,6 +29,7 @@ from streamflow.jobs.pipelines.base import Pipeline
 from streamflow.jobs.progress import JobResult, Progress, Tally
 from streamflow.jobs.rows import Outcome, Row
 from streamflow.jobs.scope import RowScope
+from streamflow.jobs.tables.formats import SHEET_ROWS, table_format, too_large
 from streamflow.llm.saved_calls import forget_versions
 from streamflow.llm.usage import Meter, current_meter
 
@@ -91,6 +93,8 @@ class Job:
         self._executor = choose_executor(self._setup, has_batch_rows=self._has_batch_rows)
         self._served_models: set[str] = set()
         self._reading = False
+        self._reader: PromptReader | None = None
+        self._columns_used: str | None = None
         self._beginning = asyncio.Lock()
         self._tasks: list[asyncio.Task[None]] = []
         self._failure: Exception | None = None
@@ -137,6 +141,10 @@ class Job:
 
         self._tasks.append(start_task(watched(), f"streamflow {work.__name__}"))
 
+    def read_from(self, reader: PromptReader) -> None:
+        """Hear where the prompts come from, so that a table of the results has the input's headings and types."""
+        self._reader = reader
+
     def expect_rows(self) -> None:
         """Hear that `schedule` has started, and will carry any drain down the stages."""
         self._reading = True
@@ -152,6 +160,8 @@ class Job:
         """Make the journal's first change. Until an input has yielded a row, not even `overwrite` removes anything."""
         async with self._beginning:
             if not self.journal.begun:
+                if self._reader is not None:
+                    await self._check_input(self._reader)
                 await self.journal.begin(source, self.scope.logger)
                 self.spawn(self.journal.keep_committing)
                 self.spawn(self._output.keep_copying)
@@ -215,14 +225,18 @@ class Job:
         if tally.failed and not (tally.written or tally.rejected) and self._output.replaces_rows:
             raise JobStoppedError(f"every row failed, so {files.output} was left as it is; see {files.errors}")
         self.budget.drop_ceiling()
-        await self._output.commit()
+        if self._reader is not None:
+            journal.save_columns(self._reader.columns)
+        report = await self._output.commit()
         errors = files.errors if tally.rejected or tally.failed else None
         if errors is not None and files.output is None and self.options.journal is None:
             for message in await journal.work(self._output.error_messages):
                 self.scope.logger.warning("%s", message)
             errors = None  # it is about to go, with the temporary journal
         counts = (tally.written, tally.rejected, tally.failed)
-        self._result = JobResult(self.id, files.output, errors, *counts, journal.spend.usage, self.scope.calls)
+        kept = files.journal if files.output or self.options.journal else None
+        usage, calls = journal.spend.usage, self.scope.calls
+        self._result = JobResult(self.id, files.output, errors, *counts, usage, calls, kept, report)
 
     def status(self) -> ExecutorStatus:
         status = self._executor.status()
@@ -247,9 +261,20 @@ class Job:
             retries=status.load.retries,
             throttled=status.load.throttled,
             batches=status.batches,
+            reading=self._columns_used,
             held_usd=self.journal.spend.held,
             calls=replace(self.scope.calls),
         )
+
+    async def _check_input(self, reader: PromptReader) -> None:
+        """Note the input's columns, and refuse more rows than the output can hold before any is bought."""
+        self._columns_used = reader.describe()
+        self.journal.save_columns(reader.columns)
+        may_overflow = self._rows_expected(reader.total or 0) > SHEET_ROWS // 2  # the total may be an estimate
+        if may_overflow and table_format(self._files.output) == ".xlsx":
+            rows = self._rows_expected(await reader.count() or 0)
+            if rows > SHEET_ROWS:
+                raise too_large(rows, SHEET_ROWS, "rows")
 
     def _rows_expected(self, prompts: int) -> int:
         options, tally = self.options, self._tally

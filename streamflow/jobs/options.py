@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from streamflow.options import Count, Options, Positive, about
 
 JournalPath = Annotated[str | None, about("Where the job's journal is kept, if not at OUT.journal.", path=True)]
+ExactCells = Annotated[bool, about("In CSV and TSV, put no apostrophe before text that looks like a formula.")]
 
 
 class JobOptions(Options, frozen=True, kw_only=True):
@@ -27,6 +28,7 @@ class JobOptions(Options, frozen=True, kw_only=True):
     allow_changes: Annotated[bool, about("Keep finished rows despite changed code, settings or input.")] = False
     overwrite: Annotated[bool, about("Start afresh, unless the same job is unfinished.")] = False
     journal: JournalPath = None
+    exact_cells: ExactCells = False
     events: Annotated[str | None, about("Append every run's events to this JSON Lines file.", path=True)] = None
     ray: Annotated[str | None, about("Run the rows on the Ray cluster at this address, or on a local one.")] = None
     workers: Annotated[Count | None, about("How many Ray workers run rows.")] = None

@@ -2,12 +2,17 @@
 
 import asyncio
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec import Struct, field
 
 from streamflow.jobs.rows import Outcome
+from streamflow.jobs.tables.formats import TableReport
 from streamflow.llm.replay import CallCounts
 from streamflow.llm.usage import Usage
+
+if TYPE_CHECKING:
+    import pyarrow
 
 
 class BatchProgress(Struct, frozen=True):
@@ -65,7 +70,8 @@ class Progress(Struct, frozen=True):
     `read`, `written`, `rejected` and `failed` count all rows so far, those that earlier runs finished too. `scheduled`
     and `completed` count this run's own. `total` may be an estimate. `pace` says what the job is waiting for.
     `calls` counts this run's model calls, as `replayed` or `bought`. `held_usd` counts against the budget beside
-    what was billed: it is the worst cost of requests that were lost, as to a kill.
+    what was billed: it is the worst cost of requests that were lost, as to a kill. `reading` is a line that
+    says which of the input's columns are used.
     """
 
     read: int
@@ -84,6 +90,7 @@ class Progress(Struct, frozen=True):
     batches: tuple[BatchProgress, ...] = ()
     calls: CallCounts = field(default_factory=CallCounts)
     held_usd: float = 0.0
+    reading: str | None = None
 
     @property
     def finished(self) -> int:
@@ -94,7 +101,8 @@ class JobResult(Struct, frozen=True):
     """A committed job. `records`, `rejected` and `failed` count rows, and `usage` covers all of the job's runs.
 
     `output_path` is None for stdout, and `errors_path` is None if every row was accepted. `calls` counts this run's
-    model calls, as `replayed` or `bought`.
+    model calls, as `replayed` or `bought`. If the output is a table, `table_report` counts the cells that differ from
+    the exact results.
     """
 
     job_id: str
@@ -105,3 +113,11 @@ class JobResult(Struct, frozen=True):
     failed: int
     usage: Usage
     calls: CallCounts = field(default_factory=CallCounts)
+    journal_path: Path | None = None
+    table_report: TableReport | None = None
+
+    def table(self) -> "pyarrow.Table":
+        """The input's columns beside the answers, exact, in Arrow. It reads the job's journal, and blocks."""
+        from streamflow.jobs.tables.arrow import read_table
+
+        return read_table(self.journal_path)

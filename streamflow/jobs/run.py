@@ -17,7 +17,7 @@ from streamflow.jobs.environments.factory import take_environment
 from streamflow.jobs.environments.options import EnvironmentOptions
 from streamflow.jobs.errors import IncompleteError, RowsFailedError
 from streamflow.jobs.files import job_files
-from streamflow.jobs.inputs import PromptSource, read_prompts
+from streamflow.jobs.inputs import PromptReader, PromptSource, read_prompts
 from streamflow.jobs.inputs.options import InputOptions
 from streamflow.jobs.job import Job
 from streamflow.jobs.journal.opening import open_journal
@@ -31,6 +31,7 @@ from streamflow.jobs.stages.generate import generate
 from streamflow.jobs.stages.schedule import schedule
 from streamflow.jobs.stages.validate import validate
 from streamflow.jobs.stages.write import write_ordered
+from streamflow.jobs.tables.formats import check_writable, table_format
 from streamflow.jobs.validators import Validator
 from streamflow.keywords import JobKeywords, RunJobKeywords
 from streamflow.llm.resource import logger as default_logger
@@ -51,10 +52,11 @@ async def run_job(
 ) -> JobResult:
     """Run each prompt through `pipeline`, and write the records to `output` in input order.
 
-    `prompts` is a path, or any iterable or async iterable of strings, dicts or `Prompt`s. `options` are the fields of
-    `JobOptions`, `InputOptions` and `EnvironmentOptions`; `environment` may also be an `Environment`. `token` stops the
-    job at once, and `drain` when the rows under way have finished. However it stops, the same call continues it and
-    buys no finished row again.
+    `prompts` is whatever `read_prompts` takes: files, a data frame, or an iterable of strings, dicts or `Prompt`s. An
+    `output` that ends in .parquet, .csv, .tsv or .xlsx is a table, and any other is JSON Lines. `options` are the
+    fields of `JobOptions`, `InputOptions` and `EnvironmentOptions`; `environment` may also be an `Environment`. `token`
+    stops the job at once, and `drain` when the rows under way have finished. However it stops, the same call continues
+    it and buys no finished row again.
     """
     if not isinstance(pipeline, Pipeline):
         raise ConfigError(f"run_job takes a pipeline, such as ChatPipeline(model), not {type(pipeline).__name__}")
@@ -63,12 +65,12 @@ async def run_job(
     structs = (JobOptions, InputOptions, EnvironmentOptions)
     refuse_unknown(options, [name for struct in structs for name in struct.__struct_fields__])
     given: dict[str, Any] = {**options}
-    reader, checks = read_prompts(prompts, InputOptions.take(given)), list(validators)
-    inputs = [reader.path] if reader.path else []
-    opened = opened_job(output, pipeline, given, checks, inputs, token, drain, logger, saves_answers=bool(checks))
+    reader, checks = job_reader(prompts, output, pipeline, InputOptions.take(given)), list(validators)
+    opened = opened_job(output, pipeline, given, checks, reader.paths, token, drain, logger, saves_answers=bool(checks))
     reporter = None
     try:
         async with opened as job:
+            job.read_from(reader)
             flow = (
                 Flow(reader)
                 .pipe(schedule(job))
@@ -88,6 +90,12 @@ async def run_job(
         if reporter is not None:
             await reporter.report_end()
     return _judged(job.result, job.options)
+
+
+def job_reader(prompts: PromptSource, output: StrPath, pipeline: Pipeline, options: InputOptions) -> PromptReader:
+    """A reader of what this pipeline and this output need of each row."""
+    is_table = table_format(output) is not None
+    return read_prompts(prompts, options, keep_cells=is_table, output=output)
 
 
 def open_job(
@@ -126,6 +134,7 @@ async def opened_job(
     dry_run: bool = False,
 ) -> AsyncIterator[Job]:
     """`open_job`, with the choices that only this package makes. A `dry_run` job is checked, and cannot run rows."""
+    check_writable(output)
     environment = take_environment(options, pipeline.environment)
     shared = options["budget"] if isinstance(options.get("budget"), Budget) else None
     chosen = JobOptions.parse(options if shared is None else options | {"budget": shared.usd})

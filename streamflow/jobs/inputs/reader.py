@@ -16,6 +16,7 @@ from collections.abc import (
     Sized,
 )
 from contextlib import aclosing, closing
+from copy import copy
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -91,10 +92,15 @@ class PromptReader:
         """The columns of the rows that have been read so far."""
         return self._maker.columns
 
-    @property
-    def repeatable(self) -> bool:
-        """Whether a reading that has begun can be followed by another."""
-        return not self._spent
+    async def count(self) -> int | None:
+        """The exact number of rows, from a second reading. Ask once a prompt has come; a pipe's number is None."""
+        if isinstance(self._source, Sized) or self._spent:
+            return self.total if isinstance(self._source, Sized) else None
+        rows = 0
+        async with aclosing(aiter(copy(self))) as prompts:
+            async for _ in prompts:
+                rows += 1
+        return rows
 
     def describe(self) -> str:
         """A line that says which columns are used. Call it once a prompt has come."""

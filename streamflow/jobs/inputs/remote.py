@@ -16,7 +16,7 @@ from streamflow.jobs.inputs.source import Source
 from streamflow.jobs.prompt import InputError
 
 try:
-    import fsspec  # type: ignore[import-untyped]
+    import fsspec
 except ImportError:
     raise MissingExtraError("Reading from a URL", "remote") from None
 

@@ -142,7 +142,7 @@ class PromptMaker:
 
     def describe(self) -> str:
         """Which columns the rows so far have given what, and which are only passed on."""
-        headings, roles = self.columns.headings, self.columns.roles
+        headings, roles = dict(self.columns.headings), dict(self.columns.roles)  # the reader's thread may add to them
         uses = [f"{role} from {headings.get(key, key)!r}" for role, key in roles.items()]
         used = set(roles.values())
         if self._render is not None:

@@ -1,20 +1,22 @@
-"""Derives OUT.partial, OUT and OUT.errors from the journal."""
+"""Derives OUT.partial, OUT and OUT.errors from the journal. OUT is the partial file renamed, or a table made of it."""
 
 import asyncio
 import hashlib
 import os
 import re
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
 import msgspec
+from msgspec.structs import replace
 
 from streamflow.atomic import atomic_write, beside, create, publish, sync
 from streamflow.errors import ConflictError
+from streamflow.flow import CancelToken
 from streamflow.jobs.errors import JobStoppedError
 from streamflow.jobs.files import JobFiles
 from streamflow.jobs.journal.schema import (
@@ -28,6 +30,7 @@ from streamflow.jobs.journal.schema import (
 )
 from streamflow.jobs.journal.writer import Journal
 from streamflow.jobs.rows import Reason
+from streamflow.jobs.tables.formats import TableReport, table_format
 from streamflow.llm.messages import Record, UserMessage
 
 _BLOCK_BYTES, _BLOCK_ROWS = 2**20, 4096  # small, so that catching up never keeps a commit waiting
@@ -99,6 +102,7 @@ class Output:
         self._old = _signature(files.output)
         self.replaces_rows = self._old is not None and self._old[0] > 0
         self._partial: BinaryIO | None = None
+        self._is_table = table_format(files.output) is not None
         self._digest = hashlib.sha256()
         self._next, self._step = journal.options.stride
         self._turn = asyncio.Lock()
@@ -141,7 +145,7 @@ class Output:
                 for read in self._followers if block else ():
                     await read(block)
 
-    async def commit(self) -> None:
+    async def commit(self) -> TableReport | None:
         """Make the output appear, whole. A kill at any step leaves a state that the same command finishes."""
         journal, output = self._journal, self._files.output
         await journal.commit_last_rows()
@@ -149,11 +153,15 @@ class Output:
         if self._filters:  # the errors file lists what they left out, as far as the journal says that they came
             await journal.commit()
         await journal.work(self.write_errors)
-        if output is not None:
+        report = None
+        if output is not None and self._is_table:
+            report = await self._commit_table(output)
+        elif output is not None:
             await journal.work(lambda: sync(self._open()))
             await journal.expect_output(self._digest.hexdigest())
             await journal.work(self._publish, output)
         await journal.finish()
+        return report
 
     def error_messages(self) -> list[str]:
         """What went wrong with each row, for a job that leaves no errors file. It blocks."""
@@ -207,7 +215,8 @@ class Output:
         self._room -= len(lines)
         block = b"".join(lines)
         if block and self._files.output is not None:
-            self._digest.update(block)
+            if not self._is_table:
+                self._digest.update(block)
             self._open().write(block)
             self._open().flush()
         return block, after, left_out
@@ -220,13 +229,44 @@ class Output:
                 return encode_problem(reason, asked, record)
         return None
 
+    async def _commit_table(self, output: Path) -> TableReport:
+        work, abandoned = self._journal.work, CancelToken()
+        draft = await work(lambda: beside(output.resolve(), ".partial.tmp"))
+        try:
+            report, digest = await work(self._write_table, output, draft, abandoned)
+            await self._journal.expect_output(digest)
+            await work(self._replace, draft, output)
+            await work(lambda: self.close(discard=True))
+        finally:
+            abandoned.cancel()
+            await work(lambda: draft.unlink(missing_ok=True))
+        return report
+
+    def _write_table(self, output: Path, draft: Path, abandoned: CancelToken) -> tuple[TableReport, str]:
+        from streamflow.jobs.tables.rows import Results
+        from streamflow.jobs.tables.write import write_table
+
+        def records() -> Iterator[bytes]:  # the journal's, which are quicker to read from their copy
+            with Path(self._open().name).open("rb", _BLOCK_BYTES) as partial:
+                yield from partial
+
+        results, exact = replace(Results.of(self._journal.store), records=records), self._journal.options.exact_cells
+        with create(draft, like=output) as file:
+            report = write_table([results], file, output, exact=exact, check=abandoned.raise_if_cancelled)
+            sync(file)
+        with draft.open("rb") as written:
+            return report, hashlib.file_digest(written, "sha256").hexdigest()
+
     def _publish(self, output: Path) -> None:
-        if _signature(output) not in (self._old, None):
-            raise ConflictError(f"{output} was changed while the job ran; move it away and run the same command again")
         partial = self._open()
         self._partial = None
         partial.close()
-        publish(Path(partial.name), output)
+        self._replace(Path(partial.name), output)
+
+    def _replace(self, finished: Path, output: Path) -> None:
+        if _signature(output) not in (self._old, None):
+            raise ConflictError(f"{output} was changed while the job ran; move it away and run the same command again")
+        publish(finished, output)
 
 
 async def _print(block: bytes) -> None:

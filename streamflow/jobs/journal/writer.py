@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from streamflow.errors import ConflictError
 from streamflow.jobs.budget import Spend
 from streamflow.jobs.errors import JobStoppedError, RecordError
+from streamflow.jobs.inputs.opening import Columns
 from streamflow.jobs.journal.database import is_damage
 from streamflow.jobs.journal.matching import Matcher, placed
 from streamflow.jobs.journal.resume import Plan
@@ -276,6 +277,10 @@ class Journal:
             pass
 
     # For the output
+
+    def save_columns(self, columns: Columns) -> None:
+        """Keep what is known of the input's columns, for a table of the results. The next commit takes it."""
+        self._group.notes["columns"] = _encode(columns)
 
     def mark_filtered(self, upto: int) -> None:
         """Say that the output also judges rows in input order, and has come to this index."""

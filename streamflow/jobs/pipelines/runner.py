@@ -186,9 +186,9 @@ class Runner:
         for call in unanswered_calls(messages):
             try:
                 msgspec.json.decode(call.function.arguments or "{}", type=dict)
-            except (msgspec.DecodeError, RecursionError) as error:
-                why = f"the arguments of the call of {call.function.name!r} are no JSON object"
-                raise InvalidToolCallError(why, [str(error)]) from None
+            except (msgspec.DecodeError, RecursionError):
+                subject = f"the call of {call.function.name!r}"
+                raise InvalidToolCallError(subject, ["its arguments are no JSON object"]) from None
         own = config.specs[len(self._config.specs) :]
         tools = [*self._shared.get("tools", ()), *({"type": "function", "function": asdict(spec)} for spec in own)]
         settings = {"parameters": hide_credentials(config.parameters), "tools": tools}

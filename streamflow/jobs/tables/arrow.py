@@ -1,0 +1,193 @@
+"""A table in Arrow and Parquet. A column keeps the type that the input gave it, or else takes that of its values."""
+
+import io
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import time, timedelta
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import msgspec
+
+from streamflow.errors import ConfigError, MissingExtraError
+from streamflow.jobs.inputs.opening import Columns
+from streamflow.jobs.journal.reader import read_journal
+from streamflow.jobs.tables.formats import INPUT, Key, TableReport, as_text
+from streamflow.jobs.tables.rows import Results
+from streamflow.jobs.tables.write import fill
+
+try:
+    import pyarrow as pa
+    import pyarrow.parquet
+    from pyarrow import types
+except ImportError:
+    raise MissingExtraError("A table in Arrow or Parquet", "parquet") from None
+
+_ERRORS = (pa.ArrowException, ValueError, TypeError, OverflowError, AttributeError, msgspec.MsgspecError)
+# Objects whose keys are data would make a struct with a field for every key.
+_LONGEST_TYPE = 10_000
+_PARSED_BY_ARROW = (types.is_timestamp, types.is_date, types.is_decimal)
+_BINARY = (types.is_binary, types.is_large_binary, types.is_fixed_size_binary, types.is_binary_view)
+_LISTS = (types.is_list, types.is_large_list, types.is_fixed_size_list, types.is_list_view)
+
+
+def read_table(journal: Path | None) -> pa.Table:
+    """The table of the job with this journal."""
+    if journal is None or not journal.is_file():
+        raise ConfigError(
+            f"a job's table is made from its journal, and there is none{f' at {journal}' * bool(journal)}"
+        )
+    with read_journal(journal) as reader:
+        results = Results.of(reader)
+        fill(writer := _TableMaker(results.columns), [results], io.BytesIO(), lambda: None)
+    return writer.table
+
+
+class _Typed:
+    """Chooses each column's type. Values that share none, such as numbers among words, make a column of text."""
+
+    def __init__(self, columns: Columns) -> None:
+        self._declared = {(INPUT, name): kind for name, kind in _declared_types(columns).items()}
+        self._inferred: dict[Key, pa.DataType | None] = {}  # None for text of any value
+        self._converted: dict[Key, tuple[list[Any], pa.Array]] = {}
+
+    def widen(self, key: Key, values: list[Any]) -> bool:
+        if key in self._declared:
+            with suppress(*_ERRORS):
+                self._converted[key] = values, _restored(values, self._declared[key])
+                return False
+            del self._declared[key]
+            self._inferred[key] = None
+            return True
+        before = self._type(key)
+        if (known := self._inferred.get(key, pa.null())) is not None:
+            self._inferred[key] = _widened(known, values)
+        return bool(self._type(key) != before)
+
+    def start(self, file: BinaryIO, names: dict[Key, str]) -> None:
+        self._keys = list(names)
+        self._schema = pa.schema([(name, self._type(key)) for key, name in names.items()])
+
+    def _type(self, key: Key) -> pa.DataType:
+        if key in self._declared:
+            return self._declared[key]
+        kind = self._inferred.get(key)
+        return pa.string() if kind is None or types.is_null(kind) else kind
+
+    def _table(self, columns: list[list[Any]]) -> pa.Table:
+        return pa.table([self._array(*column) for column in zip(self._keys, columns, strict=True)], self._schema)
+
+    def _array(self, key: Key, values: list[Any]) -> pa.Array:
+        if key in self._declared:
+            seen, array = self._converted.get(key, (None, None))
+            return array if seen is values else pa.nulls(len(values), self._declared[key])
+        if self._inferred.get(key) is None:
+            values = list(map(as_text, values))
+        return pa.array(values, self._type(key))
+
+
+class ParquetWriter(_Typed):
+    _writer: Any = None
+
+    def start(self, file: BinaryIO, names: dict[Key, str]) -> None:
+        super().start(file, names)
+        self._writer = pyarrow.parquet.ParquetWriter(file, self._schema, compression="zstd")
+
+    def write(self, columns: list[list[Any]]) -> None:
+        self._writer.write_table(self._table(columns))
+
+    def finish(self, rows: int) -> TableReport:
+        self._writer.close()
+        return TableReport(rows)
+
+    def close(self) -> None:
+        if self._writer is not None:
+            with suppress(OSError):  # it has failed already
+                self._writer.close()
+
+
+class _TableMaker(_Typed):
+    def start(self, file: BinaryIO, names: dict[Key, str]) -> None:
+        super().start(file, names)
+        self._parts = [self._schema.empty_table()]
+
+    def write(self, columns: list[list[Any]]) -> None:
+        self._parts.append(self._table(columns))
+
+    def finish(self, rows: int) -> TableReport:
+        self.table = pa.concat_tables(self._parts[1:] or self._parts)
+        return TableReport(rows)
+
+    def close(self) -> None:
+        pass
+
+
+def _declared_types(columns: Columns) -> dict[str, pa.DataType]:
+    """The types on which all of the input's files agree."""
+    declared: dict[str, pa.DataType | None] = {}
+    for schema in columns.schemas if columns.formats <= {"parquet", "frame"} else ():
+        for field in pa.ipc.read_schema(pa.py_buffer(schema)):
+            known = declared.get(field.name, pa.null())
+            declared[field.name] = None if known is None else _common(known, field.type)
+    return {name: kind for name, kind in declared.items() if kind is not None and _is_storable(kind)}
+
+
+def _common(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
+    try:
+        return pa.unify_schemas([pa.schema({"": one}), pa.schema({"": other})], promote_options="permissive").types[0]
+    except _ERRORS:
+        return None
+
+
+def _is_storable(kind: pa.DataType) -> bool:
+    text = str(kind)
+    return "struct<>" not in text and len(text) < _LONGEST_TYPE
+
+
+def _widened(known: pa.DataType, values: list[Any]) -> pa.DataType | None:
+    kinds = set(map(type, values)) - {type(None)}
+    if len(kinds) > 1 and kinds != {int, float}:
+        return None
+    try:
+        found = pa.string() if kinds == {str} else pa.array(values).type
+        if (common := _common(known, found)) is None or not _is_storable(common):
+            return None
+        if common != found:
+            pa.array(values, common)  # a large integer has no float
+    except _ERRORS:
+        return None
+    return common
+
+
+def _restored(values: list[Any], kind: pa.DataType) -> pa.Array:
+    """An array of the input's type, from values that have been through JSON."""
+    if types.is_dictionary(kind):
+        return _restored(values, kind.value_type).dictionary_encode().cast(kind)
+    if isinstance(kind, pa.BaseExtensionType):
+        return pa.ExtensionArray.from_storage(kind, _restored(values, kind.storage_type))
+    if any(test(kind) for test in _PARSED_BY_ARROW):
+        return pa.array(values, pa.string()).cast(kind)
+    restore = _restorer(kind)
+    return pa.array(values if restore is None else _each(restore)(values), kind)
+
+
+def _restorer(kind: pa.DataType) -> Callable[[Any], Any] | None:
+    """What gives a value its type back, or None if JSON has lost nothing of it."""
+    if any(test(kind) for test in _PARSED_BY_ARROW):
+        return lambda text: pa.scalar(text).cast(kind)
+    if types.is_time(kind) or types.is_duration(kind) or any(test(kind) for test in _BINARY):
+        plain = time if types.is_time(kind) else timedelta if types.is_duration(kind) else bytes
+        return lambda value: msgspec.convert(value, plain)
+    if types.is_map(kind):
+        entry = _restorer(pa.struct({"key": kind.key_type, "value": kind.item_type})) or (lambda pair: pair)
+        return lambda pairs: [entry({"key": key, "value": value}) for key, value in pairs]
+    if any(test(kind) for test in _LISTS):
+        item = _restorer(kind.value_type)
+        return item and _each(item)
+    if types.is_struct(kind) and (fields := {each.name: found for each in kind if (found := _restorer(each.type))}):
+        return lambda row: row | {name: fields[name](row[name]) for name in fields if row.get(name) is not None}
+    return None
+
+
+def _each(restore: Callable[[Any], Any]) -> Callable[[list[Any]], list[Any]]:
+    return lambda values: [None if value is None else restore(value) for value in values]
