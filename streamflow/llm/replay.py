@@ -12,7 +12,7 @@ import random
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from inspect import isawaitable
 from typing import Any, Protocol
@@ -22,6 +22,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from streamflow.errors import ConfigError, Disposition
+from streamflow.flow.contexts import contextmanager
 from streamflow.llm import errors
 from streamflow.llm.model import Listener, Reply, Request
 from streamflow.llm.saved_calls import (
