@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from streamflow.errors import AbortedError, ConfigError, StreamflowError
 from streamflow.flow import CancelToken
+from streamflow.flow.contexts import asynccontextmanager
 from streamflow.flow.tasks import cancel_all, start_task
 from streamflow.jobs.budget import Budget, JobBudget
 from streamflow.jobs.environments import Environment
