@@ -6,7 +6,7 @@ from fuzz.harness import Choices, run, several, split
 
 with atheris.instrument_imports(include=["streamflow.wire", "streamflow.providers"]):
     from streamflow.llm.model import Listener
-    from streamflow.providers.text_calls import LiveAnswer, read_constrained, read_free
+    from streamflow.providers.text_tools import LiveAnswer, read_constrained, read_free
     from streamflow.wire.reasoning import LiveReasoning, split_reasoning
 
 SPACES = (" ", "\n", "\t", " " * 70, "\n" * 70)

@@ -12,11 +12,16 @@ from urllib.parse import quote
 
 import aiohttp
 import pytest
+from msgspec.structs import replace
 
 from streamflow import ChatPipeline, StreamflowError, get_model, run_job, tool
 from streamflow.cli.app import main, run
+from streamflow.llm.messages import AssistantMessage, Logprob, UserMessage
+from streamflow.llm.model import Reply, Request
 from streamflow.masking import register_secret
 from streamflow.server.app import create_app, serving
+from streamflow.testing import MockProvider, call
+from tests.wire.frames import Heard
 
 # Each is a core that no escaping changes, and then characters that a URL or JSON may escape.
 CORES = {place: f"{place}7Qx2Lm9Zr4Tk" for place in ("variable", "keyword", "header", "query", "password", "param")}
@@ -29,11 +34,14 @@ STOPS = ["401", "redirect"]
 
 
 class Echo(BaseHTTPRequestHandler):
-    """Sends back the request's URL, headers and parameters, in the way that its prompt names."""
+    """Sends back the request's URL, headers and parameters, in the way that `always` or else its prompt names."""
+
+    always = None
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        asked = body.pop("messages")[-1]["content"]
+        prompt = body.pop("messages")[-1]["content"]
+        asked = self.always or prompt
         sent = " ".join([self.path, *self.headers.values(), body.get("api_key", "")])
         message = {"role": "assistant", "content": sent, "reasoning_content": sent}
         answer = {"choices": [{"index": 0, "message": message, "delta": message, "finish_reason": "stop"}]}
@@ -127,8 +135,30 @@ def test_a_job_and_its_reports(streamflow, model, leaks, tmp_path, prompts, stre
     assert leaks() == []
 
 
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_key_in_any_field_of_a_reply_or_split_between_chunks(leaks, stream):
+    register_secret(key := SECRETS["keyword"])
+    message = AssistantMessage(f"It is {key}.", f"Say {key}", (call(key),))
+    async with MockProvider(respond=lambda _: Reply(message, model=key), chunks=99) as server:
+        request, heard = Request([UserMessage("a")], stream=stream), Heard()
+        async with get_model("m", base_url=server.url) as model:
+            reply = await model.complete(request, heard)
+    assert (reply.text, reply.masked, reply.model) == ("It is ***.", True, "***")
+    assert heard.text.endswith("***.") == stream
+    assert leaks(reply=repr(replace(reply, body=None)), heard=heard.text + heard.thinking) == []
+
+
+async def test_a_masked_answer_loses_the_tokens_that_spell_the_key():
+    register_secret(key := SECRETS["keyword"])
+    message = AssistantMessage(key, logprobs=tuple(Logprob(each, 0.0) for each in key))
+    async with MockProvider(respond=lambda _: message) as server:
+        reply = await get_model("m", base_url=server.url).generate("a", logprobs=True)
+    assert (reply.message, reply.masked) == (AssistantMessage("***"), True)
+
+
 @pytest.mark.parametrize("prompt", STOPS)
-def test_a_job_that_stops(streamflow, model, leaks, tmp_path, prompt):
+def test_a_job_that_stops(streamflow, model, leaks, tmp_path, monkeypatch, prompt):
+    monkeypatch.setattr(Echo, "always", prompt)
     assert streamflow(*job(tmp_path, prompt), *model) == 1
     assert leaks() == []
 

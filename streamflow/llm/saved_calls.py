@@ -52,6 +52,7 @@ class SavedReply(_Value, frozen=True, tag="reply"):
     provider_calls: tuple[ToolCall, ...] = ()
     finish_reason: str | None = None
     embeddings: tuple[bytes, ...] = ()
+    masked: bool = False
 
     @classmethod
     def of(cls, request: Request, reply: Reply, *, with_body: bool) -> "SavedReply":
@@ -70,6 +71,7 @@ class SavedReply(_Value, frozen=True, tag="reply"):
             reply.provider_calls,
             reply.finish_reason,
             reply.embeddings,
+            reply.masked,
         )
 
     def reply(self) -> Reply:
@@ -85,6 +87,7 @@ class SavedReply(_Value, frozen=True, tag="reply"):
             body,
             finish_reason=self.finish_reason,
             embeddings=self.embeddings,
+            masked=self.masked,
             replayed=True,
         )
 

@@ -77,6 +77,7 @@ class LoopState(Struct, omit_defaults=True):
     compactions: int = 0
     usage: Usage | None = None
     provider_calls: tuple[ToolCall, ...] = ()
+    masked: bool = False
     stop_reason: str = "stop"
     repair_attempts: tuple[str, ...] = field(default=(), name="strikes")
     """An error's code for each repair in this turn that no valid reply has followed yet."""
@@ -157,6 +158,8 @@ class LoopState(Struct, omit_defaults=True):
         self.spend(reply.usage)
         if reply.provider_calls:
             self.provider_calls += reply.provider_calls
+        if reply.masked:
+            self.masked = True
         text = reply.message.content
         if not text or text.isspace():
             return False
@@ -238,6 +241,7 @@ class LoopState(Struct, omit_defaults=True):
             memory=self.memory,
             output=output[0],
             instance=output[1],
+            masked=self.masked,
             state=replace(self, messages=messages, memory=replace(self.memory)) if paused else None,
         )
 
@@ -247,7 +251,8 @@ class LoopResult(Struct, Generic[Output], frozen=True):
 
     `output` is the structured answer as plain JSON values. With none it is `msgspec.UNSET`; None is a JSON null.
     `reply` is the last one, or None if a resumed run got none. `state` is there only if the run has paused, for the
-    `stop_reason` "approval", "tool_calls" (of client tools) or "deferred".
+    `stop_reason` "approval", "tool_calls" (of client tools) or "deferred". `masked` says that a secret was hidden in a
+    reply.
     """
 
     messages: tuple[Message, ...]
@@ -265,6 +270,7 @@ class LoopResult(Struct, Generic[Output], frozen=True):
     output: Any = UNSET
     state: LoopState | None = None
     instance: Output | UnsetType = UNSET
+    masked: bool = False
 
     @property
     def parsed(self) -> Output:

@@ -47,11 +47,6 @@ class _Adapted(Endpoint):
         return self.inner.load() if isinstance(self.inner, ManagedModel) else Load()
 
 
-def first_endpoint(model: ManagedModel) -> Endpoint:
-    """The endpoint that stands for all of a model's, which differ only in URL and key."""
-    return model.endpoints[0] if isinstance(model, RetryingModel) else _Adapted(model)
-
-
 def get_model(
     model: str | Model, *, transport: Transport | None = None, **options: Unpack[ModelKeywords]
 ) -> ManagedModel:

@@ -12,8 +12,7 @@ from streamflow import ChatPipeline, ChatSession, Request, get_model, tool
 from streamflow.llm.messages import UserMessage
 from streamflow.llm.model import Listener
 from streamflow.llm.schema import MismatchError, Schema
-from streamflow.providers.text_calls import LiveAnswer, read_constrained, read_free
-from streamflow.providers.text_tools import TextTools
+from streamflow.providers.text_tools import LiveAnswer, TextTools, read_constrained, read_free
 from streamflow.testing import MockProvider, ScriptedModel
 
 CALL = '{"name": "add", "arguments": {"a": 1, "b": 2}}'

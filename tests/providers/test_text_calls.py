@@ -1,6 +1,6 @@
 import pytest
 
-from streamflow.providers.text_calls import LiveAnswer, read_constrained, read_free
+from streamflow.providers.text_tools import LiveAnswer, read_constrained, read_free
 from tests.wire.frames import Heard
 
 LONG_NAME = "f" * 64

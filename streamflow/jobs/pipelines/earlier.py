@@ -43,6 +43,7 @@ def offer_record(calls: SavedCalls, prompt: Prompt, record: Record, settings: di
         metadata.get("request_id"),
         provider=metadata.get("provider"),
         provider_calls=msgspec.convert(metadata.get("provider_calls", ()), tuple[ToolCall, ...]),
+        masked=metadata.get("masked", False),
     )
     calls.offer(settings["model"]["name"], model_version(settings["model"]), request, reply)
 

@@ -17,14 +17,13 @@ from streamflow.server.auth import refusal
 from streamflow.server.completions import model_card
 from streamflow.server.exchange import read_body
 from streamflow.server.failures import cannot_listen
-from streamflow.server.mock import messages, sending
+from streamflow.server.mock import messages
 from streamflow.server.mock.answerer import APIS, Answerer
 from streamflow.server.mock.batches import BatchServices, MockBatch
 from streamflow.server.mock.chat import CHAT
 from streamflow.server.mock.conditions import Conditions
-from streamflow.server.mock.direct import DirectService, error_reply
+from streamflow.server.mock.direct import CLOSE, KEEP_OPEN, DirectService, error_reply, reset, whole_reply
 from streamflow.server.mock.options import MockOptions
-from streamflow.server.mock.sending import CLOSE, KEEP_OPEN, whole_reply
 
 _HOST = "127.0.0.1"
 _BACKLOG = 8192
@@ -116,7 +115,7 @@ class MockProvider(Resource):
     async def _serve_batches(self, http: web.BaseRequest, transport: asyncio.Transport) -> None:
         self._answerer.check_key(http.headers)
         if (body := await self._batching.handle(http)) is None:
-            sending.reset(transport)
+            reset(transport)
         else:
             transport.write(whole_reply(200, body))
 
