@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from streamflow.atomic import StrPath, atomic_write, beside, same_file
 from streamflow.errors import ConfigError, ConflictError
 from streamflow.flow import CancelToken
-from streamflow.jobs.files import JobFiles, locked
+from streamflow.jobs.files import JobFiles, is_locked
 from streamflow.jobs.journal.reader import END, JournalReader, read_journal
 from streamflow.jobs.tables.formats import TableReport, table_format
 from streamflow.jobs.tables.rows import Results
@@ -48,7 +48,7 @@ class Dataset:
         self.job = self.journal.job if self.journal else None
         self.state: State = "finished"
         if self.journal and not (self.job and self.job.finished):
-            self.state = "running" if _is_held(self.files.locks[-1]) else "stopped"
+            self.state = "running" if is_locked(self.files.locks[-1]) else "stopped"
         whole = self.state == "finished" and path.is_file() and not only_journal
         if whole and table_format(path):
             whole = self.journal is None
@@ -157,14 +157,3 @@ def _is_journal(path: Path) -> bool:
             return True
     except (ConflictError, sqlite3.Error):
         return False
-
-
-def _is_held(lock: Path) -> bool:
-    """Whether a job holds `lock`. One that was killed leaves the file behind, but not held."""
-    if not lock.exists():
-        return False
-    try:
-        with locked(lock, patience=0):
-            return False
-    except (ConflictError, PermissionError):
-        return True

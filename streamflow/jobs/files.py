@@ -1,6 +1,7 @@
 """The files of a job, and the locks on them."""
 
 import os
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -103,3 +104,20 @@ def locked(path: Path, patience: float = 0.5) -> Iterator[None]:
         finally:
             with suppress(OSError):
                 path.unlink()
+
+
+def is_locked(path: Path) -> bool:
+    """Whether a job holds a lock file. One that was killed leaves the file behind, but not held. It writes nothing."""
+    try:
+        if sys.platform == "win32":
+            with locked(path, patience=0):
+                return False
+        import fcntl
+
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except FileNotFoundError:
+        return False
+    except (ConflictError, BlockingIOError, PermissionError):
+        return True
+    return False

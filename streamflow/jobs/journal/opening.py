@@ -56,7 +56,7 @@ def open_journal(
     note = replace(start.note, outputs=outputs, errors=str(files.errors), call_logs=logs)
     if start.afresh:
         note = replace(note, replaces=(store.last_answer(), logs))
-    notices = start.notices + (_rerun_notices(store, start, pipeline) if options.rerun else [])
+    notices = start.notices + (_rerun_notices(store, start, pipeline, options) if options.rerun else [])
     spend = Spend() if start.afresh else store.spend
     start = replace(start, note=note, notices=notices)
     return Journal(store, work, start, spend, options, by_metadata=pipeline.reads_metadata)
@@ -156,7 +156,7 @@ def _repair(path: Path, work: Worker) -> None:
     )
 
 
-def _rerun_notices(store: Store, start: Plan, pipeline: Pipeline) -> list[str]:
+def _rerun_notices(store: Store, start: Plan, pipeline: Pipeline, options: JobOptions) -> list[str]:
     """What --rerun is about to do that costs money or has side effects."""
     versions = start.note.versions
     if len(start.made) == len(versions):
@@ -165,9 +165,14 @@ def _rerun_notices(store: Store, start: Plan, pipeline: Pipeline) -> list[str]:
     if not stale:
         return []
     notices = [f"rerunning {sum(each.rows for each in stale):,} rows of earlier code or settings"]
-    if tools := [each.name for each in pipeline.config.tools if isinstance(each, Tool) and not each.replay]:
+    own = [each for each in pipeline.config.tools if isinstance(each, Tool)]
+    if tools := [each.name for each in own if not _is_replayed(each, options)]:
         notices.append(f"these tools will run again: {', '.join(tools)}")
     old = {each.made for each in stale if not versions[each.made].saves_calls}
     if bare := sum(store.rows_without_calls(each, any_length=versions[each].plain is None) for each in old):
         notices.append(f"{bare:,} of the rows are from a release that saved no calls, so they are bought again")
     return notices
+
+
+def _is_replayed(tool: Tool, options: JobOptions) -> bool:
+    return (tool.approval != "never" or options.batch_api) if tool.replay is None else tool.replay

@@ -62,22 +62,24 @@ def plan(old: JobNote | None, recipe: Recipe, options: JobOptions, holdings: Cal
     if old is None or (options.overwrite and (old.finished or not recipe.made(old))):
         return Plan(JobNote(uuid4().hex, [recipe.settings], [present]), old is not None, {0}, {0}, {0})
     note = _with_version(old, recipe, options)
-    versions, last = note.versions, len(note.versions) - 1
+    versions = note.versions
     same = {at for at, version in enumerate(versions) if not recipe.pipeline_changes(note, version)}
     same_validators = {at for at, version in enumerate(versions) if not recipe.validator_changes(version)}
-    allowed = max((at for at in same & same_validators if versions[at].keeps_earlier), default=0)
-    if not options.rerun and (same & same_validators) | set(range(allowed)) != set(range(last + 1)):
+    made, judged = _standing(versions, same), _standing(versions, same_validators)
+    if options.rerun:
+        made, judged = same, same_validators
+    elif len(made & judged) < len(versions):
         held = [each for each in holdings() if not each.shelved or each.judged >= note.finished_with]
         if options.allow_changes or (options.retry_failed and any(each.status in _FAILURES for each in held)):
-            versions[last], allowed = replace(versions[last], keeps_earlier=True), last
+            versions[-1] = replace(versions[-1], keeps_earlier=True)
+            made = judged = set(range(len(versions)))
         else:
-            _refuse_other_code(note, recipe, held, allowed)
-    earlier = set() if options.rerun else set(range(allowed))
-    judged = (same_validators | earlier) - set(range(note.judged_since))
+            _refuse_other_code(note, recipe, held, made, judged)
+    judged = judged - set(range(note.judged_since))
     notices = [
         "continuing the unfinished job, since nothing has changed; --overwrite starts afresh once it has finished"
     ]
-    return Plan(note, False, same, same | earlier, judged, notices if options.overwrite else [])
+    return Plan(note, False, same, made, judged, notices if options.overwrite else [])
 
 
 def _with_version(old: JobNote, recipe: Recipe, options: JobOptions) -> JobNote:
@@ -97,13 +99,17 @@ def _with_version(old: JobNote, recipe: Recipe, options: JobOptions) -> JobNote:
     return replace(note, judged_since=len(versions) - 1, revalidating=True) if revalidates else note
 
 
-def _refuse_other_code(note: JobNote, recipe: Recipe, held: list[Holdings], allowed: int) -> None:
-    """Raise if finished rows are of a version, from `allowed` on, that differs from the present one."""
-    made = {each.made for each in held if each.status in (*_VERDICTS, Status.ANSWERED, Status.UNJUDGED)}
-    judged = {each.judged for each in held if each.status in _VERDICTS and each.judged >= note.judged_since}
-    versions = dict(list(enumerate(note.versions))[allowed:])
-    pipeline = [name for at in sorted(made & versions.keys()) for name in recipe.pipeline_changes(note, versions[at])]
-    checks = [name for at in sorted(judged & versions.keys()) for name in recipe.validator_changes(versions[at])]
+def _standing(versions: list[Version], same: set[int]) -> set[int]:
+    """The versions that are the `same` as the present one, and those that were allowed to stand beside one of them."""
+    return same | set(range(max((at for at in same if versions[at].keeps_earlier), default=0)))
+
+
+def _refuse_other_code(note: JobNote, recipe: Recipe, held: list[Holdings], made: set[int], judged: set[int]) -> None:
+    """Raise if finished rows were made or judged by other versions than these."""
+    makers = {each.made for each in held if each.status in (*_VERDICTS, Status.ANSWERED, Status.UNJUDGED)}
+    judges = {each.judged for each in held if each.status in _VERDICTS and each.judged >= note.judged_since}
+    pipeline = [name for at in sorted(makers - made) for name in recipe.pipeline_changes(note, note.versions[at])]
+    checks = [name for at in sorted(judges - judged) for name in recipe.validator_changes(note.versions[at])]
     others = "--allow-changes to keep them as they are, --overwrite to buy them all again, or choose another output"
     if pipeline:
         raise ConflictError(
