@@ -158,6 +158,7 @@ from streamflow.errors import StreamflowError as StreamflowError
 from streamflow.atomic import StrPath as StrPath
 from streamflow.datasets.summary import Summary as Summary
 from streamflow.llm.messages import SystemMessage as SystemMessage
+from streamflow.jobs.tables.formats import TableReport as TableReport
 from streamflow.llm.events import TextDelta as TextDelta
 from streamflow.llm.messages import TextPart as TextPart
 from streamflow.llm.tools import Tool as Tool
@@ -176,4 +177,5 @@ from streamflow.llm.events import TurnStarted as TurnStarted
 from streamflow.llm.usage import Usage as Usage
 from streamflow.llm.messages import UserMessage as UserMessage
 from streamflow.jobs.validators import Validator as Validator
+from streamflow.providers.scripted import Vectors as Vectors
 from streamflow.jobs.validators import Verdict as Verdict

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from random import Random
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
@@ -69,3 +70,7 @@ class RunContext(Struct):
         """Remove the user messages not yet sent, and return them."""
         turns, self.turns = self.turns, ()
         return turns
+
+
+current_row: ContextVar[RunContext | None] = ContextVar("current_row", default=None)
+"""The context of the custom pipeline's row that is running, which a side call or a chat inside it belongs to."""

@@ -23,7 +23,7 @@ from streamflow.flow.tasks import cancel_all, start_task
 from streamflow.flow.threads import without_blocking
 from streamflow.llm import tracing
 from streamflow.llm.config import Decision, LoopConfig
-from streamflow.llm.context import RunContext
+from streamflow.llm.context import RunContext, current_row
 from streamflow.llm.errors import InvalidToolCallError, ToolTimeoutError, describe
 from streamflow.llm.events import ActionResult, ActionsRequested, CallInvalid, Emitter, InputRequested
 from streamflow.llm.hooks import as_hook, resolved
@@ -97,8 +97,9 @@ class ToolCalls:
         append: Callable[[Message], Awaitable[None]],
     ) -> None:
         self._context, self._config, self._state, self._events, self._append = context, config, state, events, append
-        # A job watches its pipeline's config, whichever one this run was given.
-        self._running = (context.config or config).running_tools
+        # A job watches its pipeline's config and knows its rows, whatever config and context this run was given.
+        self._row = context if context.config else current_row.get() or context
+        self._running = (self._row.config or config).running_tools
         self._saved: SavedTools | None = None
         self._announced: dict[str, ToolCall] = {}
         """The calls that `actions.requested` has named, and whose `action.result` is still to come."""
@@ -167,7 +168,7 @@ class ToolCalls:
                 if approver := self._config.approver:
                     if self._events:
                         await self._events.emit(InputRequested, "approval", (action.call,))
-                    with self._running.track(self._context, f"the approval of {action.call.function.name}"):
+                    with self._running.track(self._row, f"the approval of {action.call.function.name}"):
                         self._decide(
                             action, await as_hook(partial(without_blocking, approver), self._context, action.parsed())
                         )
@@ -205,7 +206,7 @@ class ToolCalls:
         if action.given is not None:
             return action.given
         name, seconds = action.call.function.name, self._config.options.tool_timeout
-        with self._running.track(self._context, name):
+        with self._running.track(self._row, name):
             try:
                 async with asyncio.timeout(seconds) as deadline:
                     return await self._call(action)

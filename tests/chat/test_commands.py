@@ -11,6 +11,8 @@ from pathlib import Path
 import openai
 import pytest
 
+from streamflow import ChatSession
+
 ROOT = Path(__file__).parents[2]
 STREAMFLOW = [sys.executable, "-m", "streamflow"]
 CHAT = [*STREAMFLOW, "chat", "--model", "mock:echo", "--tools", str(ROOT / "examples" / "chat_tools.py")]
@@ -107,3 +109,18 @@ def test_a_job_takes_its_tools_from_an_mcp_file(tmp_path):
     flags = ["--model", "mock:echo", "--mcp", "examples/mcp.json"]
     subprocess.run([*command, *flags], cwd=ROOT, env=os.environ | {"PATH": path}, check=True, capture_output=True)
     assert "order_status said: unknown" in (tmp_path / "out.jsonl").read_text()
+
+
+@pytest.mark.full
+def test_retry_answers_a_saved_chat_that_failed_after_a_tool_had_run(tmp_path):
+    asked = {"id": "c", "type": "function", "function": {"name": "look", "arguments": "{}"}}
+    messages = [
+        {"role": "user", "content": "Where?"},
+        {"role": "assistant", "tool_calls": [asked]},
+        {"role": "tool", "tool_call_id": "c", "content": "here"},
+    ]
+    (tmp_path / "chat.json").write_text(ChatSession("mock:echo", messages=messages).to_json())
+    with terminal(*STREAMFLOW, "chat", "--model", "mock:echo", "--save", str(tmp_path / "chat.json")) as type_until:
+        type_until("", "> ")
+        type_until("/retry\n", "You said: Where? | look said: here")
+        type_until("/retry\n", "no failed step to try again")

@@ -99,3 +99,15 @@ async def test_a_chat_inside_a_row_is_a_second_conversation_that_the_row_pays_fo
     assert [message.content for message in record.messages] == ["where is my order", "shipped"] * 2
     assert record.metadata["usage"]["cost_usd"] == 10
     assert (await run_job(["a", "b"], tmp_path / "out.jsonl", dialogue)).usage.cost_usd == 20
+
+
+async def test_a_tool_of_a_side_call_is_listed_under_its_row():
+    @as_pipeline("sides", "mock:echo")
+    async def sides(context):
+        async def look() -> str:
+            running = context.config.running_tools.oldest()
+            return f"{running.name} {running.run_id == context.run_id}"
+
+        return (await context.model.generate("a", tools=[look])).messages
+
+    assert (await sides.run("x")).messages[2].content == "look True"

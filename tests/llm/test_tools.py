@@ -5,6 +5,7 @@ import datetime
 import enum
 import functools
 import inspect
+import json
 import pickle
 import threading
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ import msgspec
 import pydantic
 import pytest
 
-from streamflow import ChatPipeline, Tool, ToolContext, ToolError, ToolResult, run_loop, tool
+from streamflow import ChatPipeline, Tool, ToolContext, ToolError, ToolResult, run_job, run_loop, tool
 from streamflow.errors import ConfigError
 from streamflow.llm.errors import InvalidToolCallError, ToolTimeoutError
 from streamflow.masking import register_secret
@@ -283,3 +284,14 @@ async def test_a_tools_exception_comes_out_as_itself(error):
 
 def test_a_tool_keeps_its_functions_signature():
     assert str(inspect.signature(add)) == "(a: int, b: int = 1) -> int"
+
+
+async def test_a_frozen_exception_is_itself_in_a_jobs_errors_and_when_it_stops_the_job(tmp_path):
+    def fail(arguments):
+        raise FrozenError(7)
+
+    pipeline = ChatPipeline("mock:echo", tools=[Tool("fail", "", {}, fail)])
+    await run_job(["a"], tmp_path / "skipped.jsonl", pipeline, on_failure="skip")
+    assert "FrozenError: 7" in json.loads((tmp_path / "skipped.jsonl.errors").read_text())["message"]
+    stopped = run_job(["a"], tmp_path / "stopped.jsonl", pipeline, on_failure="stop", environment="filesystem")
+    assert await asyncio.gather(stopped, return_exceptions=True) == [FrozenError(7)]

@@ -14,7 +14,7 @@ from streamflow.jobs.pipelines.base import Pipeline
 from streamflow.jobs.pipelines.records import Transcript, from_custom
 from streamflow.keywords import LoopKeywords
 from streamflow.llm.config import Approver, HookObjects, LoopConfig
-from streamflow.llm.context import RunContext
+from streamflow.llm.context import RunContext, current_row
 from streamflow.llm.hooks import resolved
 from streamflow.llm.model import Listener, ManagedModel, Model, OutputShape, Reply, Request
 from streamflow.llm.options import LoopOptions
@@ -57,10 +57,13 @@ class FunctionPipeline(Pipeline):
     async def respond(self, context: RunContext) -> Transcript:
         if self.model is None:
             context.model = _NoModel()
+        binding = current_row.set(context)
         try:
             returned = await self.function(context)
         except SystemExit as error:  # it would end the whole job, and perhaps with the exit code of success
             raise RuntimeError(f"the pipeline called sys.exit({error.code!r})") from error
+        finally:
+            current_row.reset(binding)
         try:
             return from_custom(returned, context)
         except RecordError as error:
