@@ -14,9 +14,15 @@ from streamflow.atomic import StrPath
 from streamflow.errors import ConfigError
 from streamflow.flow import CancelToken
 from streamflow.jobs.budget import JobBudget
-from streamflow.jobs.executors.batch_api.outstanding import UNCONFIRMED, Ending, LostBatchError, Outstanding
-from streamflow.jobs.executors.batch_api.patience import TICK_SECONDS, patiently
-from streamflow.jobs.executors.batch_api.saved import Batch, BatchNote, read_note
+from streamflow.jobs.executors.batch_api.tracker import (
+    UNCONFIRMED,
+    Batch,
+    BatchNote,
+    BatchTracker,
+    Ending,
+    LostBatchError,
+    read_note,
+)
 from streamflow.jobs.files import JobFiles
 from streamflow.jobs.journal.opening import reopen_journal
 from streamflow.jobs.journal.writer import Journal, Worker
@@ -25,9 +31,10 @@ from streamflow.llm.errors import ProviderError
 from streamflow.llm.model import ManagedModel, Model
 from streamflow.providers.batches import BatchService, service_for
 from streamflow.providers.factory import get_model
+from streamflow.providers.retrying_model import RetryingModel
 from streamflow.providers.vendors import VENDORS
 
-_LONGEST_POLL_SECONDS = 10.0
+_SHORTEST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.02, 10.0
 
 
 class Cancelled(Struct, frozen=True):
@@ -61,17 +68,19 @@ async def cancel_batches(
                 raise ConfigError(f"this job has no batch named {min(unknown)}")
             if not note.sent:
                 return []
-            service = service_for(get_model(model, **options) if model else _own_model(opened, note, options))
+            sender = get_model(model, **options) if model else _own_model(opened, note, options)
+            assert isinstance(sender, RetryingModel)
+            service = service_for(sender.endpoints, sender.options.timeout)
             if service.codec.path != note.path:
                 raise ConfigError(f"the batches were sent to {note.path}: give the same --api as the job had")
             # With any cap, each batch's cost is settled against what was reserved for it.
             budget = JobBudget(JobOptions(budget=float("inf")), opened.spend, CancelToken(), opened.commit)
-            out = Outstanding(opened, budget, service, files.journal.parent)
-            await out.attach()
+            tracker = BatchTracker(opened, budget, service)
+            await tracker.attach()
             if names:
-                return [await _forget(out, batch) for batch in out.note.sent if batch.name in names]
+                return [await _forget(tracker, batch) for batch in tracker.note.sent if batch.name in names]
             async with service:
-                return await _cancel_all(out, service)
+                return await _cancel_all(tracker, service)
         finally:
             await work(held.close)
 
@@ -89,28 +98,27 @@ def _own_model(journal: Journal, note: BatchNote, options: dict[str, Any]) -> Ma
     return get_model(journal.note.settings[-1]["model"], **options | {"api": api})
 
 
-async def _forget(out: Outstanding, batch: Batch) -> Cancelled:
-    batch.file = None  # the service is not asked anything
-    await out.close(batch, Ending(unpriced=batch.rows))
+async def _forget(tracker: BatchTracker, batch: Batch) -> Cancelled:
+    await tracker.close(batch, Ending(unpriced=batch.rows), tidy=False)
     return Cancelled(batch.name, batch.rows, 0)
 
 
-async def _cancel_all(out: Outstanding, service: BatchService) -> list[Cancelled]:
+async def _cancel_all(tracker: BatchTracker, service: BatchService) -> list[Cancelled]:
     """A batch that cannot be found keeps no other running: its error is raised last."""
     cancelled: list[Cancelled] = []
     lost: dict[str, LostBatchError] = {}
     began = time.monotonic()
 
     async def stop(batch: Batch) -> None:
-        if (status := await out.look(batch)) is None:
+        if (status := await tracker.look(batch)) is None:
             if batch.state != UNCONFIRMED:
                 raise LostBatchError(
                     f"the batch {batch.name} was never confirmed, and cannot be told from other jobs' batches until it "
                     "ends, so it was left running. Run the job again to collect it"
                 )
         elif status.ended:
-            ending = await out.collect(batch, status)
-            await out.close(batch, ending)
+            ending = await tracker.collect(batch, status)
+            await tracker.close(batch, ending)
             cancelled.append(Cancelled(batch.name, batch.rows, ending.answered))
         elif not status.cancelled:
             try:
@@ -119,11 +127,11 @@ async def _cancel_all(out: Outstanding, service: BatchService) -> list[Cancelled
                 if error.status not in (400, 409):  # it is ending by itself
                     raise
 
-    while remaining := [batch for batch in out.note.sent if batch.tag not in lost]:
-        await asyncio.sleep(min(max((time.monotonic() - began) / 5, TICK_SECONDS), _LONGEST_POLL_SECONDS))
+    while remaining := [batch for batch in tracker.note.sent if batch.tag not in lost]:
+        await asyncio.sleep(min(max((time.monotonic() - began) / 5, _SHORTEST_POLL_SECONDS), _LONGEST_POLL_SECONDS))
         for batch in remaining:
             try:
-                await patiently(partial(stop, batch), service, JobOptions().stall_timeout)
+                await tracker.retrying(partial(stop, batch))
             except LostBatchError as error:
                 lost[batch.tag] = error
     if lost:

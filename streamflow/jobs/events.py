@@ -8,6 +8,7 @@ import aiofiles
 import msgspec
 
 from streamflow.errors import ConfigError
+from streamflow.llm.replay import current_calls
 from streamflow.masking import mask_json
 
 _FLUSH_SECONDS = 0.1
@@ -37,6 +38,8 @@ class EventLog:
             await self._file.close()
 
     async def on_event(self, context: Any, event: Any) -> None:
+        if (calls := current_calls.get()) is not None and calls.muted:
+            return
         self._buffer += mask_json(self._encoder.encode(event)) + b"\n"
         if len(self._buffer) > _MOST_BUFFERED:
             await self._flush()

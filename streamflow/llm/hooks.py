@@ -109,21 +109,13 @@ async def _first_result(methods: _Methods, context: RunContext, call: Call) -> T
     return None
 
 
-async def as_hook(hook: _Hook, *arguments: Any) -> Any:
-    """Call `hook` so that the row's saved calls know that it ran, and can tell its model calls from the pipeline's."""
+async def as_hook(hook: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a user's `hook` so that the row's saved calls know that it ran, and which model calls are its own."""
     if (calls := current_calls.get()) is None:
-        return await hook(*arguments)
+        return await resolved(hook(*arguments))
     calls.note_side_effect()
     with calls.in_hook():
-        return await hook(*arguments)
-
-
-async def _as_event_hook(hook: _Hook, *arguments: Any) -> None:
-    if (calls := current_calls.get()) is None:
-        await hook(*arguments)
-    elif not calls.muted:
-        with calls.in_hook():
-            await hook(*arguments)
+        return await resolved(hook(*arguments))
 
 
 class HookChain:
@@ -132,9 +124,9 @@ class HookChain:
     def __init__(self, objects: Sequence[object]) -> None:
         found = [_hooks_of(each) for each in objects]
 
-        def chain(name: str, join: _Hook = _tell_all, call: _Hook = as_hook) -> _Hook | None:
+        def chain(name: str, join: _Hook = _tell_all) -> _Hook | None:
             methods = [hooks[name] for hooks in found if name in hooks]
-            return partial(call, join, methods) if methods else None
+            return partial(join, methods) if methods else None
 
         self.before_run = chain("before_run")
         self.on_message = chain("on_message")
@@ -143,7 +135,7 @@ class HookChain:
         self.on_tool_result = chain("on_tool_result")
         self.after_run = chain("after_run")
         self.on_error = chain("on_error")
-        self.on_event = chain("on_event", call=_as_event_hook)
+        self.on_event = chain("on_event")
 
 
 def _hooks_of(given: object) -> dict[str, Callable[..., Any]]:
@@ -161,4 +153,5 @@ def _hooks_of(given: object) -> dict[str, Callable[..., Any]]:
             raise ConfigError(f"{kind.__name__}.{name} is no hook; did you mean {near[0]!r}?")
     if not found and not any(hasattr(given, name) for name in _DEFAULTS):
         raise ConfigError(f"a {kind.__name__} is no hook object: it needs a method among {', '.join(_DEFAULTS)}")
-    return found
+    is_ours = kind.__module__.startswith("streamflow.")
+    return found if is_ours else {name: partial(as_hook, method) for name, method in found.items()}

@@ -139,7 +139,7 @@ class SavedCalls:
 
     @property
     def muted(self) -> bool:
-        """Whether the run's events are held back, since an earlier round has reported them or a later one will."""
+        """Whether the job's log skips the run's events, since an earlier round has logged them or a later one will."""
         return False
 
     @property

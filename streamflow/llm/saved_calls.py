@@ -108,13 +108,15 @@ class Awaited(_Value, frozen=True, tag="awaited"):
 class BatchResult(_Value, frozen=True, tag="result"):
     """What a batch service answered. Only a codec that has the request can read it, which makes it a `SavedReply`.
 
-    An error stays in this form, and is marked once its row has `seen` it. `usage` is at the batch's price.
+    An error stays in this form, and is marked once its row has `seen` it. `usage` is at the batch's price, and
+    `path` is that of the API whose format it is in.
     """
 
     status: int
     body: str
-    request_id: str | None = None
-    usage: Usage | None = None
+    request_id: str | None
+    usage: Usage | None
+    path: str
     seen: bool = False
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from streamflow.flow import Backoff
-from streamflow.jobs.executors.batch_api import traffic
+from streamflow.jobs.executors.batch_api import submitter
 from streamflow.providers.batches.anthropic import AnthropicBatches
 from streamflow.providers.batches.openai import OpenAIBatches
 from streamflow.testing import MockProvider
@@ -17,7 +17,7 @@ async def mock():
 @pytest.fixture
 def desk(tmp_path, mock, monkeypatch):
     """A job that uses OpenAI's service."""
-    monkeypatch.setattr(traffic, "_QUEUE_BACKOFF", Backoff(0.01, 0.05))
+    monkeypatch.setattr(submitter, "_QUEUE_BACKOFF", Backoff(0.01, 0.05))
     return BatchDesk(tmp_path, mock, "chat")
 
 

@@ -12,8 +12,8 @@ import pytest
 from streamflow import Flow, generate, open_job, read_prompts, run_job, schedule, write_ordered
 from streamflow.errors import ConfigError, ConflictError
 from streamflow.jobs.batches import Cancelled, cancel_batches
-from streamflow.jobs.executors.batch_api import outstanding
-from streamflow.jobs.executors.batch_api.outstanding import LostBatchError
+from streamflow.jobs.executors.batch_api import tracker
+from streamflow.jobs.executors.batch_api.tracker import LostBatchError
 from streamflow.jobs.ray import generate_on_ray
 from streamflow.llm.errors import BudgetError
 from streamflow.testing import MockProvider
@@ -23,7 +23,6 @@ from tests.jobs.support import cli, numbered, start, until
 # Kills the process just before or just after its nth write to the journal or request to the service.
 DIE_AT_STEP = """
 import os, signal
-from streamflow.jobs.executors.batch_api import saved
 from streamflow.jobs.journal.store import Store
 from streamflow.providers.batches.service import BatchService
 steps = []
@@ -43,8 +42,6 @@ async def call(*args, real=BatchService._call, **kwargs):
     count()
     return result
 Store.commit, BatchService._call = dying(Store.commit), call
-for name in ("add", "pause", "store", "release"):
-    setattr(saved.Table, name, dying(getattr(saved.Table, name)))
 """
 
 
@@ -166,15 +163,13 @@ async def test_a_new_budget_sends_nothing_until_it_knows_what_earlier_batches_co
     assert desk.sizes == [20]
 
 
-async def test_replies_for_old_settings_are_given_up_only_when_told(desk):
+async def test_replies_for_other_settings_are_not_used_and_not_lost(desk):
     await desk.leave_running(numbered(4))
     await desk.cancel()
-    other = desk.pipeline(system="Other.")
-    with pytest.raises(ConflictError, match="2 unfinished rows hold replies"):
-        await desk.run(None, other)
     desk.let_end()
-    await desk.run(None, other, allow_changes=True)
-    assert desk.sizes == [4, 4]
+    await desk.run(None, desk.pipeline(system="Other."))
+    await desk.run(rerun=True)
+    assert desk.sizes == [4, 4, 2]
 
 
 async def test_a_budget_counts_a_batch_once_however_often_the_job_stops(desk):
@@ -218,7 +213,7 @@ async def test_ctrl_c_leaves_the_batches_running_and_the_command_cancels_them(de
 @pytest.mark.timeout(600)  # it starts a process for each step
 @pytest.mark.parametrize("api", ["chat", "messages"])
 async def test_a_kill_at_any_step_buys_nothing_twice(tmp_path, monkeypatch, api):
-    monkeypatch.setattr(outstanding, "_APPEAR_SECONDS", 0)
+    monkeypatch.setattr(tracker, "_APPEAR_SECONDS", 0)
     for step in count():
         (tmp_path / str(step)).mkdir()
         async with MockProvider(log=True) as mock:
@@ -249,11 +244,11 @@ async def test_kills_and_edits_amid_many_troubled_batches_buy_each_reply_once(ei
     dice = random.Random(either.api)
     prompts = [{"prompt": [f"p{i % 900}", f"q{i}"]} for i in range(1500)]
     small = """
-from streamflow.jobs.executors.batch_api import backlog, outstanding, saved
+from streamflow.jobs.executors.batch_api import backlog, executor, tracker
 from streamflow.providers.batches import anthropic, openai
 anthropic.AnthropicBatches.most_requests = openai.OpenAIBatches.most_requests = 120
-backlog.MOST_ROWS, backlog._LINGER_SECONDS, outstanding._APPEAR_SECONDS = 600, 0.05, 0
-saved.CHUNK_BYTES = 5000  # so that most loads stop short
+executor.MOST_ROWS, executor._LINGER_SECONDS, tracker._APPEAR_SECONDS = 600, 0.05, 0
+backlog.BLOCK_BYTES = 5000  # so that most rows wait in files
 """
     either.mock.configure(batch_delay=0.1, batch_expire_after=100, fault_rate=0.05)
     arguments = command(either, "--max-tokens", "20", "--budget", "1000000", "--max-retries", "20")

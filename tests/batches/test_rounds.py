@@ -7,7 +7,7 @@ import pytest
 from streamflow import as_pipeline, preview_job, tool
 from streamflow.errors import ConfigError
 from streamflow.jobs.errors import RowsFailedError
-from streamflow.jobs.executors.batch_api import backlog, saved
+from streamflow.jobs.executors.batch_api import backlog, executor
 from streamflow.llm.errors import BudgetError
 from streamflow.llm.messages import UserMessage
 from streamflow.llm.model import Request
@@ -73,10 +73,10 @@ async def test_batches_are_split_by_size_and_a_request_that_fits_none_fails(eith
 
 @pytest.mark.full
 async def test_only_so_many_rows_are_under_way(desk, monkeypatch):
-    monkeypatch.setattr(backlog, "MOST_ROWS", 200)
-    monkeypatch.setattr(backlog, "_LINGER_SECONDS", 0.02)
+    monkeypatch.setattr(executor, "MOST_ROWS", 200)
+    monkeypatch.setattr(executor, "_LINGER_SECONDS", 0.02)
     await desk.run(numbered(1000))
-    assert max(desk.sizes) < 200 + backlog.CHUNK
+    assert max(desk.sizes) <= 200
     assert desk.answers == echoes(numbered(1000))
 
 
@@ -149,18 +149,13 @@ async def test_what_cannot_run_in_batches_is_refused_before_any_request(desk):
     async def own(context):
         raise AssertionError
 
-    class Unsaveable:
-        def before_run(self, context):
-            context.state["seen"] = {1}
-
     cases = [
-        ("code of its own", as_pipeline("own", desk.model())(own), {}),
+        ("with no model", as_pipeline("own")(own), {}),
         ("workspace", None, {"environment": "filesystem"}),
         ("no batch service", desk.pipeline("mock:demo"), {}),
         ("one base URL", desk.pipeline(desk.model(base_url=[desk.mock.url] * 2)), {}),
         ("needs the price", desk.pipeline(desk.model(price=None)), {"budget": 1}),
         ("--max-tokens", None, {"budget": 1}),
-        ("only JSON values", desk.pipeline(hooks=Unsaveable()), {}),
     ]
     for message, pipeline, options in cases:
         with pytest.raises(ConfigError, match=message):
@@ -190,14 +185,14 @@ async def test_a_key_that_a_result_echoes_does_not_reach_the_journal(tmp_path, a
     assert (desk.sizes, desk.answers) == ([2, 1], ["Your key is ***."] * 2)
 
 
-async def test_large_rows_leave_the_journal_a_few_at_a_time(desk, monkeypatch):
-    def load(table, ids, real=saved.Table.load):
-        loads.append(len(entries := real(table, ids)))
-        return entries
+async def test_large_rows_wait_in_files_and_come_back_a_few_at_a_time(desk, monkeypatch):
+    async def take(spool, real=backlog.Spool.take):
+        blocks.append(len(block := await real(spool)))
+        return block
 
-    loads, prompts = [], [f"{number} {'x' * 10_000}" for number in range(40)]
-    monkeypatch.setattr(saved, "CHUNK_BYTES", 50_000)
-    monkeypatch.setattr(saved.Table, "load", load)
+    blocks, prompts = [], [f"{number} {'x' * 10_000}" for number in range(40)]
+    monkeypatch.setattr(backlog, "BLOCK_BYTES", 50_000)
+    monkeypatch.setattr(backlog.Spool, "take", take)
     await desk.run(prompts)
     assert [answer.split()[2] for answer in desk.answers] == [str(number) for number in range(40)]
-    assert (desk.sizes, max(loads)) == ([40], 5)
+    assert (desk.sizes, max(blocks)) == ([40], 5)

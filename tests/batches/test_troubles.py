@@ -6,8 +6,8 @@ import pytest
 
 from streamflow.errors import StreamflowError
 from streamflow.jobs.errors import JobStoppedError, RowsFailedError
-from streamflow.jobs.executors.batch_api import outstanding
-from streamflow.jobs.executors.batch_api.outstanding import LostBatchError
+from streamflow.jobs.executors.batch_api import tracker
+from streamflow.jobs.executors.batch_api.tracker import LostBatchError
 from streamflow.llm.errors import ProviderError, StalledError
 from streamflow.providers.scripted import last_prompt
 from streamflow.server.mock.batches import BatchServices
@@ -130,7 +130,7 @@ async def test_a_submission_that_was_not_confirmed_is_found(either):
 
 
 async def test_one_that_cannot_be_found_is_not_sent_again_nor_mistaken_for_another_jobs(either, monkeypatch):
-    monkeypatch.setattr(outstanding, "_APPEAR_SECONDS", 0)
+    monkeypatch.setattr(tracker, "_APPEAR_SECONDS", 0)
     (either.folder / "other").mkdir()
     await BatchDesk(either.folder / "other", either.mock, either.api).run(["x", "y"])
     either.mock.configure(batch_submit_fault="dropped")

@@ -9,12 +9,12 @@ from streamflow.jobs.executors.local import LocalExecutor
 
 
 def choose_executor(setup: ExecutorSetup, *, has_batch_rows: bool) -> Executor:
-    """The executor that the options ask for. With `has_batch_rows`, it goes on from the replies of earlier batches."""
+    """The executor that the options ask for. With `has_batch_rows`, it takes up what 0.1.0 left between batches."""
     options = setup.options
     if options.batch_api:
-        from streamflow.jobs.executors.batch_api.stage import BatchExecutor
+        from streamflow.jobs.executors.batch_api.executor import BatchExecutor
 
-        return BatchExecutor(setup)
+        return BatchExecutor(setup, has_format1_rows=has_batch_rows)
     executor: Executor
     if options.ray is not None:
         from streamflow.jobs.executors.ray.executor import RayExecutor
@@ -24,16 +24,15 @@ def choose_executor(setup: ExecutorSetup, *, has_batch_rows: bool) -> Executor:
         executor = LocalExecutor(setup.pipeline, setup.environment, options.concurrency)
     if not has_batch_rows:
         return executor
-    from streamflow.jobs.executors.batch_api.direct import AfterBatches
+    from streamflow.jobs.executors.batch_api.format1 import AfterFormat1
 
-    return AfterBatches(setup, executor)
+    return AfterFormat1(setup, executor)
 
 
 def check_earlier_batches(setup: ExecutorSetup) -> bool:
-    """Refuse a run that would waste the job's batches, and say whether they left work to take up. It blocks."""
-    journal = setup.journal
-    if not (setup.options.batch_api or journal.store.note("batches", Raw) is not None):
+    """Refuse a run that would waste the job's batches, and say whether 0.1.0 left rows between two. It blocks."""
+    if setup.journal.store.note("batches", Raw) is None:
         return False
-    from streamflow.jobs.executors.batch_api.checks import check_resume
+    from streamflow.jobs.executors.batch_api.executor import check_resume
 
-    return check_resume(journal.store, journal.plan, setup.options, setup.pipeline, setup.environment)
+    return check_resume(setup)

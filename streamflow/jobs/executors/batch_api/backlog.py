@@ -1,111 +1,158 @@
-"""The rows that the stage holds. They wait in the journal, and only their ids are in memory."""
+"""Where rows wait while a job in batches runs: for a batch to take their requests, for it to end, and for their turn.
+
+None of this outlives the process. The next run reads the input again, and saved calls say where each row stood.
+"""
 
 import asyncio
-import time
-from collections import deque
-from collections.abc import AsyncIterator
+import tempfile
+from collections import defaultdict, deque
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
+from typing import IO
 
-from streamflow.flow import Channel, Flow
-from streamflow.jobs.executors.batch_api.outstanding import Outstanding
-from streamflow.jobs.executors.batch_api.patience import TICK_SECONDS
-from streamflow.jobs.executors.batch_api.saved import CHUNK, Entry, Pause, Table
-from streamflow.jobs.executors.batch_api.steps import Stepper
-from streamflow.jobs.rows import Outcome, Row
+import msgspec
+from msgspec import Struct
 
-MOST_ROWS = 200_000
-"""Rows that are under way at once."""
-_MOST_FINISHED = 16
-# Rows wait this long for company, if more may follow.
-_LINGER_SECONDS = 2.0
+from streamflow.jobs.journal.writer import Worker
+
+BLOCK, BLOCK_BYTES = 256, 2**21
+"""The most items, and about the most bytes, that go to a file or come from it together."""
+
+
+class Wanted(Struct, frozen=True, array_like=True, gc=False):
+    """A request for a batch, whose reply will be the saved call `key`. It may cost `worst`."""
+
+    key: bytes
+    body: bytes
+    worst: float
+
+
+class Waiter(Struct, frozen=True, array_like=True, gc=False):
+    """A row that needs replies. `log` is its handle in the journal, and `parked` is empty if it waits in memory."""
+
+    log: int
+    parked: bytes
+    wanted: tuple[Wanted, ...] = ()
+
+
+class Spool:
+    """A queue of which only a block at each end is in memory.
+
+    The rest is in a file with no name in `folder`, since the system's own temporary folder may be in memory.
+    """
+
+    def __init__(self, folder: Path, work: Worker) -> None:
+        self._folder, self._work = folder, work
+        self._head: list[Waiter] = []
+        self._tail: list[Waiter] = []
+        self._tail_bytes = 0
+        self._sizes: deque[int] = deque()  # of the blocks in the file
+        self._file: IO[bytes] | None = None
+        self._start = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._head or self._sizes or self._tail)
+
+    async def put(self, waiter: Waiter) -> None:
+        self._tail.append(waiter)
+        self._tail_bytes += len(waiter.parked) + sum(len(each.body) for each in waiter.wanted)
+        if len(self._tail) >= BLOCK or self._tail_bytes >= BLOCK_BYTES:
+            block = _encode(self._take_tail())
+            self._sizes.append(len(block))
+            await self._work(self._write, block)
+
+    async def take(self) -> list[Waiter]:
+        """The next block."""
+        if self._head:
+            block, self._head = self._head, []
+            return block
+        if self._sizes:
+            return _decode(await self._work(self._read, self._sizes.popleft(), not self._sizes))
+        return self._take_tail()
+
+    def put_back(self, rest: list[Waiter]) -> None:
+        """Return the end of the block that was last taken."""
+        self._head = rest
+
+    async def aclose(self) -> None:
+        await self._work(self._close)
+
+    def _take_tail(self) -> list[Waiter]:
+        block, self._tail, self._tail_bytes = self._tail, [], 0
+        return block
+
+    def _write(self, block: bytes) -> None:
+        self._file = self._file or tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+        self._file.seek(0, 2)
+        self._file.write(block)
+
+    def _read(self, size: int, is_last: bool) -> bytes:
+        assert self._file is not None
+        self._file.seek(self._start)
+        block, self._start = self._file.read(size), self._start + size
+        if is_last:
+            self._close()
+        return block
+
+    def _close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+        self._file, self._start = None, 0
 
 
 class Backlog:
-    """Each row is `waiting` for a batch, out in one, or ready to read its result. `outcomes` closes after the last."""
+    """A row is in `begun` or `new` until a batch takes its requests, then with that batch, and then ready to run again.
 
-    def __init__(self, stepper: Stepper) -> None:
-        self._setup, self.stepper = stepper.setup, stepper
-        self.outcomes: Channel[Outcome] = Channel(_MOST_FINISHED)
-        self.waiting: deque[int] = deque()
-        self._ready: deque[int] = deque()
-        self._news = asyncio.Event()
-        self._held = self._advancing = 0
-        self._more = True
-        self._grew_at = time.monotonic()
+    Rows that have had replies go first, so that money goes to the oldest. `wake(log)` wakes one that waits in memory.
+    `changed` is set whenever there may be reason to send a batch.
+    """
 
-    @property
-    def is_still(self) -> bool:
-        """Whether no row is about to join those that wait."""
-        if self._advancing or not self._more:
-            return not self._advancing
-        enough = self._setup.target_covered()
-        calm = time.monotonic() - self._grew_at
-        return calm >= (3 * TICK_SECONDS if enough else _LINGER_SECONDS) and not self.stepper.scope.in_flight
+    def __init__(self, folder: Path, work: Worker, wake: Callable[[int], None]) -> None:
+        self._spool, self._wake = partial(Spool, folder, work), wake
+        self.begun, self.new = self._spool(), self._spool()
+        self.requests = 0
+        self.changed, self.has_ready = asyncio.Event(), asyncio.Event()
+        self._parked: defaultdict[str, Spool] = defaultdict(self._spool)
+        self._in_memory: defaultdict[str, list[int]] = defaultdict(list)
+        self._ready: deque[Spool] = deque()
 
-    def put(self, ready: list[int], waiting: list[int]) -> None:
-        """Take rows back from a batch. Those that must be sent again go first."""
-        self._ready += ready
-        self._advancing += len(ready)
-        self.waiting.extendleft(reversed(waiting))
-        self._news.set()
+    async def queue(self, waiter: Waiter, *, begun: bool) -> None:
+        self.requests += len(waiter.wanted)
+        await (self.begun if begun else self.new).put(waiter)
 
-    async def _finish(self, outcome: Outcome) -> None:
-        await self.outcomes.send(outcome)
-        self._held -= 1
-        self._close_if_done()
+    async def assign(self, waiter: Waiter, batch: str) -> None:
+        """Have a row wait for a batch, which takes any requests that it had queued."""
+        self.requests -= len(waiter.wanted)
+        if waiter.parked:
+            await self._parked[batch].put(Waiter(waiter.log, waiter.parked))
+        else:
+            self._in_memory[batch].append(waiter.log)
 
-    async def take_in(self, chunks: Flow[list[Row]], table: Table) -> None:
-        await chunks.map(partial(self._take_in, table)).drain()
-        self._more = False
-        self._close_if_done()
+    def release(self, batch: str) -> None:
+        """The rows of a batch are ready. Any that it left without a reply will ask again."""
+        if batch in self._parked:
+            self._ready.append(self._parked.pop(batch))
+            self.has_ready.set()
+        for log in self._in_memory.pop(batch, ()):
+            self._wake(log)
+        self.changed.set()
 
-    async def keep_advancing(self, out: Outstanding) -> None:
-        """Have the ready rows read their results and run their tools, several at once and in any order."""
-        moved = Flow(self._ready_entries(out)).map(self.advance, concurrency=self.stepper.width, ordered=False)
-        async with moved.batch(CHUNK, timeout=TICK_SECONDS / 2).open() as chunks:
-            async for chunk in chunks:
-                if pauses := list(filter(None, chunk)):
-                    await self._setup.journal.work(out.table.pause, pauses)
-                    self.waiting += (pause.id for pause in pauses)
-                self._advancing -= len(chunk)
+    async def take_ready(self) -> list[Waiter]:
+        """The next block of rows that are ready, when there is one. Until the next call, `has_ready` stays set."""
+        while not (self._ready and self._ready[0]):
+            if self._ready:
+                self._ready.popleft()
+            else:
+                self.has_ready.clear()
+                self.changed.set()
+                await self.has_ready.wait()
+        return await self._ready[0].take()
 
-    async def advance(self, entry: Entry) -> Pause | None:
-        """Run a row until it needs a reply, or else to its end, and then pass on its outcome."""
-        moved = await self.stepper.step(entry)
-        if not isinstance(moved, Outcome):
-            return moved
-        await self._finish(moved)
-        return None
-
-    async def _take_in(self, table: Table, chunk: list[Row]) -> None:
-        setup = self._setup
-        while self._held >= MOST_ROWS:  # noqa: ASYNC110
-            await asyncio.sleep(TICK_SECONDS)
-        # Counted first, since a batch may hand a row back as soon as it is claimed.
-        self._held += len(chunk)
-        asking = [row for row in chunk if needs_model(row)]
-        claims = await setup.journal.work(table.claim, asking, setup.pipeline.reads_metadata)
-        self.put([claim[0] for claim in claims if claim and claim[1] == "ready"], [])
-        self.waiting += (claim[0] for claim in claims if claim and claim[1] == "waiting")
-        added = await setup.journal.work(table.add, [row for row, had in zip(asking, claims, strict=True) if not had])
-        self.waiting += added
-        self._grew_at = time.monotonic()
-        for row in chunk:
-            if not needs_model(row):
-                await self._finish(await self.stepper.runner.run(row))
-
-    async def _ready_entries(self, out: Outstanding) -> AsyncIterator[Entry]:
-        while True:
-            while self._ready:
-                for entry in await out.load(self._ready):
-                    yield entry
-            self._news.clear()
-            await self._news.wait()
-
-    def _close_if_done(self) -> None:
-        if not (self._more or self._held):
-            self.outcomes.close()
+    async def aclose(self) -> None:
+        for spool in (self.begun, self.new, *self._parked.values(), *self._ready):
+            await spool.aclose()
 
 
-def needs_model(row: Row) -> bool:
-    return row.prompt.error is None and row.saved_record is None
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(list[Waiter]).decode
