@@ -37,15 +37,15 @@ class _Secret:
     is_ordinary = True
 
     def __init__(self, value: str) -> None:
-        self.value = value
-        self._longest_plain_part = max(_ESCAPABLE.split(value), key=len)
-        self.trace = self._longest_plain_part.encode()
+        self.value, self.opening = value, value[:_OPENING]
+        self.plain_part = max(_ESCAPABLE.split(value), key=len)
+        self.trace = self.plain_part.encode()
         """Bytes that every spelling of it holds."""
         # A stand-in key like "sk-local" is also the end of "task-local".
         self._start = "(?<![a-z]{2})" if re.fullmatch(r"sk(-[a-z]+)+", value) else ""
 
     def hide(self, text: str) -> str:
-        if self._longest_plain_part not in text:  # far quicker than the pattern
+        if self.plain_part not in text:  # far quicker than the pattern
             return text
         return re.sub(self._start + "".join(map(_spellings, self.value)), MASK, text)
 
@@ -123,12 +123,19 @@ class StreamMask:
 
     def feed(self, piece: str) -> str:
         """The text that can be shown now."""
-        text = mask_secrets(self._shown + self._held + piece)
+        text = self._shown + self._held + piece
+        for secret in _secrets:
+            if not secret.is_ordinary and (secret.opening in text or secret.plain_part in text):
+                return self._feed_suspect(mask_secrets(text))
+        piece, self._shown, self._held = self._held + piece, text[1 - _OPENING :], ""
+        return piece
+
+    def _feed_suspect(self, text: str) -> str:
         end = len(text)
         for secret in _secrets:
-            if not secret.is_ordinary and (start := text.find(secret.value[:_OPENING])) >= 0:
+            if not secret.is_ordinary and (start := text.find(secret.opening)) >= 0:
                 while start >= 0 and not secret.value.startswith(text[start:]):
-                    start = text.find(secret.value[:_OPENING], start + 1)
+                    start = text.find(secret.opening, start + 1)
                 end = end if start < 0 else min(end, start)
         shown = len(self._shown) if text.startswith(self._shown) else text.index(MASK)
         end = max(end, shown)

@@ -129,6 +129,7 @@ def job(folder, *prompts):
 @pytest.mark.parametrize("prompts", [["fine", *FAILURES], ["answer", "400"]], ids=["errors", "answer"])
 def test_a_job_and_its_reports(streamflow, model, leaks, tmp_path, prompts, streaming):
     assert streamflow(*job(tmp_path, *prompts), *model, streaming, "--concurrency", "1") == 3
+    assert json.loads((tmp_path / "out.jsonl").read_text())["metadata"].get("masked", False) == ("answer" in prompts)
     assert streamflow("inspect", "out.jsonl", "--html", "report.html") == 0
     assert streamflow("inspect", "out.jsonl", "--json") == 0
     assert streamflow("export", "out.jsonl", "--format", "trl", "-o", "train.jsonl") == 0

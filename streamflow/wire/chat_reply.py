@@ -128,7 +128,7 @@ class Choice(ChoiceFields, gc=False):
 
 
 class Envelope(Identified, gc=False):
-    """What a completion and a chunk share. An old vLLM's errors are flat, and so have a `message` here."""
+    """What a reply has besides its choices. An old vLLM's errors are flat, and so have a `message` here."""
 
     usage: Counts | None = None
     message: Any = None

@@ -1,9 +1,9 @@
 """Puts a streamed reply in OpenAI's chat or completions format together."""
 
+from contextlib import suppress
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from streamflow.llm.messages import Logprob
 from streamflow.llm.model import Listener, Reply
@@ -22,9 +22,12 @@ from streamflow.wire.chat_reply import (
     split_parts,
 )
 from streamflow.wire.decoding import Decoder
-from streamflow.wire.errors import incomplete, truncated
+from streamflow.wire.errors import UNREADABLE, incomplete, truncated
 from streamflow.wire.replies import Exchange, Json, arguments_text, text_in
-from streamflow.wire.stream import Stream
+from streamflow.wire.stream import Stream, data_lines
+
+_OPENING_EVENTS = 8  # comments and Azure's filter results may come before the first that names the model
+_decode_envelope = Decoder(Envelope).decode
 
 
 class _ChoiceDelta(ChoiceFields, gc=False):
@@ -35,8 +38,14 @@ class _Groq(Struct, gc=False):
     usage: Counts | None = None
 
 
-class _Chunk(Envelope, gc=False):
+class _Chunk(Struct, gc=False):
+    """An old vLLM's errors are flat, and so have a `message` here."""
+
     choices: list[_ChoiceDelta] | None = None
+    usage: Counts | None = None
+    error: Any = None
+    message: Any = None
+    code: Any = None
     x_groq: _Groq | None = None
 
 
@@ -161,7 +170,6 @@ class ChatStream(Stream[_Chunk]):
         super().__init__(exchange, listen)
         self._envelope = Envelope()
         self._counts: Counts | None = None
-        self._prompt_token_ids: tuple[int, ...] | None = None
         self._answered = False
         self._choices = {0: _OpenChoice()}
 
@@ -169,11 +177,18 @@ class ChatStream(Stream[_Chunk]):
     def usage(self) -> Usage | None:
         return self._counts.usage() if self._counts else None
 
+    def identify(self, events: bytes) -> None:
+        for event in events.split(b"\n\n", _OPENING_EVENTS)[:_OPENING_EVENTS]:
+            if not self.identified and (lines := data_lines(b"\n" + event)):
+                with suppress(*UNREADABLE):  # which `take` will report
+                    self._envelope = _decode_envelope(b"\n".join(lines))
+                self.identified = bool(self._envelope.model)
+
     def take(self, events: list[_Chunk], at: float) -> bool:
         progress = False
         first, listen = self._choices[0], self.listen
         for chunk in events:
-            if chunk.usage or chunk.x_groq or chunk.error or chunk.prompt_token_ids or not chunk.choices:
+            if chunk.usage or chunk.x_groq or chunk.error or not chunk.choices:
                 self._take_news(chunk)
             for choice in chunk.choices or ():
                 into = self._choices.setdefault(choice.index, _OpenChoice()) if choice.index else first
@@ -213,8 +228,6 @@ class ChatStream(Stream[_Chunk]):
                 progress = True
                 if listen is not None and into is first:
                     self.tell(at, text or delta.refusal or "", thinking)
-        if events and not self._envelope.model:
-            self._envelope = next((chunk for chunk in events if chunk.model), events[-1])
         return progress
 
     def held(self) -> list[Choice]:
@@ -226,14 +239,10 @@ class ChatStream(Stream[_Chunk]):
             raise truncated(self.usage)
         if not (finished or self._answered):
             raise incomplete("the reply has no choices", self.usage)
-        envelope = self._envelope
-        if self._prompt_token_ids:
-            envelope = replace(envelope, prompt_token_ids=self._prompt_token_ids)
-        return assemble(self.held(), envelope, self.usage, self.exchange)
+        return assemble(self.held(), self._envelope, self.usage, self.exchange)
 
     def _take_news(self, chunk: _Chunk) -> None:
         # Some servers repeat the usage as it grows, so the last counts.
         self._counts = chunk.usage or (chunk.x_groq.usage if chunk.x_groq else None) or self._counts
-        self._prompt_token_ids = chunk.prompt_token_ids or self._prompt_token_ids
-        if failure := chunk.error if chunk.choices else chunk.failure():
-            raise self.failure(failure)
+        if chunk.error or (chunk.message and not chunk.choices):
+            raise self.failure(chunk.error or {"message": chunk.message, "code": chunk.code})

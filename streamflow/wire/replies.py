@@ -50,6 +50,7 @@ _LEAST_TOKEN = rf"[{_CJK}]{{1,3}}|[^\W_{_CJK}]{{1,12}}"
 _LEAST_TRIMMED = 256
 
 _LONGEST_WORD = 100
+_TOKEN_DATA = frozenset(("logprobs", "top_logprobs", "return_token_ids"))
 
 _Said = tuple[AssistantMessage, str | None, str | None, str | None, tuple[ToolCall, ...], str | None]
 """All the text in a `Reply`."""
@@ -130,7 +131,8 @@ class Exchange(Struct, gc=False):
             if request.output_schema is not None and not message.tool_calls:
                 message = self._structured(message)
             if request.parameters:
-                _check_token_data(request, message, usage)
+                if not _TOKEN_DATA.isdisjoint(request.parameters):
+                    _check_token_data(request, message, usage)
                 stop = "length" if _is_cut(request, message, usage, bool(finish)) else stop
             if message.tool_calls and stop == "stop":
                 stop = "tool_calls"
@@ -203,7 +205,7 @@ def reached_cap(request: Request, usage: Usage | None) -> int | None:
 
 
 def _check_token_data(request: Request, message: AssistantMessage, usage: Usage | None) -> None:
-    for name in ("logprobs", "top_logprobs", "return_token_ids"):
+    for name in sorted(_TOKEN_DATA):
         if not request.parameters.get(name) or not message.content or message.tool_calls:
             continue
         if not (message.token_ids if name == "return_token_ids" else message.logprobs):

@@ -22,7 +22,9 @@ data_lines = re.compile(rb"\ndata: ?(.*)").findall
 """What follows `data:` on each line of what a `Framer` returns. Every format repeats an event's name in its JSON."""
 
 # A failure outside the format's own events: in a field called `error`, in an event of that name, or as bare JSON.
-_failure_in = re.compile(rb"\n(?:error:(.*)|event: ?error\b|([{\[](?s:.*)))").search
+_failure_in = re.compile(rb"\n(?:error:(.*)|event: ?error\b|(\[?\{(?s:.*)))").search
+# The scan that finds the data also gives, for each of those, something that is no JSON, and so ends the quick path.
+_data_or_failures = re.compile(rb"\n(?:data: ?|\{(?!\s)|(?=error:|event: ?error\b|\[?\{))(.*)").findall
 
 
 class Framer:
@@ -66,6 +68,8 @@ class Stream(ABC, Generic[Event]):
         self.listen = listen
         self.done = False
         """Whether the provider has said that nothing more follows."""
+        self.identified = False
+        """Whether `identify` has seen enough."""
         self._framer = Framer()
         self._received = 0
         self._weigh_at = MAX_REPLY_BYTES
@@ -81,6 +85,8 @@ class Stream(ABC, Generic[Event]):
         if self.done:
             return False
         events = self._framer.feed(data)
+        if not self.identified:
+            self.identify(events)
         progress = self._read_together(events, at)
         if progress is None:
             progress = self._read_one_by_one(events, at)
@@ -121,6 +127,10 @@ class Stream(ABC, Generic[Event]):
     def failure(self, error: Any) -> ProviderError:
         """The error for one that the provider sent as an event."""
         return reported(error, self.exchange.request, self.usage)
+
+    def identify(self, events: bytes) -> None:
+        """Read from the first events what every event repeats, so that `take` need not decode it again and again."""
+        self.identified = True
 
     @property
     @abstractmethod
@@ -173,9 +183,7 @@ class Stream(ABC, Generic[Event]):
 
     def _read_together(self, events: bytes, at: float) -> bool | None:
         """Decodes all the events in one call, since JSON marks its own end. Returns None if any is out of the usual."""
-        if b"rror" in events and _failure_in(events):
-            return None
-        lines = data_lines(events)
+        lines = _data_or_failures(events)
         if ended := b"[DONE]" in lines:
             del lines[lines.index(b"[DONE]") :]
         try:
@@ -192,7 +200,7 @@ class Stream(ABC, Generic[Event]):
         progress = False
         for event in (b"\n" + event for event in events.split(b"\n\n")):
             data = b"\n".join(data_lines(event)).strip()
-            if b"rror" in event and (found := _failure_in(event)):
+            if found := _failure_in(event):
                 raise self.failure(_payload(found[1] or found[2] or data))
             if (taken := self._read_together(event, at)) is None:
                 try:

@@ -36,6 +36,7 @@ def item(text, **fields):
         b'error: {"code":500,"message":"out of memory"}\n\n',
         b"error:out of memory\r\n\r\n",
         b'event: error\ndata: {"detail":"out of memory"}\n\n',
+        b'{"detail": "out of memory"}\n\n',
         b"event: error\ndata: out of memory\n\n",
         b'{\n "error": {"message": "out of memory"}\n}\n\n',
     ],

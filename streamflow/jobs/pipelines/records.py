@@ -36,6 +36,8 @@ def from_loop(result: LoopResult) -> Transcript:
         metadata["repairs"] = result.repairs
     if result.compactions:
         metadata["compactions"] = result.compactions
+    if result.masked:
+        metadata["masked"] = True
     if result.provider_calls:
         metadata["provider_calls"] = msgspec.to_builtins(result.provider_calls)
     return result.messages, metadata
