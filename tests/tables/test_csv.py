@@ -7,6 +7,7 @@ import io
 import json
 import shutil
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from streamflow.datasets import export_dataset, inspect_dataset, merge_shards, r
 from streamflow.errors import ConfigError, ConflictError
 from streamflow.jobs.errors import RowsFailedError
 from streamflow.jobs.inputs import InputFiles
+from streamflow.jobs.journal.reader import read_journal
 from streamflow.jobs.tables import write
 from streamflow.jobs.validators import accept, reject
 from streamflow.providers.scripted import last_prompt
@@ -215,3 +217,15 @@ async def test_the_command_names_its_columns_and_counts_guarded_cells(tmp_path, 
     assert (code, said.splitlines()[0]) == (0, "Reading 2 files: the prompt from 'Q'; passed on: 'id'")
     assert "as formulas: 2. --exact-cells" in said
     assert [row[:2] for row in cells(out)] == [["id", "Q"], ["1", "'=a"], ["1", "'=b"]]
+
+
+async def test_reading_the_cells_takes_work_in_proportion_to_the_rows(tmp_path):
+    steps = []
+    for count in (50, 200):
+        await run_job(numbered(count), tmp_path / f"{count}.csv", ECHO)
+        with read_journal(tmp_path / f"{count}.csv.journal") as journal:
+            ticks = []
+            journal.db.set_progress_handler(partial(ticks.append, None), 100)
+            assert len(list(journal.cells())) == count
+        steps.append(len(ticks))
+    assert steps[1] < 5 * steps[0]

@@ -36,7 +36,9 @@ _ROLES = {
 _PLAIN: dict[str, Callable[[str], Message]] = {
     "system": SystemMessage,
     "user": UserMessage,
+    "human": UserMessage,
     "assistant": AssistantMessage,
+    "gpt": AssistantMessage,
 }
 _KINDS = {type(None): "null", bool: "true or false", str: "text", list: "a list", dict: "an object"}
 

@@ -4,6 +4,7 @@ ShareGPT differs only in its messages, so it is in `content`. Trouble with a row
 """
 
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -52,7 +53,7 @@ def is_batch_line(row: dict[str, Any]) -> bool:
 
 def read_batch_line(row: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any] | None]:
     """A line of OpenAI's batch input as a row with `messages`, and the request's parameters."""
-    body = _without_nulls(row["body"])
+    body = {name: value for name, value in row["body"].items() if value is not None}
     if type(body.get("messages")) is not list:
         raise UnusableError(f"a batch line must be for /v1/chat/completions, not {str(row.get('url'))[:60]!r}")
     columns = {name: value for name, value in row.items() if name not in ("method", "url", "body")}
@@ -85,7 +86,13 @@ def to_tools(value: Any) -> tuple[ToolSpec, ...]:
             return ()
     if not any(is_list_of(value, key) for key in ("function", *_SCHEMA_KEYS)):
         return ()
-    tools = tuple(_to_tool(_without_nulls(each), number) for number, each in enumerate(value, 1))
+    return _defined_by(msgspec.json.encode(value))
+
+
+@lru_cache(maxsize=16)  # many rows have the tools of the one before
+def _defined_by(text: bytes) -> tuple[ToolSpec, ...]:
+    definitions = _without_nulls(msgspec.json.decode(text))
+    tools = tuple(_to_tool(each, number) for number, each in enumerate(definitions, 1))
     if len({tool.name for tool in tools}) < len(tools):
         raise ValueError("two of the row's tools have the same name")
     return tools

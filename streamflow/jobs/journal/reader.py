@@ -36,6 +36,7 @@ from streamflow.jobs.journal.schema import (
 
 T = TypeVar("T")
 END = 2**62
+_pack = msgspec.msgpack.Encoder().encode  # the quickest measure of a row
 _PAGE_ROWS, _PAGE_BYTES = 1024, 2**21
 
 
@@ -68,8 +69,9 @@ class JournalReader:
         self, start: int = 0, stop: int = END, *, results: bool = False, where: str = "1"
     ) -> Iterator[tuple[Place, bytes]]:
         """The rows with an index from `start` up to `stop`, in order, and if asked for, their accepted records."""
+        # With "AND 0" in its condition, SQLite would scan all of the answers for each place.
         query = f"""SELECT place.*, id, body, answers.checksum FROM {self._places} AS place
-                    LEFT JOIN answers ON id = result AND {results:d}
+                    LEFT JOIN answers ON id = {"result" if results else "NULL"}
                     WHERE position >= ? AND position < ? AND ({where}) ORDER BY position"""
         while page := self._page(query, start, stop):
             for stored in page:
@@ -151,7 +153,7 @@ class JournalReader:
         with closing(self.db.execute(query, (start, stop))) as found:
             for stored in found:
                 page.append(stored)
-                size += sum(len(cell) for cell in stored if type(cell) is bytes)
+                size += len(_pack(stored))
                 if len(page) == _PAGE_ROWS or size > _PAGE_BYTES:
                     break
         return page
