@@ -1,7 +1,8 @@
 """Makes a command of a function: each parameter that is an `Options` struct becomes a group of flags."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -23,7 +24,7 @@ def command(function: Callable[..., Any]) -> Callable[..., Any]:
     groups = {name: flags_of(struct) for name, struct in structs.items()}
     flags = {flag.name: flag for group in groups.values() for flag in group}
 
-    def run(*args: Any, config: Path | None = None, **given: Any) -> Any:
+    def run(*args: Any, config: Path | None = None, otel: bool = False, **given: Any) -> Any:
         typed = {name: flags[name].value(given.pop(name)) for name in flags if name in given}
         values = typed if config is None else _over_config(typed, config, flags)
         for flag in flags.values():
@@ -38,13 +39,22 @@ def command(function: Callable[..., Any]) -> Callable[..., Any]:
             spelling = flags[name].spellings[0]
             place = spelling if name in typed or config is None else f"{config}: {spelling.lstrip('-')}"
             raise ConfigError(f"{place}: {problem}") from None
-        return function(*args, **given, **options)
+        work = function(*args, **given, **options)
+        return _traced(work) if otel else work
 
     parameters = [p for p in declared if p.name not in structs] + list(_parameters(groups))
     run.__doc__ = wrap_example(inspect.getdoc(function) or "")
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {p.name: p.annotation for p in parameters}
     return run
+
+
+async def _traced(work: Coroutine[Any, Any, int | None]) -> int | None:
+    with closing(work):  # which is never started if the extra is missing
+        from streamflow.otel import exporting
+
+        with exporting():
+            return await work
 
 
 def _over_config(typed: dict[str, Any], config: Path, flags: dict[str, Flag]) -> dict[str, Any]:
@@ -65,6 +75,10 @@ def _parameters(groups: dict[str, list[Flag]]) -> Iterator[inspect.Parameter]:
     details = Parameter(help="A TOML, YAML or JSON file of flags.", group=made[:1], metavar="PATH")
     annotation = Annotated[Path | None, details]
     yield inspect.Parameter("config", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+    if any(flag.name == "base_url" for flags in groups.values() for flag in flags):  # it calls a model
+        about = "Export OpenTelemetry spans and metrics, as the OTEL_* variables say."
+        switch = Annotated[bool, Parameter(help=about, group=made[:1], negative=(), show_default=False)]
+        yield inspect.Parameter("otel", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=switch)
 
 
 def _is_options(annotation: object) -> bool:

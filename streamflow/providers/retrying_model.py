@@ -9,6 +9,7 @@ from typing import Any
 from msgspec import Struct
 
 from streamflow.errors import ConfigError
+from streamflow.llm import tracing
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.model import Listener, Load, ManagedModel, Reply, Request
 from streamflow.llm.replay import current_calls
@@ -94,7 +95,12 @@ class RetryingModel(ManagedModel):
     async def complete(self, request: Request, listen: Listener | None = None) -> Reply:
         """Answer `request`: from the saved calls of the row that asks, if they hold it, or else as `buy` does."""
         calls = current_calls.get()
-        reply = await (self.buy(request, listen) if calls is None else calls.complete(self, request, listen))
+        work = self.buy(request, listen) if calls is None else calls.complete(self, request, listen)
+        if tracing.tracer is not None:
+            answers = "text_completion" if self.options.api == "completions" else "chat"
+            operation = "embeddings" if request.embed else answers
+            work = tracing.tracer.model_call(self.name, operation, self.endpoints[0].url, request, work)
+        reply = await work
         if (endings := current_endings.get()) is not None:
             endings.append(Ending(reply.text, reply.stop_reason, reply.model, reply.provider, reply.request_id))
         return reply
