@@ -26,7 +26,7 @@ from streamflow.wire.errors import UNREADABLE, incomplete, truncated
 from streamflow.wire.replies import Exchange, Json, arguments_text, text_in
 from streamflow.wire.stream import Stream, data_lines
 
-_OPENING_EVENTS = 8  # comments and Azure's filter results may come before the first that names the model
+_OPENING_EVENTS = 4  # Azure's filter results may come before the first that names the model
 _decode_envelope = Decoder(Envelope).decode
 
 
@@ -170,6 +170,7 @@ class ChatStream(Stream[_Chunk]):
         super().__init__(exchange, listen)
         self._envelope = Envelope()
         self._counts: Counts | None = None
+        self._opening_events = 0
         self._answered = False
         self._choices = {0: _OpenChoice()}
 
@@ -178,11 +179,14 @@ class ChatStream(Stream[_Chunk]):
         return self._counts.usage() if self._counts else None
 
     def identify(self, events: bytes) -> None:
-        for event in events.split(b"\n\n", _OPENING_EVENTS)[:_OPENING_EVENTS]:
-            if not self.identified and (lines := data_lines(b"\n" + event)):
+        while events and not self.identified:
+            event, _, events = events.partition(b"\n\n")
+            if lines := data_lines(b"\n" + event):
+                self._opening_events += 1
                 with suppress(*UNREADABLE):  # which `take` will report
-                    self._envelope = _decode_envelope(b"\n".join(lines))
-                self.identified = bool(self._envelope.model)
+                    envelope = _decode_envelope(b"\n".join(lines))
+                    self._envelope = envelope if envelope.model or not self._envelope.id else self._envelope
+                self.identified = bool(self._envelope.model) or self._opening_events == _OPENING_EVENTS
 
     def take(self, events: list[_Chunk], at: float) -> bool:
         progress = False

@@ -88,3 +88,9 @@ def test_a_long_run_of_white_space_is_kept_until_a_word_comes():
     live = LiveReasoning(lambda mark: False)
     assert {live.feed("\n" * 100) for _ in range(20_000)} == {("", "")}
     assert live.feed("a") == ("\n" * 2_000_000 + "a", "")
+
+
+@SIZES
+def test_a_stream_is_identified_by_its_opening_events_however_it_is_split(size):
+    events = sse({"id": "a", "choices": []}, delta(content="x"), delta("stop"))
+    assert streamed(CHAT, b": wait\n\n" * 20 + events, size).request_id == "a"
