@@ -13,6 +13,7 @@ from streamflow.errors import StreamflowError as StreamflowError
 from streamflow.flow import CancelToken as CancelToken
 from streamflow.flow import Flow as Flow
 from streamflow.jobs.budget import Budget as Budget
+from streamflow.jobs.chaining import as_stage as as_stage
 from streamflow.jobs.environments import Environment as Environment
 from streamflow.jobs.environments import Lease as Lease
 from streamflow.jobs.errors import IncompleteError as IncompleteError
@@ -28,6 +29,7 @@ from streamflow.jobs.progress import Progress as Progress
 from streamflow.jobs.prompt import InputError as InputError
 from streamflow.jobs.prompt import Prompt as Prompt
 from streamflow.jobs.rows import Outcome as Outcome
+from streamflow.jobs.rows import PlainRecord as PlainRecord
 from streamflow.jobs.rows import Row as Row
 from streamflow.jobs.run import open_job as open_job
 from streamflow.jobs.run import run_job as run_job

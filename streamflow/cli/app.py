@@ -11,9 +11,10 @@ from cyclopts import App, CycloptsError, UnusedCliTokensError
 
 from streamflow.cli.exits import DONE, INTERRUPTED, STOPPED, USAGE
 from streamflow.cli.help import HELP_ALL, USUAL, HelpFormatter
-from streamflow.cli.terminal import log_to_stderr, say
+from streamflow.cli.terminal import log_to_stderr
 from streamflow.errors import DISTRIBUTION, ConfigError, StreamflowError
 from streamflow.masking import mask
+from streamflow.terminal import say
 
 # A command's module is imported only when it runs.
 COMMANDS = {

@@ -16,7 +16,7 @@ from streamflow.bench.run import run_bench
 from streamflow.cli import exits
 from streamflow.cli.command import command
 from streamflow.cli.process import on_interrupt, prepare_for_load
-from streamflow.cli.terminal import one_line, say, show, table
+from streamflow.cli.terminal import one_line, table
 from streamflow.errors import AbortedError
 from streamflow.flow import CancelToken
 from streamflow.jobs.inputs.options import InputOptions
@@ -24,6 +24,7 @@ from streamflow.jobs.usercode import load_pipeline
 from streamflow.llm.usage import money
 from streamflow.options import about
 from streamflow.reporting.page import Table, number
+from streamflow.terminal import say, show
 
 _SILENT_SECONDS = 2  # a run may take minutes, and prints nothing until it ends
 

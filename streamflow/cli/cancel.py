@@ -5,10 +5,10 @@ from typing import Annotated
 from msgspec.structs import asdict
 
 from streamflow.cli.command import command
-from streamflow.cli.terminal import say
 from streamflow.jobs.options import JournalPath
 from streamflow.options import Options, about
 from streamflow.providers.options import ModelOptions
+from streamflow.terminal import say
 
 
 class CancelOptions(Options, frozen=True, kw_only=True):

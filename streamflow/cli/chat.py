@@ -14,7 +14,6 @@ from streamflow.cli import exits
 from streamflow.cli.command import command
 from streamflow.cli.models import ModelChoice, chosen_model
 from streamflow.cli.process import on_interrupt
-from streamflow.cli.terminal import printable, say
 from streamflow.cli.tools import ToolOptions, open_tools
 from streamflow.errors import AbortedError, ConfigError, ConflictError, StreamflowError
 from streamflow.flow import CancelToken
@@ -22,6 +21,7 @@ from streamflow.llm import events
 from streamflow.llm.messages import ToolCall
 from streamflow.llm.options import ChatOptions
 from streamflow.options import Options, about
+from streamflow.terminal import printable, say
 
 _BLOCK = '"""'
 _FAREWELLS = ("exit", "quit", "/exit", "/quit")

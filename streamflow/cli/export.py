@@ -3,9 +3,9 @@
 from msgspec.structs import asdict
 
 from streamflow.cli.command import command
-from streamflow.cli.terminal import say
 from streamflow.datasets.export import export_dataset
 from streamflow.datasets.options import ExportOptions
+from streamflow.terminal import say
 
 _FEWEST_FOR_OPENAI = 10
 

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from streamflow.cli.command import command
-from streamflow.cli.terminal import one_line, say, show, table
+from streamflow.cli.terminal import one_line, table
 from streamflow.datasets import report
 from streamflow.datasets.dataset import DatasetError
 from streamflow.datasets.inspect import inspect_dataset, read_row
@@ -16,6 +16,7 @@ from streamflow.datasets.options import InspectOptions
 from streamflow.datasets.summary import Summary
 from streamflow.datasets.transcript import passages
 from streamflow.llm.messages import Message
+from streamflow.terminal import say, show
 
 _MOST_REASONS = 15
 

@@ -4,9 +4,9 @@ from msgspec.structs import asdict
 
 from streamflow.cli.command import command
 from streamflow.cli.process import prepare_for_load
-from streamflow.cli.terminal import say
 from streamflow.datasets.merge import merge_shards
 from streamflow.datasets.options import MergeOptions
+from streamflow.terminal import say
 
 
 @command

@@ -6,8 +6,8 @@ from msgspec.structs import asdict
 
 from streamflow.cli.command import command
 from streamflow.cli.process import on_interrupt, prepare_for_load
-from streamflow.cli.terminal import say
 from streamflow.server.mock.options import MockOptions
+from streamflow.terminal import say
 
 
 @command

@@ -26,17 +26,25 @@ def prepare_for_load() -> None:
 
 
 @contextmanager
-def on_interrupt(*steps: Callable[[], object]) -> Iterator[None]:
-    """Call the next of `steps`, on the loop, at each Ctrl-C or SIGTERM. The signal after the last ends the process."""
+def on_interrupt(*steps: Callable[[], object], hangup: bool = False) -> Iterator[None]:
+    """Call the next of `steps`, on the loop, at each Ctrl-C or SIGTERM. The signal after the last ends the process.
+
+    With `hangup`, a closed terminal takes the first step too, and no other: it may send its signal more than once.
+    """
     loop, remaining = asyncio.get_running_loop(), list(steps)
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if hangup and sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        numbers.append(signal.SIGHUP)
 
     def handle(number: int, frame: object) -> None:
+        if number not in numbers[:2] and len(remaining) < len(steps):
+            return
         if len(remaining) == 1:
             for each in previous:
                 signal.signal(each, signal.SIG_DFL)
         loop.call_soon_threadsafe(remaining.pop(0))
 
-    previous = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    previous = {number: signal.signal(number, handle) for number in numbers}
     try:
         yield
     finally:

@@ -9,13 +9,13 @@ import msgspec
 from msgspec.structs import asdict
 
 from streamflow.cli import exits
-from streamflow.cli.display import Display
 from streamflow.cli.ending import report_done, report_stop
 from streamflow.cli.process import on_interrupt, prepare_for_load
-from streamflow.cli.terminal import say, show
 from streamflow.flow import CancelToken
+from streamflow.jobs.display import Display
 from streamflow.jobs.environments.options import EnvironmentOptions
-from streamflow.jobs.errors import IncompleteError, RowsFailedError
+from streamflow.jobs.errors import IncompleteError, JobStoppedError, RowsFailedError
+from streamflow.jobs.inputs import InputFiles
 from streamflow.jobs.inputs.options import InputOptions
 from streamflow.jobs.options import JobOptions
 from streamflow.jobs.pipelines.base import Pipeline
@@ -24,6 +24,7 @@ from streamflow.jobs.run import run_job
 from streamflow.jobs.usercode import load_validators
 from streamflow.llm.usage import money
 from streamflow.options import Options, about
+from streamflow.terminal import say, show
 
 
 class OutputOptions(Options, frozen=True, kw_only=True):
@@ -34,7 +35,7 @@ class OutputOptions(Options, frozen=True, kw_only=True):
 
 
 async def run_command(
-    prompts: str,
+    prompts: InputFiles,
     pipeline: Pipeline,
     output: OutputOptions,
     reading: InputOptions,
@@ -60,7 +61,7 @@ async def run_command(
     options |= {"validators": validators, "token": token, "drain": drain, "on_progress": display}
     try:
         async with AsyncExitStack() as stack:
-            stack.enter_context(on_interrupt(finish_up, lambda: token.cancel("interrupted")))
+            stack.enter_context(on_interrupt(finish_up, lambda: token.cancel("interrupted"), hangup=True))
             stack.enter_context(display)
             for judge in judges:
                 await stack.enter_async_context(judge)
@@ -72,7 +73,7 @@ async def run_command(
         return exits.INCOMPLETE
     except Exception as error:
         code = report_stop(error, display.last, output.output, job)
-        if token.cancelled or getattr(error, "code", None) == "stdout":
+        if token.cancelled or (isinstance(error, JobStoppedError) and error.code == "stdout"):
             os._exit(code)  # everything is saved, and a normal exit would wait for tools' threads and for stdout
         return code
     report_done(result, display.last, output.output, job)
@@ -97,6 +98,7 @@ def _estimate(preview: Preview) -> list[str]:
     if preview.resumed:
         saved += f", of which {preview.resumed:,} have saved calls and cost less or nothing"
     return [
+        *filter(None, [preview.reading]),
         *(("First request:", request) if preview.first_request else ()),
         *preview.problems,
         f"Rows: {preview.rows:,}" + (f", of which {preview.bad_rows:,} would fail" if preview.bad_rows else ""),

@@ -12,12 +12,12 @@ from msgspec.structs import asdict
 from streamflow.cli.command import command
 from streamflow.cli.models import ModelChoice, chosen_model
 from streamflow.cli.process import on_interrupt, prepare_for_load
-from streamflow.cli.terminal import say
 from streamflow.cli.tools import ToolOptions, open_tools
 from streamflow.errors import ConfigError
 from streamflow.llm.options import EndpointOptions
 from streamflow.options import Options, about
 from streamflow.server.mock.options import Port
+from streamflow.terminal import say
 
 
 class ServerOptions(Options, frozen=True, kw_only=True):

@@ -96,6 +96,8 @@ class BufferedStage(ABC):
             self._errors.append(add_stage_note(error, self._label))
         elif not requested:
             self._errors.append(add_stage_note(stray(error), self._label))
+        for upstream in self._inputs if self._errors else ():
+            upstream.abort()
         self._stop_reading()
 
     def _stop_reading(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
@@ -16,6 +17,14 @@ from streamflow.flow.failures import StageGuard, add_stage_note, raise_first
 from streamflow.flow.tasks import Checkpoint
 
 EMPTY: Any = object()
+
+
+class Abortable(ABC):
+    """A stage's iterator whose `aclose` must know a failure from a reader that has simply had enough."""
+
+    @abstractmethod
+    def abort(self) -> None:
+        """Hear, before being closed, that a later stage has failed or that the Flow was cancelled."""
 
 
 class StageOutput:
@@ -65,6 +74,12 @@ class StageOutput:
     def _mark_interrupted(self) -> None:
         self.__anext__ = partial(_read_after_cancellation, self.items)
 
+    def abort(self) -> None:
+        """Tell this stage and those before it that they are about to be closed because of a failure."""
+        for each in (*self._owned, *self.inputs):
+            if isinstance(each, Abortable | StageOutput):
+                each.abort()
+
     async def release(self) -> list[BaseException]:
         """Close this stage, then its inputs, once each and whatever happens. Returns all that was raised."""
         errors = []
@@ -85,8 +100,11 @@ class StageOutput:
 
     async def aclose(self, cause: BaseException | None = None) -> None:
         """Release everything. If that fails, raise the failure, or `cause` if that came first."""
+        causes = [] if cause is None or isinstance(cause, GeneratorExit) else [cause]
+        if causes:
+            self.abort()
         if errors := await self.release():
-            raise_first(errors if cause is None or isinstance(cause, GeneratorExit) else [cause, *errors])
+            raise_first([*causes, *errors])
 
     async def __aenter__(self) -> AsyncIterator[Any]:
         return self.items

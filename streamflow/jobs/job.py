@@ -3,14 +3,14 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, aclosing
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from msgspec.structs import replace
 
 from streamflow.errors import AbortedError, ConfigError, StreamflowError
-from streamflow.flow import CancelToken
+from streamflow.flow import CancelToken, Flow
 from streamflow.flow.contexts import asynccontextmanager
 from streamflow.flow.tasks import cancel_all, start_task
 from streamflow.jobs.budget import Budget, JobBudget
@@ -21,13 +21,14 @@ from streamflow.jobs.executors.base import ExecutorSetup, ExecutorStatus
 from streamflow.jobs.executors.choice import check_earlier_batches, choose_executor
 from streamflow.jobs.files import JobFiles
 from streamflow.jobs.inputs import PromptReader
+from streamflow.jobs.journal.numbering import PromptBatch, source_of
 from streamflow.jobs.journal.output import Output
-from streamflow.jobs.journal.scheduling import Finished
+from streamflow.jobs.journal.scheduling import Scheduler
 from streamflow.jobs.journal.writer import Journal
 from streamflow.jobs.oldest_first import OldestFirst
 from streamflow.jobs.options import JobOptions
 from streamflow.jobs.pipelines.base import Pipeline
-from streamflow.jobs.progress import JobResult, Progress, Tally
+from streamflow.jobs.progress import Counts, JobResult, Progress, Tally
 from streamflow.jobs.rows import Outcome, Row
 from streamflow.jobs.scope import RowScope
 from streamflow.jobs.tables.formats import SHEET_ROWS, table_format, too_large
@@ -35,6 +36,19 @@ from streamflow.llm.saved_calls import forget_versions
 from streamflow.llm.usage import Meter, current_meter
 
 _SLOW_STOP_SECONDS = 2.0  # after which a job that is stopping for an error says what it is waiting for
+
+
+class Consumer(Protocol):
+    """What reads a job's records as they become final, and so sets its pace."""
+
+    async def take(self, lines: bytes) -> None:
+        """Take the next lines of the dataset. The job's commits do not wait for this, but its output does."""
+
+    async def wait_for_room(self, job: "Job") -> None:
+        """Return when the job may start another row, or is ending."""
+
+    def owed(self) -> float:
+        """The USD of a shared budget that the job should leave to others."""
 
 
 class Job:
@@ -93,6 +107,8 @@ class Job:
         self._has_batch_rows = check_earlier_batches(self._setup)
         self._executor = choose_executor(self._setup, has_batch_rows=self._has_batch_rows)
         self._served_models: set[str] = set()
+        self._enough = CancelToken()
+        self._consumer: Consumer | None = None
         self._reading = False
         self._reader: PromptReader | None = None
         self._columns_used: str | None = None
@@ -106,6 +122,24 @@ class Job:
         if self._result is None:
             raise JobStoppedError("the job has no result until `write_ordered` has reached the end of its rows")
         return self._result
+
+    @property
+    def counts(self) -> Counts:
+        return self._tally
+
+    @property
+    def has_enough(self) -> bool:
+        """Whether it reads no more rows because it has met its target, or its consumer wants no more."""
+        return self._enough.cancelled
+
+    @property
+    def is_ending(self) -> bool:
+        return self._enough.cancelled or self.scope.draining.cancelled
+
+    @property
+    def row_cost(self) -> float:
+        """Under a budget, the USD that a row is expected to cost."""
+        return 0.0 if self._oldest_first is None else self._oldest_first.row_cost
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -146,6 +180,17 @@ class Job:
         """Hear where the prompts come from, so that a table of the results has the input's headings and types."""
         self._reader = reader
 
+    def feed(self, consumer: Consumer) -> None:
+        """Hand the records to `consumer`. The job is then a stage, whose input may have fewer rows than before."""
+        self._consumer = consumer
+        self._output.follow(consumer.take)
+        if self._oldest_first is not None:
+            self._oldest_first.defer_to(consumer.owed)
+
+    def finish_early(self) -> None:
+        """Read no more rows, and commit when those under way have finished."""
+        self._enough.cancel()
+
     def expect_rows(self) -> None:
         """Hear that `schedule` has started, and will carry any drain down the stages."""
         self._reading = True
@@ -167,27 +212,43 @@ class Job:
                 self.spawn(self.journal.keep_committing)
                 self.spawn(self._output.keep_copying)
 
-    def skip(self, finished: Finished) -> None:
-        """Pass over rows that earlier runs finished."""
-        self.journal.mark_finished(finished.upto)
-        self._tally.count_saved(finished.rows, finished.written, finished.rejected, finished.failed)
+    async def read(self, batches: AsyncIterable[PromptBatch]) -> AsyncIterator[PromptBatch]:
+        """The input, once the job has begun. The wait for more ends if it has enough, and raises if it drains."""
+        async with Flow(self.scope.until_draining(batches)).open(drain=self._enough) as opened:
+            async for batch in opened:
+                await self.begin(source_of(batch))
+                yield batch
 
-    def admit(self, row: Row) -> None:
-        """Make a row pending until its outcome is saved. A job that is draining raises instead."""
-        if self.scope.draining.cancelled:
-            raise self.scope.stop_error
-        self.journal.mark_pending(row)
-        self._tally.count_admitted()
-
-    async def target_reached(self) -> bool:
-        """Wait until another row is needed, or cannot be. No row is bought while those under way might suffice."""
-        while self._target_covered():
-            if not self.journal.pending:
-                await self._catch_up()  # which may find duplicates
-                return self._target_covered()
-            with self.scope.interruptible():
-                await self._tally.wait_for_change()
-        return False
+    async def admit(self, batches: AsyncIterable[PromptBatch]) -> AsyncIterator[Row]:
+        """The rows that earlier runs have not finished. Each is pending until its outcome is saved."""
+        journal, tally, consumer = self.journal, self._tally, self._consumer
+        scheduler, has_target = Scheduler(journal, self.options), self.options.target is not None
+        async with aclosing(scheduler.plan(batches)) as plan:
+            async for steps in plan:
+                for step in steps:
+                    if isinstance(step, Row):
+                        if consumer is not None:
+                            await consumer.wait_for_room(self)
+                        if journal.lagging:
+                            await journal.keep_up()
+                    if self._enough.cancelled:
+                        return
+                    if self.scope.draining.cancelled:
+                        raise self.scope.stop_error
+                    if isinstance(step, Row):
+                        journal.mark_pending(step)
+                        tally.count_admitted()
+                        yield step
+                    else:
+                        journal.mark_finished(step.upto)
+                        tally.count_saved(step.rows, step.written, step.rejected, step.failed)
+                    if has_target and await self._target_reached():
+                        self._enough.cancel()
+                        return
+        if not self._enough.cancelled:
+            may_be_shorter = consumer is not None or self.options.allow_changes or self.options.overwrite
+            if (gone := scheduler.end(may_be_shorter=may_be_shorter)) and consumer is not None:
+                self.scope.logger.warning("the input of %s has %d fewer rows than before", self._files.output, gone)
 
     def stage_for(self, pipeline: Pipeline, **changes: Any) -> Callable[[AsyncIterable[Row]], AsyncIterator[Outcome]]:
         """The stage that runs rows on the job's executor, or on the one that these `changes` to its options choose."""
@@ -263,6 +324,8 @@ class Job:
             throttled=status.load.throttled,
             batches=status.batches,
             reading=self._columns_used,
+            slow_tool=status.slow_tool,
+            masked=self.journal.masked,
             held_usd=self.journal.spend.held,
             calls=replace(self.scope.calls),
         )
@@ -282,6 +345,16 @@ class Job:
         first, step = options.stride
         rows = len(range(first, prompts * options.samples, step))
         return max(tally.read, min(rows, options.target + tally.rejected + tally.failed) if options.target else rows)
+
+    async def _target_reached(self) -> bool:
+        """Wait until another row is needed, or cannot be. No row is bought while those under way might suffice."""
+        while self._target_covered():
+            if not self.journal.pending:
+                await self._catch_up()  # which may find duplicates
+                return self._target_covered()
+            with self.scope.interruptible():
+                await self._tally.wait_for_change()
+        return False
 
     def _target_covered(self) -> bool:
         target = self.options.target

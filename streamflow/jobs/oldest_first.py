@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from time import monotonic
 from typing import Protocol
 
 from streamflow.flow import CancelToken
@@ -10,6 +11,7 @@ from streamflow.llm.usage import Meter
 # Until a row has ended nothing says how long rows are, so each is taken to cost this many times the dearest so far.
 _CAUTION = 16
 _IDLE_SECONDS = 1.0
+_REVIEW_SECONDS = 0.05  # what other jobs on the budget need can change with no row of this one ending
 
 
 class Funds(Protocol):
@@ -40,7 +42,7 @@ class OldestFirst:
         self._waiting = 0
         self._review: asyncio.Handle | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._turns = 0
+        self._last_turn = monotonic()
 
     @property
     def waiting(self) -> int:
@@ -83,7 +85,7 @@ class OldestFirst:
                     await asyncio.shield(turn)  # which the row's other requests may share
             finally:
                 self._waiting -= 1
-        self._turns += 1
+        self._last_turn = monotonic()
 
     def _remaining(self) -> float:
         return self._funds.remaining or 0.0
@@ -102,12 +104,12 @@ class OldestFirst:
                 break
             self._wake(meter)
         if self._waiting and self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._end_idleness, self._turns)
+            self._timer = asyncio.get_running_loop().call_later(_REVIEW_SECONDS, self._end_idleness)
 
-    def _end_idleness(self, turns: int) -> None:
+    def _end_idleness(self) -> None:
         """An older row may be waiting for a younger one, as at a lock in the user's code. Then the younger goes on."""
         self._timer = None
-        if turns == self._turns and not self._funds.has_requests_out():
+        if monotonic() - self._last_turn > _IDLE_SECONDS and not self._funds.has_requests_out():
             self._wake(next((meter for meter, turn in self._rows.items() if turn is not None), None))
         self._wake_affordable()
 

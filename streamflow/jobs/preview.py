@@ -6,9 +6,10 @@ from typing import Any, Unpack
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from streamflow.atomic import StrPath
-from streamflow.jobs.inputs import PromptSource, read_prompts
+from streamflow.jobs.inputs import PromptSource
 from streamflow.jobs.inputs.options import InputOptions
 from streamflow.jobs.journal.numbering import PromptBatch, in_batches, source_of
 from streamflow.jobs.journal.scheduling import Finished, Scheduler
@@ -16,11 +17,11 @@ from streamflow.jobs.options import JobOptions
 from streamflow.jobs.pipelines.base import Pipeline
 from streamflow.jobs.prompt import Prompt
 from streamflow.jobs.rows import Row
-from streamflow.jobs.run import opened_job
+from streamflow.jobs.run import job_reader, opened_job
 from streamflow.jobs.validators import Validator
 from streamflow.keywords import RunJobKeywords
 from streamflow.llm.messages import UserMessage
-from streamflow.llm.model import Request
+from streamflow.llm.model import OUTPUT_CAPS, Request
 from streamflow.llm.tokens import estimate_message, estimate_request
 from streamflow.llm.usage import Usage
 from streamflow.masking import mask_all
@@ -35,7 +36,7 @@ class Preview(Struct):
     """Estimates count one request a turn, for the rows that the journal has no answer for.
 
     `kept` rows need no model. `resumed` ones have saved calls, so they cost less, or nothing. `likely_cost_usd` is what
-    the rows to run would cost at the job's average so far.
+    the rows to run would cost at the job's average so far. `reading` says which of the input's columns are used.
 
     Completion tokens, and the part of the cost that they make, are the most that the output cap allows; with no cap
     they are None, and the cost is that of the prompts alone.
@@ -52,6 +53,7 @@ class Preview(Struct):
     kept: int = 0
     resumed: int = 0
     likely_cost_usd: float | None = None
+    reading: str | None = None
 
 
 async def preview_job(
@@ -64,10 +66,9 @@ async def preview_job(
 ) -> Preview:
     """Read the whole input and raise what `run_job` would raise before its first request. It leaves nothing behind."""
     given: dict[str, Any] = {**options}
-    reader = read_prompts(prompts, InputOptions.take(given))
+    reader = job_reader(prompts, output, pipeline, InputOptions.take(given))
     pipeline.config.compile()
-    inputs = [reader.path] if reader.path else []
-    async with opened_job(output, pipeline, given, validators, inputs, dry_run=True) as job:
+    async with opened_job(output, pipeline, given, validators, reader.paths, dry_run=True) as job:
         chosen, journal = job.options, job.journal
         if not chosen.ray:  # there it is for the workers to open
             async with job.environment:
@@ -83,7 +84,7 @@ async def preview_job(
                 for step in steps:
                     estimator.add(step)
         scheduler.end(may_be_shorter=chosen.allow_changes or chosen.overwrite or chosen.target is not None)
-    return estimator.preview(journal.spend.usage.cost_usd)
+    return replace(estimator.preview(journal.spend.usage.cost_usd), reading=reader.describe())
 
 
 class _Estimator:
@@ -125,7 +126,7 @@ class _Estimator:
         if self._last is None or self._last[0] is not prompt:
             config = self._pipeline.config.for_row(prompt.tools, prompt.parameters)
             request = config.first_request(prompt.opening, prompt.turns)
-            cap: Any = config.parameters.get("max_tokens") or config.parameters.get("max_completion_tokens")
+            cap: Any = next(filter(None, map(config.parameters.get, OUTPUT_CAPS)), None)
             if self._budgeted and price is not None:
                 price.worst(request)  # refuses what has no bound
             preview.first_request = preview.first_request or _shown(self._pipeline, request)

@@ -2,7 +2,7 @@
 
 import asyncio
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from msgspec import Struct, field
 
@@ -22,6 +22,27 @@ class BatchProgress(Struct, frozen=True):
     state: str
     requests: int
     done: int
+
+
+class SlowTool(Struct, frozen=True):
+    """A call of the tool `name` that has been running for `seconds`. `row` is its row's place in the input."""
+
+    name: str
+    row: str
+    seconds: float
+
+
+class Counts(Protocol):
+    """What may be read of a `Tally` while its job runs. The names are those of `Progress`."""
+
+    @property
+    def read(self) -> int: ...
+    @property
+    def scheduled(self) -> int: ...
+    @property
+    def completed(self) -> int: ...
+    @property
+    def written(self) -> int: ...
 
 
 class Tally:
@@ -44,12 +65,14 @@ class Tally:
 
     def count_outcome(self, outcome: Outcome) -> None:
         self.completed += 1
-        if outcome.status == "accepted":
-            self.written += 1
-        elif outcome.status == "rejected":
-            self.rejected += 1
-        else:
+        if outcome.status == "failed":
             self.failed += 1
+        else:
+            for each in outcome.parts or (outcome,):
+                if each.status == "accepted":
+                    self.written += 1
+                else:
+                    self.rejected += 1
         self._changed.set()
 
     def count_left_out(self, duplicates: int, surplus: int) -> None:
@@ -67,11 +90,12 @@ class Tally:
 class Progress(Struct, frozen=True):
     """A snapshot of a running job.
 
-    `read`, `written`, `rejected` and `failed` count all rows so far, those that earlier runs finished too. `scheduled`
-    and `completed` count this run's own. `total` may be an estimate. `pace` says what the job is waiting for.
-    `calls` counts this run's model calls, as `replayed` or `bought`. `held_usd` counts against the budget beside
-    what was billed: it is the worst cost of requests that were lost, as to a kill. `reading` is a line that
-    says which of the input's columns are used.
+    `read`, `written`, `rejected` and `failed` count all rows so far, those that earlier runs finished too; for a
+    pipeline that yields, `written` and `rejected` count what it yields. `scheduled` and `completed` count this run's
+    own rows, `calls` its model calls, and `masked` its answers from which a secret was removed. `total` may be an
+    estimate. `pace` says what the job is waiting for, and `slow_tool` is a tool call that may have hung. `held_usd`
+    counts against the budget beside what was billed: it is the worst cost of requests that were lost, as to a kill.
+    `reading` is a line that says which of the input's columns are used.
     """
 
     read: int
@@ -91,10 +115,13 @@ class Progress(Struct, frozen=True):
     calls: CallCounts = field(default_factory=CallCounts)
     held_usd: float = 0.0
     reading: str | None = None
+    slow_tool: SlowTool | None = None
+    masked: int = 0
 
     @property
     def finished(self) -> int:
-        return self.written + self.rejected + self.failed
+        """Rows that have ended, in this run or an earlier one."""
+        return self.read - self.scheduled + self.completed
 
 
 class JobResult(Struct, frozen=True):

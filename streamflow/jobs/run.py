@@ -1,19 +1,21 @@
 """`open_job`, which locks and checks a job's files, and `run_job`, which composes the five stages on it."""
 
 import logging
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Any, Unpack
 
 import msgspec
+from msgspec import Struct
 
 from streamflow.atomic import StrPath
 from streamflow.errors import ConfigError
 from streamflow.flow import CancelToken, Flow
 from streamflow.flow.contexts import asynccontextmanager
 from streamflow.jobs.budget import Budget
+from streamflow.jobs.display import Display, also
 from streamflow.jobs.environments.factory import take_environment
 from streamflow.jobs.environments.options import EnvironmentOptions
 from streamflow.jobs.errors import IncompleteError, RowsFailedError
@@ -47,6 +49,7 @@ async def run_job(
     validators: Iterable[Validator] = (),
     token: CancelToken | None = None,
     drain: CancelToken | None = None,
+    progress: bool = False,
     on_progress: Callable[[Progress], Any] | None = None,
     logger: logging.Logger | None = None,
     **options: Unpack[RunJobKeywords],
@@ -57,46 +60,89 @@ async def run_job(
     `output` that ends in .parquet, .csv, .tsv or .xlsx is a table, and any other is JSON Lines. `options` are the
     fields of `JobOptions`, `InputOptions` and `EnvironmentOptions`; `environment` may also be an `Environment`. `token`
     stops the job at once, and `drain` when the rows under way have finished. However it stops, the same call continues
-    it and buys no finished row again.
+    it and buys no finished row again. `progress` shows the command line's display.
     """
-    if not isinstance(pipeline, Pipeline):
-        raise ConfigError(f"run_job takes a pipeline, such as ChatPipeline(model), not {type(pipeline).__name__}")
-    if not isinstance(validators, Iterable):
-        raise ConfigError("validators takes a list: write validators=[...]")
-    structs = (JobOptions, InputOptions, EnvironmentOptions)
-    refuse_unknown(options, [name for struct in structs for name in struct.__struct_fields__])
-    given: dict[str, Any] = {**options}
-    reader, checks = job_reader(prompts, output, pipeline, InputOptions.take(given)), list(validators)
-    opened = opened_job(output, pipeline, given, checks, reader.paths, token, drain, logger, saves_answers=bool(checks))
-    reporter = None
-    try:
-        async with opened as job:
-            job.read_from(reader)
-            flow = (
-                Flow(reader)
-                .pipe(schedule(job))
-                .pipe(generate(pipeline, job), name="generate" if on_progress and checks else None)
-                .pipe(validate(checks, job))
-                .pipe(write_ordered(job))
-            )
-            async with flow.open() as outcomes:
-                if on_progress is not None:
-                    reporter = ProgressReporter(job, reader, outcomes, on_progress)
-                    job.spawn(reporter.keep_reporting)
-                async for _ in outcomes:
-                    pass
-    except InputError as error:
-        raise error.with_traceback(None) from error.__cause__  # its way through the stages is no help to anyone
-    finally:
-        if reporter is not None:
-            await reporter.report_end()
-    return _judged(job.result, job.options)
+    call = JobCall.checked(output, pipeline, validators, options, token, drain, logger)
+    if not progress:
+        return await call.run(prompts, on_progress)
+    with Display(shown=True, sums_up=True) as display:
+        return await call.run(prompts, also(display, on_progress))
+
+
+class JobCall(Struct, frozen=True):
+    """What `run_job` or `as_stage` was given, apart from its prompts."""
+
+    output: StrPath
+    pipeline: Pipeline
+    validators: list[Validator]
+    reading: InputOptions
+    options: dict[str, Any]
+    token: CancelToken | None
+    drain: CancelToken | None
+    logger: logging.Logger | None
+
+    @classmethod
+    def checked(
+        cls,
+        output: StrPath,
+        pipeline: Pipeline,
+        validators: Iterable[Validator],
+        options: Mapping[str, Any],
+        token: CancelToken | None,
+        drain: CancelToken | None,
+        logger: logging.Logger | None,
+    ) -> "JobCall":
+        if not isinstance(pipeline, Pipeline):
+            raise ConfigError(f"a job takes a pipeline, such as ChatPipeline(model), not {type(pipeline).__name__}")
+        if not isinstance(validators, Iterable):
+            raise ConfigError("validators takes a list: write validators=[...]")
+        structs = (JobOptions, InputOptions, EnvironmentOptions)
+        refuse_unknown(options, [name for struct in structs for name in struct.__struct_fields__])
+        given = dict(options)
+        return cls(output, pipeline, list(validators), InputOptions.take(given), given, token, drain, logger)
+
+    async def run(
+        self,
+        prompts: PromptSource,
+        on_progress: Callable[[Progress], Any] | None,
+        on_open: Callable[[Job], object] = lambda job: None,
+    ) -> JobResult:
+        """Open the job, and run the five stages to their end."""
+        output, pipeline, checks, reporter = self.output, self.pipeline, self.validators, None
+        reader = job_reader(prompts, output, pipeline, self.reading)
+        stops = self.token, self.drain, self.logger
+        opened = opened_job(
+            output, pipeline, {**self.options}, checks, reader.paths, *stops, saves_answers=bool(checks)
+        )
+        try:
+            async with opened as job:
+                job.read_from(reader)
+                on_open(job)
+                flow = (
+                    Flow(reader)
+                    .pipe(schedule(job))
+                    .pipe(generate(pipeline, job), name="generate" if on_progress and checks else None)
+                    .pipe(validate(checks, job))
+                    .pipe(write_ordered(job))
+                )
+                async with flow.open() as outcomes:
+                    if on_progress is not None:
+                        reporter = ProgressReporter(job, reader, outcomes, on_progress)
+                        job.spawn(reporter.keep_reporting)
+                    async for _ in outcomes:
+                        pass
+        except InputError as error:
+            raise error.with_traceback(None) from error.__cause__  # its way through the stages is no help to anyone
+        finally:
+            if reporter is not None:
+                await reporter.report_end()
+        return _judged(job.result, job.options, job.counts.read)
 
 
 def job_reader(prompts: PromptSource, output: StrPath, pipeline: Pipeline, options: InputOptions) -> PromptReader:
     """A reader of what this pipeline and this output need of each row."""
     is_table = table_format(output) is not None
-    return read_prompts(prompts, options, keep_cells=is_table, output=output)
+    return read_prompts(prompts, options, needs_prompt=pipeline.needs_prompt, keep_cells=is_table, output=output)
 
 
 def open_job(
@@ -185,13 +231,12 @@ async def opened_job(
             thread.shutdown(wait=False)
 
 
-def _judged(result: JobResult, options: JobOptions) -> JobResult:
+def _judged(result: JobResult, options: JobOptions, rows: int) -> JobResult:
     if options.target is not None:
         # Other rows stood in for those that failed, so only the count matters.
         if result.records < options.target:
             raise IncompleteError(f"the input gave {result.records:,} of the {options.target:,} rows wanted", result)
     elif result.failed and options.on_failure == "finish":
-        rows = result.records + result.rejected + result.failed
         reasons = f"; see {result.errors_path}" if result.errors_path else ""
         raise RowsFailedError(f"{result.failed:,} of {rows:,} rows failed{reasons}", result)
     return result

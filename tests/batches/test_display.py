@@ -1,4 +1,4 @@
-from streamflow.cli.display import Display
+from streamflow.jobs.display import Display
 from streamflow.jobs.progress import BatchProgress, Progress
 from streamflow.llm.usage import Usage
 

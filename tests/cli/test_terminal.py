@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from streamflow.cli.display import Display
 from streamflow.cli.terminal import table
+from streamflow.jobs.display import Display
 from streamflow.jobs.progress import Progress
 from streamflow.llm.usage import Usage
 

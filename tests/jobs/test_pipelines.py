@@ -92,7 +92,7 @@ async def test_a_pipeline_that_exits_fails_its_row(tmp_path):
     [
         ("text", "returned a str"),
         (None, "no messages"),
-        ({"metadata": {}}, "missing required field `messages`"),
+        ({"metadata": {}}, "no keys of its own"),
         ([{"role": "robot", "content": ""}], r"\$.messages\[0\].role"),
         ([{"role": "user", "content": "a", "weight": 1}], r"`weight`.*\$.messages\[0\]"),
         ([*HELLO, {"role": "tool", "tool_call_id": "c", "name": "n", "content": ""}], r"call 'c'.*messages\[1\]"),

@@ -11,7 +11,7 @@ from streamflow.jobs.files import JobFiles
 from streamflow.jobs.journal.writer import Journal
 from streamflow.jobs.options import JobOptions
 from streamflow.jobs.pipelines.base import Pipeline
-from streamflow.jobs.progress import BatchProgress
+from streamflow.jobs.progress import BatchProgress, SlowTool
 from streamflow.jobs.rows import Outcome, Row
 from streamflow.jobs.scope import RowScope
 from streamflow.llm.model import Load
@@ -28,6 +28,7 @@ class ExecutorStatus(Struct, frozen=True):
     waiting_for: str | None = None
     in_tools: int = 0
     batches: tuple[BatchProgress, ...] = ()
+    slow_tool: SlowTool | None = None
 
 
 class Executor(Protocol):

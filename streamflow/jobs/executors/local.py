@@ -45,7 +45,10 @@ class LocalExecutor:
 
     def status(self) -> ExecutorStatus:
         model, runner = self._pipeline.model, self._runner
-        return ExecutorStatus(model.load() if model else Load(), in_tools=runner.in_tools if runner else 0)
+        load = model.load() if model else Load()
+        if runner is None:
+            return ExecutorStatus(load)
+        return ExecutorStatus(load, in_tools=runner.in_tools, slow_tool=runner.slow_tool)
 
 
 @contextmanager

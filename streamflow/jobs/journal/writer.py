@@ -137,8 +137,9 @@ class Journal:
         self._dirty.set()
 
     def mark_finished(self, upto: int) -> None:
-        """Pass over rows that earlier runs finished, up to this index."""
+        """Pass over rows that earlier runs finished, up to this index. They join the output at the next commit."""
         self._scheduled_upto = upto
+        self._dirty.set()
 
     def mark_input_ended(self, rows: int, shard: Shard | None) -> None:
         self.note.rows = self._scheduled_upto = rows

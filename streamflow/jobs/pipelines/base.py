@@ -13,7 +13,7 @@ from streamflow.jobs.environments import Environment
 from streamflow.jobs.environments.factory import take_environment
 from streamflow.jobs.environments.options import EnvironmentOptions
 from streamflow.jobs.inputs import to_prompt
-from streamflow.jobs.pipelines.records import Transcript
+from streamflow.jobs.pipelines.records import Made
 from streamflow.jobs.pipelines.runner import Runner
 from streamflow.jobs.rows import Row
 from streamflow.jobs.scope import RowScope
@@ -45,6 +45,12 @@ class Pipeline(Resource, ABC):
     environment: str | Environment = "current-directory"
     """Where its rows run, unless a job says otherwise."""
 
+    needs_prompt = True
+    """Whether an input with no prompt column is refused. If it is not, its columns are each row's `metadata`."""
+
+    yields = False
+    """Whether `respond` gives a list, with any number of rows for one prompt."""
+
     rows_are_light = True
     """Whether a job may start further rows while others wait to retry."""
 
@@ -56,8 +62,8 @@ class Pipeline(Resource, ABC):
         self.config = config
 
     @abstractmethod
-    async def respond(self, context: RunContext) -> Transcript:
-        """The row's messages, and the metadata that only the pipeline knows."""
+    async def respond(self, context: RunContext) -> Made:
+        """The row's messages and the metadata that only the pipeline knows; or a `PlainRecord`; or a list of those."""
 
     @property
     def description(self) -> dict[str, Any]:
@@ -124,13 +130,21 @@ class Pipeline(Resource, ABC):
 
         `options` are the fields of `EnvironmentOptions`; `environment` may also be an `Environment`.
         """
+        if self.yields:
+            raise ConfigError(f"the pipeline {self.name!r} yields its rows: call run_all, which returns a list of them")
+        (record,) = await self.run_all(prompt, token=token, **options)
+        return record
+
+    async def run_all(
+        self, prompt: Any, *, token: CancelToken | None = None, **options: Unpack[EnvironmentKeywords]
+    ) -> list[Record]:
+        """Like `run`, for a pipeline that may yield any number of rows."""
         refuse_unknown(options, EnvironmentOptions.__struct_fields__)
         token, environment = token or CancelToken(), take_environment({**options}, self.environment)
         async with environment, self:
             runner = Runner(self, RowScope.within_current_job(token), environment)
             with token.scope():
-                outcome = await runner.run(Row(b"", 0, to_prompt(prompt)))
-        if outcome.record is None:
-            assert outcome.error is not None
+                outcome = await runner.run(Row(b"", 0, to_prompt(prompt, needs_prompt=self.needs_prompt)))
+        if outcome.error is not None:
             raise outcome.error
-        return outcome.record
+        return outcome.records

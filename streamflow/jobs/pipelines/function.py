@@ -1,17 +1,19 @@
 """`as_pipeline`: a pipeline made of the user's own function."""
 
 import sys
-from collections.abc import Awaitable, Callable, Iterable
-from contextlib import AsyncExitStack
-from inspect import iscoroutinefunction, signature
+from collections.abc import Callable, Iterable
+from contextlib import AsyncExitStack, aclosing
+from inspect import isasyncgenfunction, iscoroutinefunction, isfunction, signature
 from pathlib import Path
+from types import CodeType
 from typing import Any, Unpack
 
 from streamflow.errors import ConfigError
 from streamflow.jobs.environments import Environment
 from streamflow.jobs.errors import RecordError
 from streamflow.jobs.pipelines.base import Pipeline
-from streamflow.jobs.pipelines.records import Transcript, from_custom
+from streamflow.jobs.pipelines.records import Made, Transcript, from_custom
+from streamflow.jobs.rows import PlainRecord
 from streamflow.keywords import LoopKeywords
 from streamflow.llm.config import Approver, HookObjects, LoopConfig
 from streamflow.llm.context import RunContext, current_row
@@ -20,6 +22,12 @@ from streamflow.llm.model import Listener, ManagedModel, Model, OutputShape, Rep
 from streamflow.llm.options import LoopOptions
 from streamflow.llm.redaction import Redact
 from streamflow.llm.tools import ToolLike
+from streamflow.providers.retrying_model import Ending, current_endings
+
+RowFunction = Callable[[RunContext], Any]
+"""An `async def` that returns one row, or yields any number."""
+
+_MOST_PARTS = 100_000  # they commit together, so they wait in memory
 
 
 class FunctionPipeline(Pipeline):
@@ -27,17 +35,19 @@ class FunctionPipeline(Pipeline):
 
     def __init__(
         self,
-        function: Callable[[RunContext], Awaitable[Any]],
+        function: RowFunction,
         name: str,
         model: str | Model | None,
         config: LoopConfig,
         close: Callable[[], Any] | None,
         environment: str | Environment,
     ) -> None:
-        if not (iscoroutinefunction(function) and _takes_one(function)):
+        self.yields = isasyncgenfunction(function)
+        if not ((self.yields or iscoroutinefunction(function)) and takes_one_argument(function)):
             raise ConfigError(f"the pipeline {name!r} must be an `async def` of one argument, the context")
         super().__init__(name, model, config)
         self.function, self._close, self.environment = function, close, environment
+        self.needs_prompt = isfunction(function) and _reads_prompt(function.__code__)
 
     def __getstate__(self) -> dict[str, Any]:
         # As a decorator, this has taken the name under which pickle would look for the function.
@@ -54,22 +64,42 @@ class FunctionPipeline(Pipeline):
         if (close := self._close) is not None:
             stack.push_async_callback(lambda: resolved(close()))
 
-    async def respond(self, context: RunContext) -> Transcript:
+    async def respond(self, context: RunContext) -> Made:
         if self.model is None:
             context.model = _NoModel()
-        binding = current_row.set(context)
+        row_binding = current_row.set(context)
+        endings: list[Ending] = []
+        binding = current_endings.set(endings)
         try:
+            if self.yields:
+                return await self._parts(context, endings)
             returned = await self.function(context)
+            return self._checked(context.messages if returned is None else returned, endings)
         except SystemExit as error:  # it would end the whole job, and perhaps with the exit code of success
             raise RuntimeError(f"the pipeline called sys.exit({error.code!r})") from error
         finally:
-            current_row.reset(binding)
+            current_row.reset(row_binding)
+            current_endings.reset(binding)
+
+    async def _parts(self, context: RunContext, endings: list[Ending]) -> list[Transcript | PlainRecord]:
+        parts: list[Transcript | PlainRecord] = []
+        async with aclosing(self.function(context)) as rows:
+            async for row in rows:
+                if len(parts) == _MOST_PARTS:
+                    raise self._located(f"it yielded more than {_MOST_PARTS:,} rows for one input")
+                parts.append(self._checked(row, endings))
+        return parts
+
+    def _checked(self, row: Any, endings: list[Ending]) -> Transcript | PlainRecord:
         try:
-            return from_custom(returned, context)
+            return from_custom(row, endings, yielded=self.yields)
         except RecordError as error:
-            code = getattr(self.function, "__code__", None)
-            place = f" ({Path(code.co_filename).name}:{code.co_firstlineno})" if code else ""
-            raise RecordError(f"pipeline {self.name!r}{place}: {error}") from None
+            raise self._located(str(error)) from None
+
+    def _located(self, problem: str) -> RecordError:
+        code = self.function.__code__ if isfunction(self.function) else None
+        place = f" ({Path(code.co_filename).name}:{code.co_firstlineno})" if code else ""
+        return RecordError(f"pipeline {self.name!r}{place}: {problem}")
 
 
 class _NoModel(ManagedModel):
@@ -79,11 +109,18 @@ class _NoModel(ManagedModel):
         raise ConfigError("this pipeline has no model to call: give it one, as in @as_pipeline(name, model)")
 
 
-def _takes_one(function: Callable[..., Any]) -> bool:
+def _reads_prompt(code: CodeType) -> bool:
+    """Whether a function reads `context.prompt`, so that rows with no prompt would have it pay for nonsense."""
+    return "prompt" in code.co_names or any(_reads_prompt(each) for each in code.co_consts if type(each) is CodeType)
+
+
+def takes_one_argument(function: Callable[..., Any]) -> bool:
     try:
         signature(function).bind(None)
     except TypeError:
         return False
+    except ValueError:  # a builtin that tells nothing of its arguments
+        pass
     return True
 
 
@@ -99,9 +136,10 @@ def as_pipeline(
     approver: Approver | None = None,
     redact: Redact | None = None,
     **options: Unpack[LoopKeywords],
-) -> Callable[[Callable[[RunContext], Awaitable[Any]]], Pipeline]:
+) -> Callable[[RowFunction], Pipeline]:
     """Make a pipeline of an `async def (context)`, in which `run_loop(context)` uses these tools and options.
 
+    It returns one row or yields any number: conversations, or plain dicts.
     `options` are those of `ChatPipeline`. `close` is called when the pipeline closes, before its model does.
     """
     if callable(name):

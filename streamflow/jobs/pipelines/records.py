@@ -1,19 +1,25 @@
-"""From what a pipeline returns to the messages and metadata of a record."""
+"""From what a pipeline returns or yields to the messages, fields and metadata of its records."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import msgspec
+from msgspec.structs import asdict, replace
 
 from streamflow.jobs.errors import RecordError
-from streamflow.llm.context import RunContext
-from streamflow.llm.messages import AssistantMessage, Message, Record, ToolMessage
+from streamflow.jobs.rows import PlainRecord
+from streamflow.llm.messages import AssistantMessage, Message, Record, ToolMessage, last_reply
 from streamflow.llm.state import LoopResult
+from streamflow.llm.usage import Meter
+from streamflow.providers.retrying_model import Ending
 
 Transcript = tuple[Sequence[Message], dict[str, Any]]
+Made = Transcript | PlainRecord | list[Transcript | PlainRecord]
+"""What a pipeline makes of one prompt, before the standard metadata is added."""
 
 FILLED_IN = {
-    *("schema_version", "job_id", "run_id", "pipeline", "index", "sample", "input"),
+    *("schema_version", "job_id", "run_id", "pipeline", "index", "sample", "prompt_index", "input"),
     *("created_at", "duration_ms", "usage", "environment"),
 }
 """The metadata that a job gives each record, whatever its pipeline."""
@@ -43,28 +49,62 @@ def from_loop(result: LoopResult) -> Transcript:
     return result.messages, metadata
 
 
-def from_custom(returned: Any, context: RunContext) -> Transcript:
-    """Accepts a `LoopResult`, a `Record` or its dict, a list of messages, or None for the context's transcript."""
-    if isinstance(returned, LoopResult):
-        returned = dict(zip(("messages", "metadata"), from_loop(returned), strict=True))
-    elif returned is None or isinstance(returned, list | tuple):
-        returned = {"messages": context.messages if returned is None else returned}
-    elif not isinstance(returned, Record | dict):
+def from_custom(given: Any, endings: Sequence[Ending], *, yielded: bool = False) -> Transcript | PlainRecord:
+    """Accepts a `LoopResult`, a `Record` or its dict, a list of messages, or a dict with no messages, as a plain row.
+
+    `endings` are of the row's replies so far. That of a conversation's last message goes into its metadata.
+    """
+    if isinstance(given, LoopResult):
+        given = dict(zip(("messages", "metadata"), from_loop(given), strict=True))
+    elif isinstance(given, list | tuple):
+        given = {"messages": given}
+    elif isinstance(given, dict) and "messages" not in given:
+        fields = {name: value for name, value in given.items() if name != "metadata"}
+        given = PlainRecord((), given.get("metadata", {}), fields)
+    elif not isinstance(given, Record | dict):
+        did, do = ("yielded", "yield") if yielded else ("returned", "return")
+        what = "None" if given is None else f"a {type(given).__name__}"
         raise RecordError(
-            f"it returned a {type(returned).__name__}; return the result of run_loop, a list of messages, "
+            f'it {did} {what}; {do} a dict such as {{"prompt": text}}, the result of run_loop, a list of messages, '
             'or {"messages": [...], "metadata": {...}}'
         )
-    record = checked(returned)
-    taken = FILLED_IN.intersection(record.metadata)
+    record = checked(given)
+    taken = (FILLED_IN | {"part"} if yielded else FILLED_IN).intersection(record.metadata)
     # A whole record, such as another pipeline's, has these from its own run.
     if taken and not {"schema_version", "run_id"} <= taken:
         raise RecordError(f"metadata.{min(taken)} is filled in for you; give yours another name")
-    return record.messages, {name: value for name, value in record.metadata.items() if name not in taken}
+    metadata = {name: value for name, value in record.metadata.items() if name not in taken}
+    if isinstance(record, PlainRecord):
+        return replace(record, metadata=metadata)
+    return record.messages, _ending_of(record, endings) | metadata
+
+
+def _ending_of(record: Record, endings: Sequence[Ending]) -> dict[str, Any]:
+    """How the reply ended that the record's answer came from, even if user code has trimmed or wrapped its text."""
+    if last_reply(record.messages) is None:
+        return {}
+    answer = record.answer.strip()
+    exact = (each for each in reversed(endings) if each.text.strip() == answer)
+    texts = ((each.text.strip(), each) for each in sorted(endings, key=lambda each: -len(each.text)))
+    edited = (each for text, each in texts if text and answer and (answer in text or text in answer))
+    ending = next(chain(exact, edited), None)
+    return {} if ending is None else {name: value for name, value in asdict(ending).items() if value and name != "text"}
+
+
+def usage_metadata(meter: Meter, model: str | None) -> dict[str, Any]:
+    """A record's `usage`. It is broken down if any of it was by another model than the record's own."""
+    described: dict[str, Any] = msgspec.to_builtins(meter.usage)
+    by_model = meter.by_model
+    if len(by_model) > (model in by_model):
+        described["by_model"] = msgspec.to_builtins(by_model)
+    return described
 
 
 def checked(value: Any) -> Record:
     """`value` as a record, by way of its JSON, so that nothing passes that could not be read back or would be lost."""
     try:
+        if isinstance(value, PlainRecord):
+            return _checked_plain(value)
         record = msgspec.json.decode(msgspec.json.encode(value), type=Record)
         if not record.messages:
             raise ValueError("it has no messages")
@@ -74,6 +114,14 @@ def checked(value: Any) -> Record:
     except (TypeError, ValueError, RecursionError, msgspec.MsgspecError) as error:
         raise RecordError(f"the record is not valid: {error}") from None
     return record
+
+
+def _checked_plain(record: PlainRecord) -> PlainRecord:
+    if not record.fields:
+        raise ValueError("it has no keys of its own")
+    if not all(type(name) is str for name in record.fields) or record.fields.keys() & {"messages", "metadata"}:
+        raise ValueError("a plain row's keys are text, other than messages and metadata")
+    return msgspec.json.decode(msgspec.json.encode(record), type=PlainRecord)
 
 
 def _check_messages(given: Sequence[Any], messages: Sequence[Message]) -> None:

@@ -16,9 +16,10 @@ from msgspec.structs import asdict
 from streamflow.jobs.environments import CurrentDirectory, Environment, get_environment
 from streamflow.jobs.environments.leasing import leased
 from streamflow.jobs.pipelines.earlier import PAUSED, offer_record, resume_paused
-from streamflow.jobs.pipelines.records import Transcript, checked
+from streamflow.jobs.pipelines.records import Made, Transcript, checked, usage_metadata
+from streamflow.jobs.progress import SlowTool
 from streamflow.jobs.prompt import Prompt
-from streamflow.jobs.rows import SCHEMA_VERSION, Outcome, Row
+from streamflow.jobs.rows import SCHEMA_VERSION, Outcome, PlainRecord, Row
 from streamflow.jobs.scope import RowScope
 from streamflow.llm import tracing
 from streamflow.llm.config import LoopConfig
@@ -27,11 +28,14 @@ from streamflow.llm.errors import InvalidToolCallError
 from streamflow.llm.messages import Message, Record, UserMessage, text_of, unanswered_calls, without_opaque
 from streamflow.llm.model import ManagedModel
 from streamflow.llm.replay import CallsFactory, Role, SavedCalls
-from streamflow.llm.usage import Meter
+from streamflow.llm.usage import Meter, Usage
 from streamflow.masking import hide_credentials
 
 ROW_ERRORS = (Exception, SystemExit, asyncio.CancelledError)
 """What a row's code may raise, for `failure`."""
+
+
+_SLOW_TOOL_SECONDS = 10.0
 
 
 class Responder(Protocol):
@@ -53,7 +57,7 @@ class Responder(Protocol):
     @property
     def plain_settings(self) -> dict[str, Any] | None: ...
 
-    async def respond(self, context: RunContext) -> Transcript: ...
+    async def respond(self, context: RunContext) -> Made: ...
 
 
 class RunStart(Struct, frozen=True, array_like=True):
@@ -79,9 +83,11 @@ class Runner:
         self._environment = environment = environment or get_environment(pipeline.environment)
         self._shared_lease = environment.shared if type(environment) is CurrentDirectory else None
         self._prefix, self._runs = secrets.token_hex(8), count()
+        self._running: dict[str, Row] = {}  # by run id
         self._job_id = scope.job_id or self._prefix
         self._shared = {"schema_version": SCHEMA_VERSION, "job_id": self._job_id, **pipeline.description}
         self._hooked = bool(pipeline.config.hook_objects)
+        self._exposed = self._hooked or scope.saves_answers or scope.job_id is None  # user code will see the records
         is_plain = pipeline.plain_settings is not None
         self._role = Role(own_code=pipeline.has_own_code, plain=is_plain, has_workspace=self._shared_lease is None)
 
@@ -89,6 +95,14 @@ class Runner:
     def in_tools(self) -> int:
         """How many of its rows are running a tool."""
         return self._config.running_tools.runs
+
+    @property
+    def slow_tool(self) -> SlowTool | None:
+        """The tool call that has been running for longest, if that is long."""
+        call = self._config.running_tools.oldest()
+        if call is None or call.seconds < _SLOW_TOOL_SECONDS or call.run_id not in self._running:
+            return None
+        return SlowTool(call.name, self._running[call.run_id].prompt.place, call.seconds)
 
     def start(self) -> RunStart:
         return RunStart(f"{self._prefix}-{next(self._runs)}", time.time())
@@ -109,13 +123,17 @@ class Runner:
             return Outcome(row, "failed", None, prompt.error)
         if row.saved_record is not None:
             return Outcome(row, "accepted", row.saved_record)
+        if row.saved_parts is not None:
+            return _of_parts(row, row.saved_parts, None)
         calls = self._scope.saved_calls(row, self._role, kind)
         if calls is not None and row.earlier is not None:
             offer_record(calls, prompt, *row.earlier)
         while True:
             begun = start or self.start()
             context = self.context(row, begun.run_id)
+            self._running[begun.run_id] = row
             with self._scope.row(calls) as meter:
+                made: Made
                 try:
                     if calls is not None and row.calls and PAUSED in row.calls:
                         made = await resume_paused(context, row.calls[PAUSED], calls, meter)
@@ -129,29 +147,48 @@ class Runner:
                         calls.save_held()
                     if not (calls is not None and row.retry and calls.forget_fault(error)):
                         return failure(row, context, meter, error)
+                finally:
+                    del self._running[begun.run_id]
             calls = self._scope.saved_calls(row, self._role, kind)
 
     async def _answer(self, row: Row, context: RunContext, meter: Meter) -> Outcome:
         return await self.conclude(row, context, meter, time.time(), await self._pipeline.respond(context))
 
-    async def conclude(self, row: Row, context: RunContext, meter: Meter, started: float, made: Transcript) -> Outcome:
-        """The outcome of a run that has `made` a transcript. It raises what `after_run` does."""
-        messages, own = made
-        metadata = {**self._shared, **own, **row.position_metadata, "run_id": context.run_id}
-        metadata["created_at"] = _timestamp(int(started))
-        metadata["duration_ms"] = int((time.time() - started) * 1000)
-        if meter.usage is not None:
-            metadata["usage"] = msgspec.to_builtins(meter.usage)
+    async def conclude(self, row: Row, context: RunContext, meter: Meter, started: float, made: Made) -> Outcome:
+        """The outcome of a run, with the standard metadata on what it has `made`. It raises what `after_run` does."""
+        timing = {
+            "run_id": context.run_id,
+            "created_at": _timestamp(int(started)),
+            "duration_ms": int((time.time() - started) * 1000),
+        }
+        if not isinstance(made, list):
+            record = self._record(row, made, timing, meter)
+            if self._hooked:
+                record = await self._after_run(context, record)
+            return Outcome(row, "accepted", record, None, meter.usage)
+        records = [
+            self._record(row, each, timing | {"part": part}, None if part else meter) for part, each in enumerate(made)
+        ]
+        if self._hooked:
+            records = [await self._after_run(context, record) for record in records]
+        return _of_parts(row, records, meter.usage)
+
+    def _record(self, row: Row, made: Transcript | PlainRecord, run: dict[str, Any], meter: Meter | None) -> Record:
+        messages, own = made if isinstance(made, tuple) else ((), made.metadata)
+        metadata = {**self._shared, **own, **row.position_metadata, **run}
+        if meter is not None and meter.usage is not None:
+            metadata["usage"] = usage_metadata(meter, metadata.get("model"))
         config = self._config
         if row.prompt.tools or row.prompt.parameters:
             config = self._config_of(row.prompt)
             metadata |= self._row_settings(config, messages)
         if row.sample and type(seed := config.parameters.get("seed")) is int:
             metadata["parameters"] = metadata["parameters"] | {"seed": seed + row.sample}
-        record = Record(tuple(map(without_opaque, messages)), metadata)
-        if self._hooked:
-            record = await self._after_run(context, record)
-        return Outcome(row, "accepted", record, None, meter.usage)
+        if self._exposed:  # other records have the same objects
+            metadata |= _copied({name: metadata[name] for name in ("parameters", "tools", "input") if name in metadata})
+        if isinstance(made, tuple):
+            return Record(tuple(map(without_opaque, messages)), metadata)
+        return PlainRecord((), metadata, made.fields)
 
     def context(self, row: Row, run_id: str) -> RunContext:
         prompt = row.prompt
@@ -160,7 +197,7 @@ class Runner:
         metadata = prompt.metadata
         if metadata and self._pipeline.reads_metadata:
             # User code may change it, and neither the record's `input` nor another sample may notice.
-            metadata = msgspec.json.decode(msgspec.json.encode(metadata))
+            metadata = _copied(metadata)
         model: Any = self._pipeline.model
         return RunContext(
             self._job_id,
@@ -204,6 +241,15 @@ class Runner:
             if hooks.on_error is not None:
                 await hooks.on_error(context, error)
             raise
+
+
+def _of_parts(row: Row, records: Sequence[Record], usage: Usage | None) -> Outcome:
+    return Outcome(row, "accepted", usage=usage, parts=tuple(Outcome(row, "accepted", record) for record in records))
+
+
+def _copied(value: dict[str, Any]) -> dict[str, Any]:
+    copy: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(value))
+    return copy
 
 
 def failure(row: Row, context: RunContext, meter: Meter, error: BaseException) -> Outcome:

@@ -1,9 +1,10 @@
 """The validate stage: gives each answer to the validators."""
 
+import re
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from functools import partial
-from inspect import isawaitable, iscoroutine
+from inspect import isawaitable, iscoroutine, isroutine
 
 import msgspec
 from msgspec.structs import replace
@@ -11,21 +12,25 @@ from msgspec.structs import replace
 from streamflow.errors import ConfigError
 from streamflow.flow import Flow
 from streamflow.jobs.job import Job
+from streamflow.jobs.pipelines.function import takes_one_argument
+from streamflow.jobs.pipelines.records import usage_metadata
 from streamflow.jobs.pipelines.runner import ROW_ERRORS, is_cancellation
 from streamflow.jobs.rows import Outcome
 from streamflow.jobs.scope import RowScope
 from streamflow.jobs.validators import Judgement, Validator, Verdict, unique_answers
+from streamflow.llm.messages import Record
 from streamflow.llm.replay import Role
-from streamflow.llm.usage import Usage
+from streamflow.llm.usage import Meter, Usage
 
 _JUDGED_AT_ONCE = 256
+_IF_A_HELPER = "If it is a helper, start its name with _, or list the real ones in `validators = [...]`"
 _JUDGE = Role(b"judge")
 
 
 def validate(
     validators: Iterable[Validator] = (), job: Job | None = None, *, concurrency: int | None = None
 ) -> Callable[[AsyncIterable[Outcome]], AsyncIterable[Outcome]]:
-    """Apply the validators, in order, to each accepted outcome; the first rejection stands, and an error fails the row.
+    """Apply the validators, in order, to each accepted record; the first rejection stands, and an error fails the row.
 
     Rows leave in any order. `concurrency` of them are judged at once: by default the job's number, or 256 if that is
     auto. A validator that is an async context manager is open while the stage runs. With a job, an answer is on disk
@@ -35,6 +40,8 @@ def validate(
     for check in checks:
         if not callable(check):
             raise ConfigError(f"a validator is a function of a record, not {check!r}")
+        if not takes_one_argument(check):
+            raise ConfigError(f"{_name(check)} cannot be a validator, which takes one record. {_IF_A_HELPER}")
     if unique := unique_answers in checks:
         if job is None:
             raise ConfigError("unique_answers needs a job, which knows the order of the rows")
@@ -66,13 +73,10 @@ async def _judge(checks: list[Validator], job: Job | None, scope: RowScope, outc
     answer, calls = outcome, scope.saved_calls(outcome.row, _JUDGE)
     with scope.row(calls, judging=True) as meter:
         try:
-            for check in checks:
-                if outcome.record is None or outcome.status != "accepted":
-                    break
-                judgement = check(outcome.record)
-                if isawaitable(judgement):
-                    judgement = await (judgement if job is None else _after_commit(job, judgement))
-                outcome = _apply(outcome, judgement, check)
+            if outcome.parts is None or outcome.status != "accepted":
+                outcome = await _verdict(checks, job, outcome)
+            else:
+                outcome = replace(outcome, parts=tuple([await _verdict(checks, job, part) for part in outcome.parts]))
         except ROW_ERRORS as error:
             if is_cancellation(error):
                 raise
@@ -81,10 +85,56 @@ async def _judge(checks: list[Validator], job: Job | None, scope: RowScope, outc
             if calls is not None and answer.row.retry and calls.forget_fault(error):
                 return await _judge(checks, job, scope, answer)
             outcome = outcome.failed(error)
-    if meter.usage is None or outcome.record is None:
+    if meter.usage is None:
         return outcome
-    usage = meter.usage + msgspec.convert(outcome.record.metadata.get("usage"), Usage | None)
-    return replace(outcome.with_metadata(usage=msgspec.to_builtins(usage)), usage=usage)
+    if outcome.parts:  # the first carries the usage
+        first, *others = outcome.parts
+        first = _with_usage(first, meter)
+        return replace(outcome, usage=first.usage, parts=(first, *others))
+    return _with_usage(outcome, meter)
+
+
+async def _verdict(checks: list[Validator], job: Job | None, outcome: Outcome) -> Outcome:
+    for check in checks:
+        record = outcome.record
+        if record is None or outcome.status != "accepted":
+            break
+        try:
+            judgement = check(record)
+            if isawaitable(judgement):
+                judgement = await (judgement if job is None else _after_commit(job, judgement))
+        except (AttributeError, TypeError) as error:
+            if _takes_no_record(error, record):
+                raise ConfigError(
+                    f"{_name(check)} was run as a validator, but cannot take a record ({error}). {_IF_A_HELPER}"
+                ) from error
+            raise
+        outcome = _apply(outcome, judgement, check)
+    return outcome
+
+
+def _takes_no_record(error: Exception, record: Record) -> bool:
+    """Whether a validator took the record for something else, such as text. It would then fail every row."""
+    if isinstance(error, AttributeError):
+        return error.obj is record and error.name != "fields"
+    return re.search(rf"\b{type(record).__name__}\b", str(error)) is not None
+
+
+def _with_usage(outcome: Outcome, meter: Meter) -> Outcome:
+    """`outcome` with what its validators used added to its usage, and also given apart."""
+    if outcome.record is None or meter.usage is None:
+        return outcome
+    model, earlier = outcome.record.metadata.get("model"), outcome.record.metadata.get("usage") or {}
+    whole = Meter()
+    for name, used in (earlier.get("by_model") or ({model or "": earlier} if earlier else {})).items():
+        whole.record_replayed(msgspec.convert(used, Usage), name)
+    whole.include(meter)
+    usage = usage_metadata(whole, model) | {"validators": msgspec.to_builtins(meter.usage)}
+    return replace(outcome.with_metadata(usage=usage), usage=whole.usage)
+
+
+def _name(check: Validator) -> str:
+    return check.__name__ if isroutine(check) else type(check).__name__
 
 
 async def _after_commit(job: Job, judgement: Awaitable[Judgement]) -> Judgement:
@@ -101,7 +151,7 @@ async def _after_commit(job: Job, judgement: Awaitable[Judgement]) -> Judgement:
 def _apply(outcome: Outcome, judgement: Judgement, check: Validator) -> Outcome:
     if judgement is None or judgement is True:
         return outcome
-    name = getattr(check, "__name__", type(check).__name__)
+    name = _name(check)
     if isinstance(judgement, Verdict):
         outcome = outcome.with_metadata(**judgement.metadata)
         return outcome if judgement.reason is None else outcome.rejected(judgement.reason)

@@ -1,0 +1,316 @@
+"""`as_stage`: a whole job as one stage of a Flow, so that jobs can be chained.
+
+Stages start from the last. Each opens its job and only then reads its input, which starts the stage before it, so all
+are checked before any request. A stage finds the next one in a context variable, which that one sets as it reads.
+"""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable
+from contextlib import ExitStack, suppress
+from contextvars import ContextVar
+from functools import partial
+from pathlib import Path
+from time import monotonic
+from typing import Any, Self, Unpack
+
+import msgspec
+from msgspec.structs import replace
+
+from streamflow.atomic import StrPath
+from streamflow.errors import AbortedError, ConflictError
+from streamflow.flow import CancelToken, Flow
+from streamflow.flow.contexts import add_note
+from streamflow.flow.stage_output import Abortable
+from streamflow.flow.tasks import finish, start_task
+from streamflow.jobs.budget import Budget
+from streamflow.jobs.display import StageDisplay, also
+from streamflow.jobs.errors import IncompleteError, JobStoppedError
+from streamflow.jobs.job import Job
+from streamflow.jobs.pipelines.base import Pipeline
+from streamflow.jobs.progress import Progress
+from streamflow.jobs.run import JobCall
+from streamflow.jobs.validators import Validator
+from streamflow.keywords import RunJobKeywords
+
+_AHEAD_ROWS = 256  # the least that a stage may run ahead of the next
+_AHEAD_ROUNDS, _AHEAD_SECONDS = 4, 1.0  # or this many times the next one's rows in flight, or so long of its work
+_MOST_BARREN = 1000
+_LOOK_SECONDS = 0.02
+_STALE_SECONDS = 5.0
+
+_decode_lines = msgspec.json.Decoder().decode_lines
+
+
+def as_stage(
+    pipeline: Pipeline,
+    output: StrPath,
+    *,
+    validators: Iterable[Validator] = (),
+    token: CancelToken | None = None,
+    drain: CancelToken | None = None,
+    progress: bool = False,
+    on_progress: Callable[[Progress], Any] | None = None,
+    logger: logging.Logger | None = None,
+    **options: Unpack[RunJobKeywords],
+) -> Callable[[AsyncIterable[Any]], AsyncIterator[dict[str, Any]]]:
+    """A job as a stage for `Flow.pipe`. It takes what `run_job` does, and reads its prompts from the Flow.
+
+    It yields each accepted record as a dict, in order, as it becomes final; those of earlier runs too. When its reader
+    has enough, it finishes the rows under way and writes `output`. Failed rows are raised after the last stage has
+    ended. `progress` on any stage shows a line for each.
+    """
+    call = JobCall.checked(output, pipeline, validators, options, token, drain, logger)
+    return partial(_JobStage, call, progress, on_progress)
+
+
+class _Chain:
+    """What the stages of one Flow share."""
+
+    def __init__(self, last: "_JobStage") -> None:
+        self.last, self.display = last, StageDisplay()
+        self._outputs: set[Path] = set()
+
+    def claim(self, output: StrPath) -> None:
+        if (path := Path(output).resolve()) in self._outputs:
+            raise ConflictError(f"two stages write {output}; give each an output of its own")
+        self._outputs.add(path)
+
+
+class _JobStage(Abortable):
+    """One run of a stage. Its job runs in a task of its own, from the first read until it ends or is closed."""
+
+    def __init__(
+        self, call: JobCall, shown: bool, on_progress: Callable[[Progress], Any] | None, source: AsyncIterable[Any]
+    ) -> None:
+        self._call, self._shown, self._on_progress, self._source = call, shown, on_progress, source
+        self._task: asyncio.Task[None] | None = None
+        self._job: Job | None = None
+        self._next: _JobStage | None = None
+        self._ready: deque[dict[str, Any]] = deque()
+        self._arrived, self._room = asyncio.Event(), asyncio.Event()
+        self._pulled = self._taken = 0  # prompts from the source, and records by the reader
+        self._is_read = self._left_source = self._aborted = self._closed = self._has_bought = False
+        self._incomplete: list[IncompleteError] = []  # of the earlier stages, and then its own
+        self._fruitful = (0, 0)  # the chain's output when it last grew, and this job's completed rows then
+        self._pace = (monotonic(), 0, 0)  # a moment, the rows read by then, and those of the period before it
+
+    # What the Flow calls
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> dict[str, Any]:
+        while not self._ready:
+            task = self._task = self._task or self._start()
+            if task.done():
+                if not self._closed:
+                    self._closed = True
+                    task.result()
+                raise StopAsyncIteration
+            self._arrived.clear()
+            self._is_read = True
+            try:
+                await self._arrived.wait()
+            finally:
+                self._is_read = False
+        if len(self._ready) == _AHEAD_ROWS:
+            self._room.set()
+        self._taken += 1
+        return self._ready.popleft()
+
+    def abort(self) -> None:
+        self._aborted = True
+
+    async def aclose(self) -> None:
+        """Commit if the reader has had enough. Drain if a later stage has stopped, and stop if the Flow has failed."""
+        if self._task is None or self._closed:
+            return
+        self._closed, job, later = True, self._job, self._next
+        self._ready.clear()
+        self._room.set()
+        cut_off = self._aborted or (later is not None and later._left_source)
+        ended_well = not cut_off or (
+            later is not None and (later._has_enough or later._pulled == later._call.reading.limit)
+        )
+        if job is None or not job.journal.begun or (cut_off and later is None):
+            self._token.cancel()
+        elif ended_well:
+            job.finish_early()
+        else:
+            self._drain.cancel()
+        try:
+            await asyncio.wait([self._task])
+        except asyncio.CancelledError:
+            self._token.cancel()
+            raise
+        finally:
+            with suppress(AbortedError, IncompleteError):
+                await finish(self._task)
+
+    # What its job calls
+
+    async def take(self, lines: bytes) -> None:
+        if self._closed:
+            return
+        self._ready.extend(_decode_lines(lines))
+        self._arrived.set()
+        if len(self._ready) >= _AHEAD_ROWS:
+            self._room.clear()
+            await self._room.wait()
+
+    async def wait_for_room(self, job: Job) -> None:
+        counts = job.counts
+        if not self._has_bought and counts.read:
+            # The saved rows may be all that the reader wants, and then a run that changes nothing buys nothing.
+            await self._until_digested(job, self._is_needed)
+        self._has_bought = True
+        if self._fruitful[0] != self._chain.last._taken:
+            self._fruitful = (self._chain.last._taken, counts.completed)
+        elif counts.completed - self._fruitful[1] >= _MOST_BARREN:
+            await self._check_fruitful(job)
+        while not job.is_ending and (len(self._ready) >= _AHEAD_ROWS or (self._next and self._next._is_full())):  # noqa: ASYNC110
+            await asyncio.sleep(_LOOK_SECONDS)
+
+    def owed(self) -> float:
+        """What the later stages on this one's budget need, for the rows that are on their way to them."""
+        budget, stage, rows, owed = self._call.options.get("budget"), self, 0, 0.0
+        while isinstance(budget, Budget) and stage._job and (later := stage._next) and later._job:
+            unread = stage._job.counts.written - stage._taken
+            rows = (rows + unread) * later._job.options.samples + later._backlog + later._job.journal.pending
+            if later._call.options.get("budget") is budget:
+                owed += rows * (later._job.row_cost or stage._job.row_cost)  # until it has a cost of its own
+            stage = later
+        return owed
+
+    # Running the job
+
+    def _start(self) -> asyncio.Task[None]:
+        later = self._next = _next_stage.get()
+        self._chain: _Chain = _Chain(self) if later is None else later._chain
+        self._chain.claim(self._call.output)
+        self._token: CancelToken = CancelToken.any(*filter(None, (self._call.token, later._token if later else None)))
+        self._drain = CancelToken.any(*filter(None, (self._call.drain,)))
+        task = start_task(self._run(), f"streamflow stage {self._call.pipeline.name}")
+        task.add_done_callback(lambda _: self._arrived.set())
+        return task
+
+    async def _run(self) -> None:
+        _next_stage.set(None)  # a Flow inside one of its rows is no part of this chain
+        display = self._chain.display
+        show = display.add(Path(self._call.output).name, shown=self._shown)
+
+        call = replace(self._call, token=self._token, drain=self._drain)
+        with ExitStack() as stack:
+            if self._next is None:
+                stack.enter_context(display)
+            try:
+                await call.run(self._prompts(), also(show, self._on_progress), self._attach)
+            except IncompleteError as error:
+                add_note(error, f"in the stage that writes {self._call.output}")
+                self._incomplete.append(error)
+            except Exception as error:
+                if self._incomplete and not self._pulled:  # it got no rows because they all failed
+                    raise self._incomplete[0] from None
+                add_note(error, f"in the stage that writes {self._call.output}")
+                raise
+        if self._has_enough:  # other rows have stood in for any that failed
+            return
+        if self._next is not None:
+            self._next._hear_of(self._incomplete)
+        elif self._incomplete:
+            first, *others = self._incomplete
+            for other in others:
+                add_note(first, f"and in a later stage: {other}")
+            raise first
+
+    def _attach(self, job: Job) -> None:
+        self._job = job
+        job.feed(self)
+
+    def _hear_of(self, errors: list[IncompleteError]) -> None:
+        self._incomplete += errors
+
+    async def _prompts(self) -> AsyncIterator[Any]:
+        _next_stage.set(self)  # in the task that reads the input, which does nothing else
+        async with Flow(self._source).open() as items:
+            try:
+                async for item in items:
+                    self._pulled += 1
+                    yield item
+            finally:
+                self._left_source = True
+
+    # How the chain stands
+
+    @property
+    def _has_enough(self) -> bool:
+        return self._job is not None and self._job.has_enough
+
+    @property
+    def _backlog(self) -> int:
+        """Rows that it has read from its source, and has not yet started or passed over."""
+        if self._job is None:
+            return 0
+        first, step = self._job.options.stride
+        return len(range(first, self._pulled * self._job.options.samples, step)) - self._job.counts.read
+
+    def _is_full(self) -> bool:
+        """Whether it has rows enough to keep busy. If it is idle with a backlog, it may be waiting for more."""
+        job, (since, read, recent) = self._job, self._pace
+        if job is None or self._backlog < _AHEAD_ROWS:
+            return False
+        if (now := monotonic()) - since >= _AHEAD_SECONDS:
+            recent = int((job.counts.scheduled - read) * _AHEAD_SECONDS / (now - since))
+            self._pace = (now, job.counts.scheduled, recent)
+        held_up = len(self._ready) >= _AHEAD_ROWS or (self._next is not None and self._next._is_full())
+        wanted = max(_AHEAD_ROUNDS * job.journal.pending, recent, job.counts.scheduled - self._pace[1])
+        return held_up or (job.journal.pending > 0 and self._backlog >= wanted)
+
+    def _is_delivered(self) -> bool:
+        """Whether its reader has taken all that it has made, and is asking for more."""
+        job = self._job
+        return job is not None and self._is_read and not job.journal.pending and self._taken >= job.counts.written
+
+    def _is_needed(self) -> bool:
+        later = self._next
+        if later is not None and later._job is not None and later._job.counts.scheduled:
+            return True
+        return self._is_delivered() and (later is None or (not later._backlog and later._is_needed()))
+
+    def _is_empty(self) -> bool:
+        """Whether no row is on its way from here to the end of the chain."""
+        later = self._next
+        return self._is_delivered() and (later is None or (not later._backlog and later._is_empty()))
+
+    def _motion(self) -> tuple[int, ...] | None:
+        """Counts that change as rows move from here to the end of the chain, or None while any is being worked on."""
+        job, later = self._job, () if self._next is None else self._next._motion()
+        if job is None or job.journal.pending or later is None or not self._is_read:
+            return None
+        return (self._taken, job.counts.read, *later)
+
+    async def _until_digested(self, job: Job, done: Callable[[], bool]) -> None:
+        """Wait until `done()` twice running, or until nothing moves, as when a stage holds rows back for company."""
+        held, motion, moved_at = 0, None, monotonic()
+        while held < 2 and not job.is_ending and monotonic() - moved_at < _STALE_SECONDS:
+            await asyncio.sleep(_LOOK_SECONDS)
+            held = held + 1 if done() else 0
+            if (latest := self._motion()) is None or latest != motion:
+                motion, moved_at = latest, monotonic()
+
+    async def _check_fruitful(self, job: Job) -> None:
+        last, (taken, _) = self._chain.last, self._fruitful
+        await self._until_digested(job, lambda: last._taken != taken or self._is_empty())
+        if last._taken == taken and not job.is_ending:
+            job.scope.stop(
+                JobStoppedError(
+                    f"{_MOST_BARREN:,} rows in a row were bought for {self._call.output}, and none gave a row of "
+                    f"{last._call.output}. See what rejects or drops them; running again goes on from here",
+                    code="barren",
+                )
+            )
+
+
+_next_stage: ContextVar[_JobStage | None] = ContextVar("next_stage", default=None)
