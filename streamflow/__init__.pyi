@@ -14,6 +14,7 @@ from streamflow.flow import CancelToken as CancelToken
 from streamflow.flow import Flow as Flow
 from streamflow.jobs.budget import Budget as Budget
 from streamflow.jobs.chaining import as_stage as as_stage
+from streamflow.jobs.distinct import distinct as distinct
 from streamflow.jobs.environments import Environment as Environment
 from streamflow.jobs.environments import Lease as Lease
 from streamflow.jobs.errors import IncompleteError as IncompleteError

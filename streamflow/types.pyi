@@ -42,8 +42,10 @@ from streamflow.datasets.dataset import DatasetError as DatasetError
 from streamflow.llm.config import Decision as Decision
 from streamflow.providers.http.direct import DirectTransport as DirectTransport
 from streamflow.errors import Disposition as Disposition
+from streamflow.jobs.distinct import Distinct as Distinct
 from streamflow.reporting.histogram import Distribution as Distribution
 from streamflow.chat.explainer import Domains as Domains
+from streamflow.jobs.distinct import Duplicate as Duplicate
 from streamflow.jobs.environments.base import Ending as Ending
 from streamflow.jobs.environments.base import Environment as Environment
 from streamflow.keywords import EnvironmentKeywords as EnvironmentKeywords
@@ -116,6 +118,7 @@ from streamflow.llm.answers import OutputSchema as OutputSchema
 from streamflow.llm.model import OutputShape as OutputShape
 from streamflow.jobs.pipelines.base import Pipeline as Pipeline
 from streamflow.jobs.pipelines.pi.pipeline import PiTracePipeline as PiTracePipeline
+from streamflow.jobs.rows import PlainRecord as PlainRecord
 from streamflow.jobs.preview import Preview as Preview
 from streamflow.providers.prices import Price as Price
 from streamflow.llm.config import Problems as Problems
@@ -136,6 +139,7 @@ from streamflow.bench.report import Report as Report
 from streamflow.llm.model import Request as Request
 from streamflow.providers.scripted import Responder as Responder
 from streamflow.jobs.rows import Row as Row
+from streamflow.jobs.pipelines.function import RowFunction as RowFunction
 from streamflow.jobs.errors import RowsFailedError as RowsFailedError
 from streamflow.bench.report import Run as Run
 from streamflow.llm.context import RunContext as RunContext
@@ -146,6 +150,7 @@ from streamflow.providers.scripted import ScriptedModel as ScriptedModel
 from streamflow.chat.session import SendOptions as SendOptions
 from streamflow.chat.session import SessionKeywords as SessionKeywords
 from streamflow.providers.http.session import SessionTransport as SessionTransport
+from streamflow.jobs.progress import SlowTool as SlowTool
 from streamflow.jobs.stages.generate import Stage as Stage
 from streamflow.flow.report import StageReport as StageReport
 from streamflow.datasets.dataset import State as State

@@ -14,6 +14,7 @@ from streamflow.flow import CancelToken, Flow
 from streamflow.flow.contexts import asynccontextmanager
 from streamflow.flow.tasks import cancel_all, start_task
 from streamflow.jobs.budget import Budget, JobBudget
+from streamflow.jobs.distinct import Distinct, DuplicateFilter
 from streamflow.jobs.environments import Environment
 from streamflow.jobs.errors import JobStoppedError
 from streamflow.jobs.events import EventLog
@@ -112,6 +113,7 @@ class Job:
         self._reading = False
         self._reader: PromptReader | None = None
         self._columns_used: str | None = None
+        self._unprepared: list[DuplicateFilter] = []
         self._beginning = asyncio.Lock()
         self._tasks: list[asyncio.Task[None]] = []
         self._failure: Exception | None = None
@@ -158,8 +160,11 @@ class Job:
                     try:
                         yield
                     except Exception:
-                        if scope.draining.cancelled and self._files.output is None and self.journal.begun:
-                            await self._catch_up()  # rows that are not printed now may have no journal to wait in
+                        # Rows that are not printed now may have no journal to wait in, and those that `distinct`
+                        # has not judged cannot be exported.
+                        urgent = self._files.output is None or self.journal.note.filtered_upto is not None
+                        if urgent and scope.draining.cancelled and self.journal.begun:
+                            await self._catch_up()
                         raise
             except AbortedError as error:
                 raise (self._failure or error) from None
@@ -195,16 +200,19 @@ class Job:
         """Hear that `schedule` has started, and will carry any drain down the stages."""
         self._reading = True
 
-    def expect_verdicts(self, *, validators: bool, unique_answers: bool) -> None:
+    def expect_verdicts(self, *, validators: bool, in_order: list[Distinct]) -> None:
         """Hear what will judge the rows, before any is admitted."""
         if validators:
             self.journal.rejudge_edited_rows()
-        if unique_answers:
-            self._output.drop_duplicates()
+        if in_order:
+            self._unprepared.append(duplicates := DuplicateFilter(in_order))
+            self._output.filter(duplicates)
 
     async def begin(self, source: str) -> None:
         """Make the journal's first change. Until an input has yielded a row, not even `overwrite` removes anything."""
         async with self._beginning:
+            while self._unprepared:
+                await self._unprepared.pop().prepare()
             if not self.journal.begun:
                 if self._reader is not None:
                     await self._check_input(self._reader)

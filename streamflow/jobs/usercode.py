@@ -11,6 +11,7 @@ from typing import Any
 
 from streamflow.atomic import StrPath, same_file
 from streamflow.errors import ConfigError
+from streamflow.jobs.distinct import Distinct
 from streamflow.jobs.pipelines.base import Pipeline
 from streamflow.llm.model import ProviderTool
 from streamflow.llm.resource import Resource
@@ -78,7 +79,8 @@ def load_validators(file: StrPath) -> tuple[list[Any], list[Resource]]:
     own = [
         value
         for name, value in names.items()
-        if inspect.isfunction(value) and value.__module__ == module.__name__ and not name.startswith("_")
+        if not name.startswith("_")
+        and (isinstance(value, Distinct) or (inspect.isfunction(value) and value.__module__ == module.__name__))
     ]
     listed = names.get("validators")
     if not (validators := list(listed if isinstance(listed, list | tuple) else own)):

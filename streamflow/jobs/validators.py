@@ -10,6 +10,7 @@ from typing import Any
 from msgspec import Struct
 
 from streamflow.errors import ConfigError
+from streamflow.jobs.distinct import distinct
 from streamflow.jobs.pipelines.records import FILLED_IN
 from streamflow.llm.answers import call_in_text
 from streamflow.llm.messages import AssistantMessage, Record
@@ -43,11 +44,8 @@ def reject(reason: str, **metadata: Any) -> Verdict:
     return Verdict(str(reason or "rejected with no reason"), metadata)
 
 
-def unique_answers(record: Record) -> None:
-    """Reject an answer that an earlier accepted row has word for word.
-
-    Which row is earlier is known only in input order, so a job decides this as it writes. It keeps a digest of each.
-    """
+unique_answers = distinct("answer")
+"""Rejects an answer that an earlier accepted row has word for word."""
 
 
 def answer_length(minimum: int = 0, maximum: int | None = None) -> Validator:

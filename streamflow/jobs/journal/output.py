@@ -112,18 +112,6 @@ class Output:
         self._filters.append(check)
         self._journal.mark_filtered(0)
 
-    def drop_duplicates(self) -> None:
-        """Leave out each answer that an earlier row has word for word."""
-        seen: set[bytes] = set()
-
-        def check(record: Record) -> Reason | None:
-            if (digest := hashlib.blake2b(record.answer.encode(), digest_size=16).digest()) in seen:
-                return Reason("duplicate", "an earlier row has the same answer")
-            seen.add(digest)
-            return None
-
-        self.filter(check)
-
     def follow(self, read: Callable[[bytes], Awaitable[None]]) -> None:
         """Hand `read` the dataset's lines, a block at a time, as they become final. It holds up no commit."""
         self._followers.append(read)

@@ -11,13 +11,14 @@ from msgspec.structs import replace
 
 from streamflow.errors import ConfigError
 from streamflow.flow import Flow
+from streamflow.jobs.distinct import Distinct
 from streamflow.jobs.job import Job
 from streamflow.jobs.pipelines.function import takes_one_argument
 from streamflow.jobs.pipelines.records import usage_metadata
 from streamflow.jobs.pipelines.runner import ROW_ERRORS, is_cancellation
 from streamflow.jobs.rows import Outcome
 from streamflow.jobs.scope import RowScope
-from streamflow.jobs.validators import Judgement, Validator, Verdict, unique_answers
+from streamflow.jobs.validators import Judgement, Validator, Verdict
 from streamflow.llm.messages import Record
 from streamflow.llm.replay import Role
 from streamflow.llm.usage import Meter, Usage
@@ -36,18 +37,18 @@ def validate(
     auto. A validator that is an async context manager is open while the stage runs. With a job, an answer is on disk
     before an async one starts.
     """
-    checks = list(validators)
+    given = list(validators)
+    in_order = [check for check in given if isinstance(check, Distinct)]
+    checks: list[Validator] = [check for check in given if not isinstance(check, Distinct)]
     for check in checks:
         if not callable(check):
             raise ConfigError(f"a validator is a function of a record, not {check!r}")
         if not takes_one_argument(check):
             raise ConfigError(f"{_name(check)} cannot be a validator, which takes one record. {_IF_A_HELPER}")
-    if unique := unique_answers in checks:
-        if job is None:
-            raise ConfigError("unique_answers needs a job, which knows the order of the rows")
-        checks.remove(unique_answers)
     if job is not None:
-        job.expect_verdicts(validators=bool(checks), unique_answers=unique)
+        job.expect_verdicts(validators=bool(checks), in_order=in_order)
+    elif in_order:
+        raise ConfigError("distinct and unique_answers are validators only in a job; elsewhere, give them to Flow.pipe")
     if not checks:
         return lambda outcomes: outcomes
     width = concurrency or (job and job.budget.concurrency) or _JUDGED_AT_ONCE
