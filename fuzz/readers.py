@@ -120,9 +120,14 @@ async def damage_loses_no_row(choices: Choices) -> None:
 
 
 async def a_damaged_row_fails_alone(choices: Choices) -> None:
-    row = pick(choices, [WITH_TOOLS, WITH_IMAGE]) | {"prompt": ["a", "b"], "system": "s", "images": ["http://a/b"]}
+    row = pick(choices, [WITH_TOOLS, WITH_IMAGE]) | {
+        "prompt": ["a", "b"],
+        "system": "Be brief.",
+        "images": ["http://a/b"],
+    }
     rows = [{"prompt": "a"}, damaged(choices, damaged(choices, row)), {"prompt": "b"}]
-    prompts = await read("in.jsonl", json_lines(rows), template=pick(choices, [None, "{{ prompt }}"]))
+    template = pick(choices, [None, "{{ prompt }}"])
+    prompts = await read("in.jsonl", json_lines(rows), template=template, system_field="system")
     assert [prompt.line for prompt in prompts] == [1, 2, 3]
 
 

@@ -29,22 +29,21 @@ class UnusableError(ValueError):
 
 def is_alpaca(columns: Iterable[str]) -> bool:
     """Whether these are Alpaca's columns. An `instruction` beside others, such as Dolly's `context`, may need them."""
-    names = {name.lower() for name in columns}
+    names = set(map(str.lower, columns))
     return "instruction" in names and ("input" in names or names <= {"instruction", "output", "system", "history"})
 
 
 def read_alpaca(row: dict[str, Any]) -> tuple[list[Message], Any]:
     """The earlier exchanges of an Alpaca row, and its prompt: the instruction, a blank line and any input."""
     values = {name.lower(): value for name, value in row.items()}
-    history = msgspec.convert(values.get("history") or [], list[tuple[str, str]])
     messages: list[Message] = []
-    for asked, said in history:
+    for asked, said in msgspec.convert(values["history"], list[tuple[str, str]]) if values.get("history") else ():
         messages += UserMessage(asked), AssistantMessage(said)
     instruction, given = values["instruction"], values.get("input")
     if type(instruction) is not str or given is None:
         return messages, instruction
     text = given if type(given) is str else msgspec.json.encode(given).decode()
-    return messages, "\n\n".join(part for part in (instruction, text) if part.strip())
+    return messages, f"{instruction}\n\n{text}" if instruction.strip() and text.strip() else instruction + text.strip()
 
 
 def is_batch_line(row: dict[str, Any]) -> bool:

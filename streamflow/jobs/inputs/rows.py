@@ -246,7 +246,7 @@ class PromptMaker:
         # Under another name, a conversation is a plain column of a row that has all that it needs.
         if self.options.regenerate or self.options.follow_up or not rest.keys() >= self.wanted:
             for name in CONVERSATION_COLUMNS:
-                if name not in self.wanted and is_conversation(rest.get(name)):
+                if name in rest and name not in self.wanted and is_conversation(rest[name]):
                     return to_messages(self._take(rest, name, CONVERSATION), self._images)
         return []
 
