@@ -1,4 +1,4 @@
-"""Whole jobs, with default settings and the journal on, beside a bare loop, lm-deluge and the openai SDK.
+"""Whole jobs, with default settings and the journal on, beside Baseten's client, other peers and bare loops.
 
 Every figure is of a whole process on one core, and every run's output is checked row by row.
 """
@@ -17,9 +17,14 @@ import msgspec
 from benchmarks.harness import STREAMFLOW, Run, Server, Table, interleave, isolate, mock_server, peer_python, run_client
 
 CLI, LIBRARY, BARE, DELUGE, SDK = "CLI", "run_job", "bare loop", "lm-deluge", "openai SDK"
+BASETEN, MINIMAL = "baseten-performance-client", "minimal loop"
 OURS = (CLI, LIBRARY)
-PEERS = {DELUGE: ("lm-deluge", "lm-deluge==0.0.168"), SDK: ("openai", "openai[aiohttp]==3.77.0")}
-DRIVERS = {LIBRARY: "library", BARE: "bare", DELUGE: "deluge", SDK: "sdk"}
+PEERS = {
+    BASETEN: ("baseten", "baseten-performance-client==0.1.16", "msgspec"),
+    DELUGE: ("lm-deluge", "lm-deluge==0.0.168"),
+    SDK: ("openai", "openai[aiohttp]==3.77.0"),
+}
+DRIVERS = {LIBRARY: "library", BARE: "bare", DELUGE: "deluge", SDK: "sdk", BASETEN: "baseten", MINIMAL: "minimal"}
 ANSWER_TOKENS = 200
 PROMPT = "Row {}: where is my order, and when will it arrive?"
 TOOL_RESULT = ' | lookup said: {"order_id":"mock","status":"shipped"}'
@@ -93,6 +98,15 @@ def check(client: str, out: Path, rows: int, tool_result: str) -> None:
 
 def plain(bench: Bench, server: Server) -> None:
     rows = bench.rows(50_000)
+    jobs = {client: partial(bench.job, client, server, rows) for client in (*OURS, BASETEN, MINIMAL)}
+    runs = interleave(jobs, max(bench.repeats, 5))
+    bench.show(f"{rows:,} rows", rows, runs)
+    for ours in OURS:
+        bench.at_least(f"{ours} against {BASETEN}", runs[BASETEN].wall / runs[ours].wall, 1.25)
+
+
+def slower_peers(bench: Bench, server: Server) -> None:
+    rows = bench.rows(50_000)
     runs = bench.race((*OURS, BARE, DELUGE), server, rows)
     bench.show(f"{rows:,} rows", rows, runs)
     for ours in OURS:
@@ -100,12 +114,19 @@ def plain(bench: Bench, server: Server) -> None:
         bench.at_least(f"{ours} against the bare loop", runs[BARE].wall / runs[ours].wall, 0.8)
 
 
+def traced(bench: Bench, server: Server) -> None:
+    job = partial(bench.job, LIBRARY, server, rows := bench.rows(50_000))
+    runs = interleave({"plain": job, "with spans": partial(job, "--spans")}, bench.repeats)
+    bench.show(f"{rows:,} rows", rows, runs)
+    bench.at_least("with OpenTelemetry's spans, against plain", runs["plain"].wall / runs["with spans"].wall, 0.6)
+
+
 def streamed(bench: Bench, server: Server) -> None:
     rows = bench.rows(5_000)
     runs = bench.race((*OURS, BARE, SDK), server, rows, "--stream")
     bench.show(f"{rows:,} streams of {ANSWER_TOKENS} chunks", rows, runs)
     for ours in OURS:
-        bench.at_least(f"streamed, {ours} against the openai SDK", runs[SDK].wall / runs[ours].wall, 6)
+        bench.at_least(f"streamed, {ours} against the openai SDK", runs[SDK].wall / runs[ours].wall, 16)
 
 
 def tools(bench: Bench, server: Server) -> None:
@@ -173,7 +194,9 @@ def startup(bench: Bench, server: Server) -> None:
         bench.under(f"10 rows, {ours} against the openai SDK", runs[ours].wall / runs[SDK].wall, 0.7)
 
 
-CASES = {case.__name__: case for case in (plain, streamed, tools, wide, memory, straggler, startup)}
+CASES = {
+    case.__name__: case for case in (plain, slower_peers, streamed, traced, tools, wide, memory, straggler, startup)
+}
 
 
 def main() -> int:
