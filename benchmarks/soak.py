@@ -6,6 +6,8 @@
 import argparse
 import asyncio
 import re
+import resource
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -21,6 +23,7 @@ from streamflow.providers.scripted import MockModel
 
 KILLS = (0.1, 0.4, 0.7)
 LOOK_SECONDS = 0.05
+RESUME_SECONDS = 2.1  # at 1,000,000 rows
 
 
 class Soak:
@@ -105,7 +108,10 @@ async def resume(table: Table, folder: Path, rows: int) -> None:
     await run_job(prompts, out, ChatPipeline(Timed()))
     write_prompts(prompts, rows + 1)
     for case, top in {"unchanged": b"", "with a row put in at the top": b'{"prompt": "New"}\n'}.items():
-        prompts.write_bytes(top + prompts.read_bytes())
+        with prompts.open("rb") as old, (edited := folder / "edited").open("wb") as new:
+            new.write(top)
+            shutil.copyfileobj(old, new)
+        edited.replace(prompts)
         out.unlink()  # as after a kill
         began = time.perf_counter()
         await run_job(prompts, out, ChatPipeline(model := Timed()))
@@ -113,7 +119,13 @@ async def resume(table: Table, folder: Path, rows: int) -> None:
             raise SystemExit(f"the resume bought {model.calls:,} rows")
         first, whole = model.first - began, time.perf_counter() - began
         figure = f"first request after {first:.1f} s, dataset after {whole:.1f} s"
-        table.row(f"a resume at {rows:,} rows, {case}", figure, *(() if top else ("within 10 s", first <= 10)))
+        table.row(
+            f"a resume at {rows:,} rows, {case}",
+            figure,
+            *(() if top else (f"within {RESUME_SECONDS} s", first <= RESUME_SECONDS)),
+        )
+    rss = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+    table.row("peak RSS, of the job and both resumes", f"{rss:.0f} MB", "under 100 MB", rss < 100)
 
 
 def main() -> int:

@@ -145,11 +145,11 @@ class Matcher:
 
     def _refreshed(self, place: Place, row: Row, source: str) -> Place:
         """`place`, up to date with the input. It is the same object if nothing has changed."""
-        present = placed(row, source)
-        if astuple(place)[: len(present)] == present:
+        present, stored = placed(row, source), astuple(place)
+        if stored[: len(present)] == present:
             return place
         edited = self._judges and place.status in _JUDGED and place.answer is not None and _edited(place, row)
-        place = Place(*present, *astuple(place)[len(present) :])
+        place = Place(*present, *stored[len(present) :])
         return replace(place, status=int(Status.ANSWERED), result=None, problem=None) if edited else place
 
 

@@ -86,8 +86,8 @@ def _open_store(files: JobFiles, held: ExitStack, work: Worker) -> Store:
     if version == 1:
         rebuild_in_place(path)
     db = held.enter_context(closing(connect(path)))
-    db.executescript("""PRAGMA journal_mode = TRUNCATE; PRAGMA synchronous = FULL; PRAGMA secure_delete = OFF;
-                        PRAGMA temp.journal_mode = OFF""")
+    db.executescript("""PRAGMA journal_mode = PERSIST; PRAGMA journal_size_limit = 1048576; PRAGMA synchronous = FULL;
+                        PRAGMA secure_delete = OFF; PRAGMA temp.journal_mode = OFF""")
     store = Store(db)
     _check_tables(db)
 
@@ -100,7 +100,7 @@ def _open_store(files: JobFiles, held: ExitStack, work: Worker) -> Store:
             job = store.job
             if job and job.replaces and not (job.finished or _has_paid_work(store, job, True)):
                 store.restore_replaced(job)
-            db.execute("PRAGMA journal_mode = DELETE")  # which removes the empty rollback file
+            db.execute("PRAGMA journal_mode = DELETE")  # which removes the rollback file
             if job is None:
                 db.close()
                 path.resolve().unlink()

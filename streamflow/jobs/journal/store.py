@@ -77,12 +77,19 @@ class Store(JournalReader):
 
     def finished_spans(self, made: set[int], judged: set[int]) -> dict[int, tuple[int, bytes, int]]:
         """By its start, the stop, digest and rejected rows of each span whose rows all have verdicts that stand."""
-        query = f"""SELECT start, stop, spans.digest, sum(status = {Status.REJECTED:d})
-                    FROM spans CROSS JOIN places ON position >= start AND position < stop
-                    WHERE status BETWEEN {Status.ACCEPTED:d} AND {Status.REJECTED:d} AND parts IS NULL
-                        AND made IN ({str([*made])[1:-1]}) AND judged IN ({str([*judged])[1:-1]})
-                    GROUP BY start HAVING count(*) = stop - start"""
-        return {start: (stop, digest, rejected) for start, stop, digest, rejected in self.db.execute(query)}
+        # One sum counts both: the rows that stand in its high half, and the rejected ones among them in its low half.
+        query = f"""SELECT start, stop, digest, (
+                        SELECT sum({2**32} + (status = {Status.REJECTED:d})) FROM places NOT INDEXED
+                        WHERE position >= start AND position < stop AND parts IS NULL
+                            AND +status BETWEEN {Status.ACCEPTED:d} AND {Status.REJECTED:d}
+                            AND +made IN ({str([*made])[1:-1]}) AND +judged IN ({str([*judged])[1:-1]})
+                    ) FROM spans"""
+        spans = self.db.execute(query).fetchall()
+        return {
+            start: (stop, digest, counts % 2**32)
+            for start, stop, digest, counts in spans
+            if counts and start + counts // 2**32 == stop
+        }
 
     def begin(self, notes: dict[str, bytes], *, set_aside: bool) -> None:
         """`set_aside` starts another job, and keeps the one before it, or the one that that had set aside."""
