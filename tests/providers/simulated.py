@@ -12,10 +12,12 @@ from streamflow.flow import CancelToken, ConcurrencyLimiter
 from streamflow.llm.errors import BudgetError, ProviderError
 from streamflow.llm.messages import AssistantMessage, UserMessage
 from streamflow.llm.model import Reply, Request
+from streamflow.llm.tokens import estimate_request
 from streamflow.llm.usage import Meter, Usage, current_meter
 from streamflow.providers.base import Endpoint
 from streamflow.providers.options import ModelOptions
 from streamflow.providers.retrying_model import RetryingModel
+from streamflow.server.mock.engine import PrefixCache
 from tests.flow.clock import now
 
 USAGE = Usage(10, 20, 30)
@@ -80,9 +82,10 @@ class Server(Endpoint):
     name = "simulated"
     refusal_delay = staticmethod(lambda: 0.002)
 
-    def __init__(self, latency=0.1, *, sigma=0.0, slots=None, limit=None, fault=None, timeout=None, seed=0):
+    def __init__(self, latency=0.1, *, sigma=0.0, slots=None, limit=None, fault=None, timeout=None, batch=None, seed=0):
         self.latency, self.sigma, self.limit, self.fault, self.timeout = latency, sigma, limit, fault, timeout
         self.slots = asyncio.Semaphore(slots) if slots else nullcontext()
+        self.batch, self.answer_times = batch, []
         self.random = random.Random(seed)
         self.arrivals, self.cancelled, self.prompts, self.refused = [], [], Counter(), Counter()
         self.active = self.peak = self.answered = self.errors = 0
@@ -105,7 +108,9 @@ class Server(Endpoint):
         try:
             async with asyncio.timeout(self.timeout), self.slots:
                 latency = self.latency(prompt) if callable(self.latency) else self.latency
-                await asyncio.sleep(latency * self.random.lognormvariate(0, self.sigma))
+                with nullcontext() if self.batch is None else self.batch.joined():
+                    work = asyncio.sleep if self.batch is None else self.batch.work
+                    await work(latency * self.random.lognormvariate(0, self.sigma))
         except TimeoutError:
             self.errors += 1
             raise server_error(code="timeout", status=None) from None
@@ -115,6 +120,7 @@ class Server(Endpoint):
         finally:
             self.active -= 1
         self.answered += 1
+        self.answer_times.append(now())
         return Reply(AssistantMessage(prompt), usage=USAGE, headers=headers)
 
 
@@ -147,7 +153,11 @@ async def row(model, request, account):
         current_meter.reset(binding)
 
 
-async def job(model, prompts, **account_fields):
+async def echo(model, prompt, account):
+    assert (await row(model, ask(prompt), account)).text == prompt
+
+
+async def job(model, prompts, work=echo, **account_fields):
     """Admit rows as a job does, and return the prompts of those that failed. An error that stops a job is raised."""
     account, limiter, failed = Account(**account_fields), ConcurrencyLimiter(1), []
 
@@ -160,7 +170,7 @@ async def job(model, prompts, **account_fields):
 
     async def run(prompt):
         try:
-            assert (await row(model, ask(prompt), account)).text == prompt
+            await work(model, prompt, account)
         except ProviderError as error:
             if error.disposition is Disposition.STOP_JOB:
                 raise
@@ -179,3 +189,20 @@ async def job(model, prompts, **account_fields):
     except ExceptionGroup as group:
         raise group.exceptions[0].exceptions[0] from None
     return failed
+
+
+class Replica(Endpoint):
+    """A server with the mock's prefix cache, where reading a prompt takes longer than answering it."""
+
+    name = "simulated"
+
+    def __init__(self, slots=16, cache_tokens=10**7):
+        self.slots, self.cache, self.served = asyncio.Semaphore(slots), PrefixCache(cache_tokens), []
+
+    async def complete(self, request, listen=None):
+        reply = Reply(AssistantMessage(f"answer {len(request.messages)}"))
+        async with self.slots:
+            unread = estimate_request(request) - self.cache.use(request, reply)
+            await asyncio.sleep(0.05 + max(unread, 0) / 5000)
+        self.served.append((request.messages[0].content, len(request.messages)))
+        return reply

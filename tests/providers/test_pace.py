@@ -1,4 +1,5 @@
 import asyncio
+import math
 import random
 import resource
 from datetime import UTC, datetime, timedelta
@@ -8,6 +9,7 @@ import pytest
 from streamflow.llm.model import Load
 from streamflow.providers.factory import get_model
 from streamflow.providers.pacing.headers import RateLimitHeaders
+from streamflow.server.mock.engine import RunningBatch
 from tests.flow.clock import now, virtual
 from tests.providers.simulated import (
     Bucket,
@@ -43,10 +45,22 @@ async def test_a_very_low_limit_is_not_hammered(rate, burst):
     assert now() < 1.5 * 80 / rate and server.errors < 100
 
 
+@pytest.mark.parametrize(("rate", "rows", "retry_after"), [(20, 400, False), (100, 1500, False), (20, 1200, True)])
 @virtual
-async def test_a_limit_that_allows_no_burst_is_not_taken_for_a_very_low_one():
-    await job(stacked(Server(0.2, limit=Bucket(20, 1))), 400)
-    assert 400 / now() > 0.6 * 20
+async def test_a_limit_that_allows_no_burst_is_reached_with_few_refusals(rate, rows, retry_after):
+    server = Server(0.2, limit=Bucket(rate, 1, retry_after=retry_after))
+    await job(stacked(server), rows)
+    assert rows / now() > 0.9 * rate and refused_share(server) < 0.1
+
+
+@pytest.mark.parametrize(("number", "retry_after"), [(1, None), (20, 1), (100, None)])
+@virtual
+async def test_a_stray_refusal_does_not_slow_the_job(number, retry_after):
+    await job(stacked(Server(0.5, slots=50)), 600)
+    undisturbed = now()
+    server = Server(0.5, slots=50, fault=lambda _: throttled(retry_after) if len(server.arrivals) == number else None)
+    await job(stacked(server), 600)
+    assert server.errors == 1 and now() - undisturbed < 1.1 * undisturbed
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -164,6 +178,31 @@ async def test_a_far_server_gets_hundreds_in_flight_within_seconds(sigma):
     server = Server(1, sigma=sigma)
     await job(stacked(server), 1200)
     assert server.peak > 400 and server.arrivals[-1] < 6
+
+
+@pytest.mark.parametrize(
+    ("servers", "capacity"),
+    [
+        (lambda: [Server(1, slots=200)], 200),
+        (lambda: [Server(fault=lambda _: no_connection()), Server(1, slots=200)], 200),
+        (lambda: [Server(0.25, slots=32), Server(2, slots=32)], 144),
+    ],
+    ids=["far", "dead and live", "slow and fast"],
+)
+@virtual
+async def test_a_job_of_fifteen_seconds_gets_most_of_the_capacity(servers, capacity):
+    await job(stacked(*servers()), 15 * capacity)
+    assert 15 / now() > 0.85
+
+
+@pytest.mark.parametrize("sigma", [0.1, pytest.param(0.5, marks=pytest.mark.full)])
+@pytest.mark.parametrize("slowdown", [pytest.param(4, marks=pytest.mark.full), 8])
+@virtual
+async def test_a_server_that_batches_is_given_as_much_as_raises_its_throughput(slowdown, sigma):
+    server = Server(1, sigma=sigma, batch=RunningBatch(512, slowdown))
+    await job(stacked(server), 6000)
+    peak = 512 / slowdown / math.exp(sigma**2 / 2)
+    assert 3000 / (server.answer_times[4999] - server.answer_times[1999]) > 0.9 * peak
 
 
 @pytest.mark.parametrize("slower", [0.6, 2])

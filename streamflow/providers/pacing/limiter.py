@@ -32,6 +32,7 @@ _BURST_SECONDS = 0.05
 _HEADER_CHECK_SECONDS = 0.1
 _FIRST_GUESS_OF_OUTPUT = 256.0
 _SPARE_ROWS = 16
+_UNKNOWN_LATENCY = 60.0
 REFUSAL_SECONDS = 0.5  # a hosted API that has not refused a request in this time is working on it
 
 
@@ -78,13 +79,11 @@ class EndpointLimiter:
         endpoint: Endpoint,
         options: ModelOptions,
         price: Price | None,
-        ceiling: int,
+        window: AdaptiveConcurrency,
         on_change: Callable[[], None],
     ) -> None:
         self.endpoint = endpoint
-        self.window: AdaptiveConcurrency | RemotePace = AdaptiveConcurrency(
-            ceiling, min(options.timeout, options.idle_timeout)
-        )
+        self.window: AdaptiveConcurrency | RemotePace = window
         self.breaker = CircuitBreaker(self._send_test, on_change)
         self.throttle: AdaptiveRateLimit | RemotePace = AdaptiveRateLimit()
         self.in_flight = self.queued = self.lost = 0
@@ -103,7 +102,7 @@ class EndpointLimiter:
         self._sent = 0
         self.requests, self.tokens = RateLimitHeaders("requests"), RateLimitHeaders("tokens")
         self._headers_due = -math.inf
-        self._last_tokens = 0.0
+        self._last_tokens = self._latency = 0.0
         self._output = _FIRST_GUESS_OF_OUTPUT
 
     def use_remote(self, pace: RemotePace, rpm: Bucket | None, tpm: Bucket | None) -> None:
@@ -129,9 +128,15 @@ class EndpointLimiter:
         """Whether it has answered no row yet, or has failed the latest few."""
         return self.breaker.served_at == -math.inf or self.breaker.streak_weight > 1
 
-    def pressure(self, more: int = 1) -> float:
-        """Its load for its size, with `more` requests in flight."""
-        return (self.in_flight + more) / self.window.size + (self.backlog if self.queued else 0.0)
+    @property
+    def fullness(self) -> float:
+        """Its load as a share of its window."""
+        return self.in_flight / self.window.size + (self.backlog if self.queued else 0.0)
+
+    def rank(self) -> tuple[bool, float]:
+        """The lower, the better a place for the next request. Of those with room, a quicker one takes more."""
+        fullness = self.fullness
+        return (True, fullness) if fullness >= 1 else (False, fullness * (self._latency or _UNKNOWN_LATENCY))
 
     @property
     def capacity(self) -> int:
@@ -196,6 +201,7 @@ class EndpointLimiter:
         finally:
             self.in_flight -= 1
         now = self._clock()
+        self._latency += (now - sent_at - self._latency) / (16 if self._latency else 1)
         self.window.replied(sent_at, now, level)
         self.breaker.served(number, sent_at, now)
         if logger.isEnabledFor(DEBUG):

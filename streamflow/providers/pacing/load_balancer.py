@@ -18,6 +18,7 @@ from streamflow.llm.model import Load, Request
 from streamflow.llm.usage import Account
 from streamflow.providers.base import Endpoint
 from streamflow.providers.options import ModelOptions
+from streamflow.providers.pacing.concurrency import AdaptiveConcurrency
 from streamflow.providers.pacing.limiter import EndpointLimiter
 from streamflow.providers.prices import Price
 
@@ -32,8 +33,9 @@ _SHARE_OF_FILES = 0.7
 _SHORTEST_NAP, _LONGEST_NAP = 0.001, 1.0
 _SHORT_NAP = 0.05
 _REMEMBERED = 1 << 16  # requests, at least; twice as many at most
-# A conversation leaves its endpoint when that has this many times the load of another, and this many requests more.
-_OVERLOAD, _OVERLOAD_REQUESTS = 2.0, 8
+# A request leaves its endpoint when that holds so many times the requests of another, and so many more. A follow-up
+# would have its whole history read again there, and a sample only a prompt, once for all the samples after it.
+_FOLLOW_UP_OVERLOAD, _SAMPLE_OVERLOAD, _OVERLOAD_REQUESTS = 3.0, 1.5, 8
 
 
 class LoadBalancer:
@@ -49,8 +51,13 @@ class LoadBalancer:
         self._in_line = 0
         self._slots: dict[tuple[int, int], ConcurrencyLimiter] = {}
         self._ceiling = int(min(MOST_IN_FLIGHT * len(endpoints), _file_limit() * _SHARE_OF_FILES))
-        each = min(self._ceiling, MOST_IN_FLIGHT)
-        self.limiters = [EndpointLimiter(endpoint, options, price, each, self._wake) for endpoint in endpoints]
+        windows: list[AdaptiveConcurrency] = []
+        most, timeout = min(self._ceiling, MOST_IN_FLIGHT), min(options.timeout, options.idle_timeout)
+        windows += (AdaptiveConcurrency(most, timeout, peers=windows) for _ in endpoints)
+        self.limiters = [
+            EndpointLimiter(endpoint, options, price, window, self._wake)
+            for endpoint, window in zip(endpoints, windows, strict=True)
+        ]
         self._only = self.limiters[0] if len(self.limiters) == 1 else None
         self._affinity = _Affinity()
 
@@ -123,7 +130,7 @@ class LoadBalancer:
         if reason == RETRY and waiting[RETRY] < in_flight:  # other rows have taken their places
             reason = None
         return Load(
-            capacity=max(1, min(sum(limiter.capacity for limiter in self.limiters), self._ceiling)),
+            capacity=max(1, min(self._capacity(), self._ceiling)),
             in_flight=in_flight,
             waiting=waiting.total(),
             waiting_for=reason,
@@ -132,6 +139,12 @@ class LoadBalancer:
             throttled=self._totals["throttled"],
             reconnects=self._totals["reconnects"],
         )
+
+    def _capacity(self) -> int:
+        """The sum of the endpoints'. What one holds over its own takes nothing from another that has room."""
+        capacities = [(limiter.capacity, limiter.in_flight) for limiter in self.limiters]
+        has_room = any(in_flight < capacity for capacity, in_flight in capacities)
+        return sum(max(capacity, in_flight) if has_room else capacity for capacity, in_flight in capacities)
 
     def _wake(self) -> None:
         self._change.set()
@@ -159,9 +172,9 @@ class LoadBalancer:
         ready = [each for each in candidates if each.held_until <= now and (not each.queued or each.backlog < 1)]
         if not ready:
             return None
-        best = min(ready, key=EndpointLimiter.pressure)
-        key, home = self._affinity.look_up(request)
-        if home in ready and not _is_overloaded(home, best):
+        best = min(ready, key=EndpointLimiter.rank)
+        key, home, overload = self._affinity.look_up(request)
+        if home in ready and not _is_overloaded(home, best, overload):
             best = home
         self._affinity.remember(key, best)
         return best
@@ -195,15 +208,17 @@ class _Affinity:
         self._recent: dict[int, EndpointLimiter] = {}
         self._older: dict[int, EndpointLimiter] = {}
 
-    def look_up(self, request: Request) -> tuple[int, EndpointLimiter | None]:
-        """The request's key, and the endpoint of the request that it follows, or else of an equal one."""
+    def look_up(self, request: Request) -> tuple[int, EndpointLimiter | None, float]:
+        """Its key, the endpoint of the request that it follows or else equals, and the overload at which it leaves."""
         key = followed = 0
         for message in request.messages:
             if type(message) is AssistantMessage:
                 followed = key
             key = hash((key, message.content))  # a string remembers its hash, so the text is read only once
         recent, older = self._recent, self._older
-        return key, recent.get(followed) or older.get(followed) or recent.get(key) or older.get(key)
+        if home := recent.get(followed) or older.get(followed):
+            return key, home, _FOLLOW_UP_OVERLOAD
+        return key, recent.get(key) or older.get(key), _SAMPLE_OVERLOAD
 
     def remember(self, key: int, limiter: EndpointLimiter) -> None:
         if len(self._recent) >= _REMEMBERED:
@@ -211,8 +226,9 @@ class _Affinity:
         self._recent[key] = limiter
 
 
-def _is_overloaded(limiter: EndpointLimiter, least_loaded: EndpointLimiter) -> bool:
-    return limiter.pressure(-_OVERLOAD_REQUESTS) > _OVERLOAD * least_loaded.pressure()
+def _is_overloaded(home: EndpointLimiter, best: EndpointLimiter, times: float) -> bool:
+    """A larger server rightly holds more requests, and windows grow in leaps, so both measures must agree."""
+    return home.in_flight > times * best.in_flight + _OVERLOAD_REQUESTS and home.fullness > times * best.fullness
 
 
 def _file_limit() -> float:

@@ -3,6 +3,9 @@
 A provider refuses when its allowance is empty, so what it accepted between two episodes of refusals, over the time
 between them, is its rate. Requests are paced just under that, and then ever faster until the next episode; the more
 often the estimate is confirmed, the slower the climb.
+
+A limit that allows next to no burst saves up nothing, so what it accepted says little. It refuses as soon as the pace
+passes its rate, and so the estimate is a little under the pace that met the refusal.
 """
 
 import math
@@ -26,6 +29,15 @@ _TICK = 0.05
 _SOLID = 3  # refusals in one episode, from which Retry-After holds back every request and not just the refused one
 _HOLD = Backoff(0.25, 4.0)
 
+# An unpaced endpoint may refuse this share of requests, and this many at once, before that is taken for a limit.
+_STRAY_SHARE, _STRAY_RUN = 0.02, 2
+
+_SMALL_BURST = 4  # requests
+_SEARCH_DOUBLING = 0.25  # seconds, while the rate of a limit with no burst is first sought
+_STEP_BACK, _LEAP_BACK, _SOON_AGAIN = 0.97, 0.8, 3  # the leap follows a refusal after so few requests
+_MOST_HALVINGS = 3
+_EVEN_CLIMB, _FEWEST_IN_EVEN_CLIMB = 12.0, 150
+
 _FUTILE_EPISODES = 4
 _BRIEF_EPISODE = 20  # requests
 _MOST_TOLERATED = 0.5
@@ -37,6 +49,7 @@ class _Episode(Struct):
 
     `accepted` counts from the time `since`, and `newly_accepted` from `first`. `blind` episodes in a row before this
     one accepted nothing. `rate` is the pace that met the refusal, and None if there was none.
+    `is_even` says that the limit was found to allow no burst.
     """
 
     at: float
@@ -50,6 +63,11 @@ class _Episode(Struct):
     rate: float | None = None
     blind: int = 0
     refusals: int = 0
+    is_even: bool = False
+
+    @property
+    def shows_no_burst(self) -> bool:
+        return self.rate is None and 0 < self.accepted <= min(_SMALL_BURST, self.refusals / 2)
 
     @property
     def is_scant(self) -> bool:
@@ -57,13 +75,20 @@ class _Episode(Struct):
 
     def estimate(self) -> float:
         if self.newly_accepted <= 0:
-            return self.former_estimate
+            # With no burst, two refusals in a row come only at over twice the rate. More than a few are an outage.
+            return self.former_estimate / (2 if self.is_even and self.blind < _MOST_HALVINGS else 1)
+        if self.shows_no_burst:
+            return _FIRST_GUESS
+        if self.is_even and self.rate is not None:
+            return max(_LOWEST_RATE, self.rate * (_STEP_BACK if self.newly_accepted > _SOON_AGAIN else _LEAP_BACK))
         span = self.at - self.since
         if self.rate is None:  # the allowance was full, and most hold a second's worth at least
             return self.accepted / max(span, 1.0)
         return max(_LOWEST_RATE, min((self.accepted + _PRIOR) / (span + _PRIOR / self.former_estimate), self.rate))
 
     def climb(self) -> float:
+        if self.is_even:
+            return max(_EVEN_CLIMB, _FEWEST_IN_EVEN_CLIMB / self.estimate())
         change = self.estimate() / self.former_estimate
         if not 1 / _AGREEMENT < change < _AGREEMENT:
             return _QUICKEST_CLIMB
@@ -122,6 +147,7 @@ class AdaptiveRateLimit:
         self._estimate, self._climb, self._climbing_since = _FIRST_GUESS, _QUICKEST_CLIMB, 0.0
         self._episode = _Episode(0.0, 0, 0, 0.0, 0, 0, self._estimate, self._climb)
         self._noise = _Noise()
+        self._strays, self._last_stray = 0.0, 0
         # Times, a second or so apart, each with the number sent by then.
         self._recent = self._earlier = (-math.inf, 0)
 
@@ -139,6 +165,8 @@ class AdaptiveRateLimit:
         if number > self._episode.last:
             if is_noise or self._is_futile(sent, now):
                 return 0.0
+            if self.limiter is None and self._is_stray(number):
+                return (retry_after or 0.0) if sent - self._earlier[1] == 1 else 0.0  # unless nothing else was sent
             self._episode = self._next_episode(sent, now)
         episode = self._episode
         if number < episode.first:  # it has been overtaken, and says nothing of the present pace
@@ -152,15 +180,24 @@ class AdaptiveRateLimit:
         self._pace(now)
         return hold
 
+    def _is_stray(self, number: int) -> bool:
+        self._strays = max(0.0, self._strays - _STRAY_SHARE * max(0, number - self._last_stray)) + 1
+        self._last_stray = max(number, self._last_stray)
+        return self._strays <= _STRAY_RUN
+
     def _next_episode(self, sent: int, now: float) -> _Episode:
         if self.limiter is None:
             since, before = self._earlier
-            return _Episode(now, before + 1, sent, since, sent - before, sent - before, self._estimate, self._climb)
+            accepted = max(1, sent - before - _STRAY_RUN)
+            return _Episode(
+                now, before + 1, sent, since, accepted, accepted, self._estimate, self._climb, refusals=_STRAY_RUN
+            )
         former = self._episode
         new = sent - former.last
         blind = former.blind + 1 if former.newly_accepted <= 0 else 0
         episode = _Episode(now, former.last + 1, sent, former.at, new, new, self._estimate, self._climb)
         episode.rate, episode.blind = self.limiter.rate, blind
+        episode.is_even = former.is_even or former.shows_no_burst
         if former.is_scant and former.rate is not None:
             episode.since, episode.accepted = former.since, former.accepted + new
         return episode
@@ -169,27 +206,33 @@ class AdaptiveRateLimit:
         former = self._episode
         if self.limiter is None:
             return False
-        if self._growth(now) > _CLEARLY_MORE and sent - former.last > _BRIEF_EPISODE:
+        has_climbed = former.is_even or self._growth(now) > _CLEARLY_MORE
+        if has_climbed and sent - former.last > (_BRIEF_EPISODE / 2 if former.is_even else _BRIEF_EPISODE):
             self._noise.doubt()
             return False
-        slowed = former.newly_accepted > 0 and self._estimate <= former.former_estimate
+        slowed = former.newly_accepted > 0 and self._estimate < former.former_estimate * _MARGIN
         if not slowed or not self._noise.suspect(sent, self._estimate):
             return False
+        former.is_even = False
         self._estimate = max(self._estimate, self._noise.estimate_before)
         self._climb, self._climbing_since = _QUICKEST_CLIMB, now - _QUICKEST_CLIMB
         return True
 
     def _growth(self, now: float) -> float:
+        elapsed = max(0.0, now - self._climbing_since)
+        if self._episode.shows_no_burst:
+            return 2 ** min(elapsed / _SEARCH_DOUBLING, 20.0)
         seconds = self._climb
-        # A limit that allows no burst accepts one of the first requests, however high it is, so that says little.
-        if self._episode.rate is not None or self._episode.accepted > 1:
+        if self._episode.rate is not None or self._episode.accepted > 1:  # or else the estimate is a mere guess
             seconds = max(seconds, _FEWEST_IN_CLIMB / self._estimate)
-        progress = max(0.0, now - self._climbing_since) / seconds
+        progress = elapsed / seconds
         return _MARGIN + progress / 2 + progress**3
 
     def _pace(self, now: float) -> None:
         rate = self._estimate * self._growth(now)
-        self.limiter = self.limiter or RateLimiter(rate)
-        self.limiter.burst = max(1.0, rate * _TICK)
+        if self.limiter is None:
+            self.limiter = RateLimiter(rate)
+            self.limiter.try_acquire()  # the provider's allowance is empty, and so ours starts empty
+        self.limiter.burst = 1.0 if self._episode.is_even or self._episode.shows_no_burst else max(1.0, rate * _TICK)
         self.limiter.rate = rate
         self.due = now + _TICK
