@@ -12,14 +12,14 @@ from pathlib import Path
 
 import pytest
 
-from streamflow import ChatPipeline, run_job
+from streamflow import ChatPipeline, Flow, as_pipeline, as_stage, run_job
 from streamflow.datasets import export_dataset, inspect_dataset, merge_shards, read_row
 from streamflow.errors import ConfigError, ConflictError
 from streamflow.jobs.errors import RowsFailedError
 from streamflow.jobs.inputs import InputFiles
 from streamflow.jobs.journal.reader import read_journal
 from streamflow.jobs.tables import write
-from streamflow.jobs.validators import accept, reject
+from streamflow.jobs.validators import accept, reject, unique_answers
 from streamflow.providers.scripted import last_prompt
 from streamflow.testing import ScriptedModel
 from tests.jobs.support import Desk, cli, numbered, read
@@ -147,6 +147,56 @@ async def test_a_second_jobs_table_has_the_columns_of_the_first(tmp_path, out):
     await run_job(first, second := tmp_path / "second.jsonl", ECHO, template="{{ answer }}!")
     await export_dataset(second, tmp_path / "exported.csv", format="table")
     assert cells(tmp_path / "exported.csv") == cells(out)
+
+
+async def test_chained_stages_write_tables_and_pass_on_exact_records(tmp_path, out):
+    @as_pipeline("questions")
+    async def questions(context):
+        for number in range(int(context.metadata["count"])):
+            yield {**context.metadata, "prompt": f"={context.metadata['topic']} {number}"}
+
+    rows = [{"topic": "a", "count": 2}, {"topic": "b", "count": 0}, {"topic": "c", "count": 1}]
+    first = as_stage(questions, tmp_path / "questions.csv", validators=[lambda row: row.fields["prompt"] != "=a 0"])
+    records = await Flow(rows).pipe(first).pipe(as_stage(ECHO, out, exact_cells=True)).collect()
+    assert [record["messages"][-1]["content"] for record in records] == ["=a 1", "=c 0"]
+    table = cells(tmp_path / "questions.csv")
+    assert table[0] == ["topic", "count", "prompt", "error"]
+    assert [(row[0], row[2], bool(row[3])) for row in table[1:]] == [
+        ("a", "", True),
+        ("a", "'=a 1", False),
+        ("b", "", True),
+        ("c", "'=c 0", False),
+    ]
+    assert [(row["topic"], row["prompt"], row["answer"]) for row in csv.DictReader(out.read_text().splitlines())] == [
+        ("a", "=a 1", "=a 1"),
+        ("c", "=c 0", "=c 0"),
+    ]
+
+
+async def test_rows_past_the_target_and_duplicates_are_told_apart(out):
+    await run_job(["a", "a", "b", "c"], out, ECHO, target=2, validators=[unique_answers])
+    assert [(row[0], row[1], bool(row[2])) for row in cells(out)[1:]] == [("a", "a", 0), ("a", "", 1), ("b", "b", 0)]
+
+
+async def test_a_column_named_metadata_stays_the_users(out):
+    await run_job([{"prompt": "a", "metadata": {"schema_version": 2}}], out, ECHO)
+    assert cells(out)[1] == ["a", '{"schema_version":2}', "a", ""]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("step", ["sync", "publish", "Output.close"])
+async def test_a_kill_at_any_step_of_the_commit_leaves_a_whole_table_and_costs_nothing(tmp_path, out, step):
+    command = ["generate", source := saved(tmp_path / "in.csv", [["prompt"], ["a"]]), "-o", out, "--model", "mock:echo"]
+    await run_job(source, out, ChatPipeline("mock:echo"))
+    saved(source, [["prompt"], ["a"], ["b"]])
+    kill = f"import os, streamflow.jobs.journal.output as output; output.{step} = lambda *_, **__: os._exit(9)"
+    assert (await cli(command, kill))[0] == 9
+    assert len(cells(out)) == (3 if step == "Output.close" else 2)
+    assert (await run_job(source, out, ChatPipeline("mock:echo"))).calls.bought == 0
+    assert (len(cells(out)), sorted(path.name for path in tmp_path.glob("*out*"))) == (
+        3,
+        ["out.csv", "out.csv.journal"],
+    )
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".jsonl"])

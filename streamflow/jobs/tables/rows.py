@@ -1,6 +1,7 @@
 """From a job's records and errors to the rows of its table. Everything here blocks."""
 
 import heapq
+import math
 from collections.abc import Callable, Iterable, Iterator
 from datetime import date, datetime, time
 from operator import itemgetter
@@ -18,7 +19,7 @@ STANDARD_METADATA = frozenset(
         *("schema_version", "job_id", "run_id", "pipeline", "created_at", "duration_ms", "environment", "usage"),
         *("index", "sample", "prompt_index", "part", "shard", "input", "output"),
         *("model", "served_model", "provider", "request_id", "parameters", "tools", "stop_reason"),
-        *("invalid_calls", "repairs", "compactions", "provider_calls", "masked"),
+        *("invalid_calls", "repairs", "compactions", "provider_calls", "masked", "harness_version"),
     )
 )
 """What a job itself says of a record. Any other key of its metadata is the user's, and becomes a column."""
@@ -95,15 +96,16 @@ def table_rows(parts: list[Results]) -> Iterator[TableRow]:
 
 
 class _Cells:
-    """Gives the input's columns for rising indexes. It reads nothing until it is asked."""
+    """Gives the input's columns for rising indexes."""
 
     def __init__(self, results: Results) -> None:
         self._cells = iter(results.cells())
-        self._index, self._packed = -1, b""
+        self._index: float = -1
+        self._packed = b""
 
     def at(self, index: int) -> Values | None:
         while self._index < index:
-            self._index, self._packed = next(self._cells, (2**63, b""))
+            self._index, self._packed = next(self._cells, (math.inf, b""))
         return _decode_cells(self._packed) if self._index == index else None
 
 
@@ -171,15 +173,20 @@ def _from_record(given: Values, turns: list[_Turn], asked: Any, columns: Columns
     return {key: row[key] for key in columns.headings if key in row} | row
 
 
+def _is_jobs(metadata: Any) -> bool:
+    """Whether this is the metadata that a job gave a record."""
+    return type(metadata) is dict and "schema_version" in metadata and "run_id" in metadata
+
+
 def _unchained(row: Values) -> Values:
     """If the row is an earlier job's record, the columns of that job's table: its input's, and then its results."""
-    metadata = row.get("metadata")
-    if type(metadata) is dict and "schema_version" in metadata:
+    metadata: Any = row.get("metadata")
+    if _is_jobs(metadata):
         own = {name: value for name, value in row.items() if name not in ("metadata", "messages")}
         turns = msgspec.convert(row.get("messages") or [], list[_Turn])
         questions = [_text(turn.content) for turn in turns if turn.role == "user"]
         row = {**({"prompt": questions[0]} if questions else {}), **_answer(turns), **metadata, **own}
-    elif not ("schema_version" in row and "run_id" in row):
+    elif not _is_jobs(row):
         return row
     columns = _unchained(dict(row["input"])) if type(row.get("input")) is dict else {}
     results = {name: value for name, value in row.items() if name not in STANDARD_METADATA}
