@@ -222,6 +222,7 @@ async def test_other_forms(tmp_path, name, content, options, expected):
         ("a.json", '{\n "data": [{"question": "a"}]\n}', r"a.json:2: .*\('question'\)"),
         ("a.json", '{"train": [{"prompt": "a"}], "test": [{"prompt": "b"}]}', r"several lists .*'train', 'test'"),
         ("a.json", '{"data": [{"prompt": "a"}, {"prompt": "b"}', "cut short"),
+        ("a.jsonl", '{"data": [{"prompt": "a"}]}', "'data' lists its rows, pass --format json"),
         ("a.json", '{"question": "Why?", "tags": ["a", "b"]}', r"\('question', 'tags'\)"),
         ("a.csv", "Question,Answers\nWhy is the sky blue?,air; light; dust", r":1: .*\('Question', 'Answers'\)"),
         ("a.csv", "Q,A\nsky,air;light;dust\nsea,salt|water|fish|sand", r":1: .*\('Q', 'A'\)"),

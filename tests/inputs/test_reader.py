@@ -65,6 +65,7 @@ async def test_what_is_no_file_is_refused(tmp_path, name, message):
         (b'id,prompt\r\n1,a\r\n2,"', b'b"\r\n'),
         (b'[{"prompt": "a"},\n', b'{"prompt": "b"}'),
         (b"a\n", b"b\n"),
+        (b'{"messages": [{"role": "user", "content": "a"}]}\n', b'{"prompt": "b"}\n'),
     ],
 )
 async def test_a_row_that_has_arrived_on_a_pipe_is_not_held_back(fifo, first, second):

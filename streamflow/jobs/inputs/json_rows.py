@@ -160,26 +160,28 @@ def _read_array(scanner: _Scanner, maker: PromptMaker) -> Iterator[Prompt]:
 
 def _key_of_rows(content: Content, maker: PromptMaker) -> str | None:
     """If the input is one object that is no row itself but lists the rows, the JSON text of that list's key."""
-    keys, lists, end = _members(content.start())
-    if maker.serves(maker.respell(keys)) or (end is not None and not lists):
-        return None  # with no wait for more of a pipe
-    start = content.start(_LOOKAHEAD)
-    keys, lists, end = _members(start)
-    if maker.serves(maker.respell(keys)) or (end is not None and not _GAP.fullmatch(start, end)):
-        return None
-    if any(is_conversation([first]) for _, first in lists.values()):
-        return None
-
-    def holds_rows(name: str, first: object) -> bool:
-        if type(first) is dict and (maker.needs_prompt or maker.serves(maker.respell(first))):
-            return True
-        # Texts may be one row's tags, and objects that give no prompt its authors.
-        return len(keys) == 1 or name.lower() in _NAMES_FOR_ROWS or name == f"{maker.options.prompt_field}s"
-
-    found = [name for name, (_, first) in lists.items() if holds_rows(name, first)]
+    start = content.start()
+    while True:  # it reads on only while in doubt, so that the first of a pipe's rows does not wait for others
+        keys, lists, end = _members(start)
+        if maker.serves(maker.respell(keys)) or any(is_conversation([first]) for _, first in lists.values()):
+            return None
+        found = [name for name, (_, first) in lists.items() if _holds_rows(name, first, len(keys), maker)]
+        if end is not None and not (found and _GAP.fullmatch(start, end)):
+            return None
+        if len(start) >= _LOOKAHEAD or (more := content.start(1 if len(start) < BLOCK else len(start))) == start:
+            break
+        start = more
     if len(found) > 1:
         raise InputError(f"{maker.source} has several lists that may be its rows ({listed(found)}); save one alone")
     return lists[found[0]][0] if found else None
+
+
+def _holds_rows(name: str, first: object, keys: int, maker: PromptMaker) -> bool:
+    """Whether the list `name`, of an object with this many `keys`, is of rows."""
+    if type(first) is dict and (maker.needs_prompt or maker.serves(maker.respell(first))):
+        return True
+    # Texts may be one row's tags, and objects that give no prompt its authors.
+    return keys == 1 or name.lower() in _NAMES_FOR_ROWS or name == f"{maker.options.prompt_field}s"
 
 
 def _members(text: str) -> tuple[list[str], dict[str, tuple[str, object]], int | None]:

@@ -331,7 +331,9 @@ def _hint(row: dict[str, Any]) -> str:
     for name, value in row.items():
         if is_conversation(value) or (type(value) is list and value and all(type(turn) is str for turn in value)):
             return f"; if {name[:60]!r} holds the turns of a conversation, pass --prompt-field {name[:60]!r}"
-    if any(type(value) in (str, dict) or is_list_of(value, None) for value in row.values()):
+        if is_list_of(value, None):
+            return f"; if the file is one object and {name[:60]!r} lists its rows, pass --format json"
+    if any(type(value) in (str, dict) for value in row.values()):
         return ""
     return ", but none of them holds text: this may be a trace of requests' sizes, without their prompts"
 

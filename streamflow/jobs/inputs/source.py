@@ -179,15 +179,16 @@ class Content:
     def blocks(self) -> Iterator[bytes]:
         return chain([self.head], self._blocks)
 
-    def start(self, size: int = 0) -> str:
-        """The text that has arrived by the end of the first line with anything on it, and at least `size` of it.
+    def start(self, more: int = 0) -> str:
+        """The text that has arrived by the end of the first line with anything on it, and `more` characters.
 
         It comes without any blank lines or code fence at its top.
         """
-        while len(self._ahead) < size or not (len(self._ahead) >= BLOCK or _LINE_ENDING.search(self._ahead.lstrip())):
+        while more or not (len(self._ahead) >= BLOCK or _LINE_ENDING.search(self._ahead.lstrip())):
             if (chunk := next(self._chunks, None)) is None:
                 break
             self._ahead = (self._ahead + chunk).removeprefix("\ufeff")
+            more = max(0, more - len(chunk))
         start = _with_line_feeds(self._ahead).lstrip()
         return start[fence.end() :].lstrip() if (fence := FRAME.match(start)) else start
 
