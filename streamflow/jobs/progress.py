@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from msgspec import Struct, field
 
+from streamflow.errors import ConfigError
 from streamflow.jobs.rows import Outcome
 from streamflow.jobs.tables.formats import TableReport
 from streamflow.llm.replay import CallCounts
@@ -145,6 +146,11 @@ class JobResult(Struct, frozen=True):
 
     def table(self) -> "pyarrow.Table":
         """The input's columns beside the answers, exact, in Arrow. It reads the job's journal, and blocks."""
-        from streamflow.jobs.tables.arrow import read_table
+        from streamflow.jobs.journal.reader import read_journal
+        from streamflow.jobs.tables.rows import Results
+        from streamflow.jobs.tables.write import to_arrow
 
-        return read_table(self.journal_path)
+        if self.journal_path is None or not self.journal_path.is_file():
+            raise ConfigError("a job's table is made from its journal, and there is none")
+        with read_journal(self.journal_path) as journal:
+            return to_arrow(Results.of(journal))

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterable
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -21,9 +21,11 @@ from streamflow.jobs.journal.schema import TABLES, DamageError, JobNote
 from streamflow.jobs.journal.store import Store
 from streamflow.jobs.journal.writer import Journal, Worker
 from streamflow.jobs.options import JobOptions
-from streamflow.jobs.pipelines.base import Pipeline
 from streamflow.llm.fingerprint import fingerprint
 from streamflow.llm.tools import Tool
+
+if TYPE_CHECKING:
+    from streamflow.jobs.pipelines.base import Pipeline
 
 
 def open_journal(
@@ -31,7 +33,7 @@ def open_journal(
     held: ExitStack,
     work: Worker,
     *,
-    pipeline: Pipeline,
+    pipeline: "Pipeline",
     validators: Iterable[object],
     settings: dict[str, Any],
     options: JobOptions,
@@ -156,7 +158,7 @@ def _repair(path: Path, work: Worker) -> None:
     )
 
 
-def _rerun_notices(store: Store, start: Plan, pipeline: Pipeline, options: JobOptions) -> list[str]:
+def _rerun_notices(store: Store, start: Plan, pipeline: "Pipeline", options: JobOptions) -> list[str]:
     """What --rerun is about to do that costs money or has side effects."""
     versions = start.note.versions
     if len(start.made) == len(versions):

@@ -1,20 +1,15 @@
 """A table in Arrow and Parquet. A column keeps the type that the input gave it, or else takes that of its values."""
 
-import io
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import time, timedelta
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import msgspec
 
-from streamflow.errors import ConfigError, MissingExtraError
+from streamflow.errors import MissingExtraError
 from streamflow.jobs.inputs.opening import Columns
-from streamflow.jobs.journal.reader import read_journal
 from streamflow.jobs.tables.formats import INPUT, Key, TableReport, as_text
-from streamflow.jobs.tables.rows import Results
-from streamflow.jobs.tables.write import fill
 
 try:
     import pyarrow as pa
@@ -29,18 +24,6 @@ _LONGEST_TYPE = 10_000
 _PARSED_BY_ARROW = (types.is_timestamp, types.is_date, types.is_decimal)
 _BINARY = (types.is_binary, types.is_large_binary, types.is_fixed_size_binary, types.is_binary_view)
 _LISTS = (types.is_list, types.is_large_list, types.is_fixed_size_list, types.is_list_view)
-
-
-def read_table(journal: Path | None) -> pa.Table:
-    """The table of the job with this journal."""
-    if journal is None or not journal.is_file():
-        raise ConfigError(
-            f"a job's table is made from its journal, and there is none{f' at {journal}' * bool(journal)}"
-        )
-    with read_journal(journal) as reader:
-        results = Results.of(reader)
-        fill(writer := _TableMaker(results.columns), [results], io.BytesIO(), lambda: None)
-    return writer.table
 
 
 class _Typed:
@@ -106,7 +89,7 @@ class ParquetWriter(_Typed):
                 self._writer.close()
 
 
-class _TableMaker(_Typed):
+class TableMaker(_Typed):
     def start(self, file: BinaryIO, names: dict[Key, str]) -> None:
         super().start(file, names)
         self._parts = [self._schema.empty_table()]

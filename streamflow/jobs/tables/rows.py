@@ -5,14 +5,16 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from datetime import date, datetime, time
 from operator import itemgetter
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 from msgspec import Raw, Struct
 
 from streamflow.jobs.inputs.opening import CONVERSATION, PROMPT, SYSTEM, Columns
-from streamflow.jobs.journal.reader import JournalReader
 from streamflow.jobs.tables.formats import free_name
+
+if TYPE_CHECKING:
+    from streamflow.jobs.journal.reader import JournalReader
 
 STANDARD_METADATA = frozenset(
     (
@@ -44,7 +46,7 @@ class Results(Struct, frozen=True):
     fields: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, journal: JournalReader) -> Self:
+    def of(cls, journal: "JournalReader") -> Self:
         job = journal.job
         schema = (job.settings[-1].get("schema") if job else None) or {}
         columns = journal.note("columns", Columns) or Columns()

@@ -37,6 +37,14 @@ def write_table(
     return fill(open_writer(path, parts[0], exact), parts, file, check)
 
 
+def to_arrow(results: Results) -> Any:
+    """The results of a job as a `pyarrow.Table`."""
+    from streamflow.jobs.tables.arrow import TableMaker
+
+    fill(writer := TableMaker(results.columns), [results], io.BytesIO(), lambda: None)
+    return writer.table
+
+
 def open_writer(path: Path, results: Results, exact: bool) -> Writer:
     check_writable(path)
     if (suffix := table_format(path)) == ".parquet":
