@@ -40,7 +40,7 @@ _MOST_BARREN = 1000
 _LOOK_SECONDS = 0.02
 _STALE_SECONDS = 5.0
 
-_decode_lines = msgspec.json.Decoder().decode_lines
+_decode = msgspec.json.Decoder(dict[str, Any]).decode
 
 
 def as_stage(
@@ -88,7 +88,7 @@ class _JobStage(Abortable):
         self._task: asyncio.Task[None] | None = None
         self._job: Job | None = None
         self._next: _JobStage | None = None
-        self._ready: deque[dict[str, Any]] = deque()
+        self._ready: deque[bytes] = deque()
         self._arrived, self._room = asyncio.Event(), asyncio.Event()
         self._pulled = self._taken = 0  # prompts from the source, and records by the reader
         self._is_read = self._left_source = self._aborted = self._closed = self._has_bought = False
@@ -118,7 +118,7 @@ class _JobStage(Abortable):
         if len(self._ready) == _AHEAD_ROWS:
             self._room.set()
         self._taken += 1
-        return self._ready.popleft()
+        return _decode(self._ready.popleft())
 
     def abort(self) -> None:
         self._aborted = True
@@ -154,7 +154,7 @@ class _JobStage(Abortable):
     async def take(self, lines: bytes) -> None:
         if self._closed:
             return
-        self._ready.extend(_decode_lines(lines))
+        self._ready.extend(lines.splitlines())
         self._arrived.set()
         if len(self._ready) >= _AHEAD_ROWS:
             self._room.clear()
