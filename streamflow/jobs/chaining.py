@@ -173,12 +173,15 @@ class _JobStage(Abortable):
         while not job.is_ending and (len(self._ready) >= _AHEAD_ROWS or (self._next and self._next._is_full())):  # noqa: ASYNC110
             await asyncio.sleep(_LOOK_SECONDS)
 
-    def owed(self) -> float:
+    def owed(self, held_back: int) -> float:
         """What the later stages on this one's budget need, for the rows that are on their way to them."""
-        budget, stage, rows, owed = self._call.options.get("budget"), self, 0, 0.0
+        budget, stage, owed = self._call.options.get("budget"), self, 0.0
+        rows: float = self._job.journal.pending - held_back if self._job else 0
         while isinstance(budget, Budget) and stage._job and (later := stage._next) and later._job:
-            unread = stage._job.counts.written - stage._taken
-            rows = (rows + unread) * later._job.options.samples + later._backlog + later._job.journal.pending
+            counts = stage._job.counts
+            finished = counts.read - stage._job.journal.pending
+            coming = rows * (counts.written / finished if finished else 1) + counts.written - stage._taken
+            rows = coming * later._job.options.samples + later._backlog + later._job.journal.pending
             if later._call.options.get("budget") is budget:
                 owed += rows * (later._job.row_cost or stage._job.row_cost)  # until it has a cost of its own
             stage = later

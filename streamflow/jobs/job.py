@@ -48,8 +48,8 @@ class Consumer(Protocol):
     async def wait_for_room(self, job: "Job") -> None:
         """Return when the job may start another row, or is ending."""
 
-    def owed(self) -> float:
-        """The USD of a shared budget that the job should leave to others."""
+    def owed(self, held_back: int) -> float:
+        """The USD of a shared budget to leave to others, if all the job's pending rows but `held_back` finish."""
 
 
 class Job:

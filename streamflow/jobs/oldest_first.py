@@ -38,7 +38,7 @@ class OldestFirst:
         self._rows: dict[Meter, asyncio.Future[None] | None] = {}  # with what wakes the row, if it is waiting
         self._ended = 0
         self._spent_on_ended = self._dearest = 0.0
-        self._owed_elsewhere: Callable[[], float] = float
+        self._owed_elsewhere: Callable[[int], float] = lambda held_back: 0.0
         self._waiting = 0
         self._review: asyncio.Handle | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -53,8 +53,8 @@ class OldestFirst:
         """What a whole row is expected to cost, with its judges."""
         return self._spent_on_ended / self._ended if self._ended else _CAUTION * self._dearest
 
-    def defer_to(self, owed: Callable[[], float]) -> None:
-        """Leave `owed()` USD to later stages on the same budget."""
+    def defer_to(self, owed: Callable[[int], float]) -> None:
+        """Leave `owed(n)` USD to later stages on the same budget, if `n` of the running rows are held back."""
         self._owed_elsewhere = owed
 
     def start(self, meter: Meter) -> None:
@@ -76,7 +76,7 @@ class OldestFirst:
         """Return when this row may send a request. A drain ends the wait, which loses nothing: its calls are saved."""
         if not self._ended:
             self._dearest = max(self._dearest, _cost(meter))
-        if meter in self._rows and len(self._rows) * self.row_cost + self._owed_elsewhere() > self._remaining():
+        if meter in self._rows and len(self._rows) * self.row_cost + self._owed_elsewhere(0) > self._remaining():
             turn = self._rows[meter] = self._rows[meter] or asyncio.get_running_loop().create_future()
             self._waiting += 1
             self._review_soon()
@@ -96,10 +96,11 @@ class OldestFirst:
 
     def _wake_affordable(self) -> None:
         self._review = None
-        owed, row_cost = self._owed_elsewhere(), self.row_cost
+        owed, row_cost = self._owed_elsewhere(len(self._rows)), self.row_cost
+        onward = self._owed_elsewhere(len(self._rows) - 1) - owed  # what one row's output will cost them
         left = self._remaining() - owed
         for place, meter in enumerate(self._rows):
-            left -= max(0.0, row_cost - _cost(meter))
+            left -= max(0.0, row_cost - _cost(meter)) + onward
             if left < 0 and (place or owed):
                 break
             self._wake(meter)
