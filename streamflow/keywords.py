@@ -200,10 +200,18 @@ class RunJobKeywords(InputKeywords, JobKeywords, total=False):
 
 
 class ExportKeywords(TypedDict, total=False):
-    format: Literal["openai", "parquet", "sharegpt", "table", "trl"]
+    format: Literal["dpo", "kto", "openai", "parquet", "sharegpt", "table", "trl"]
     """The format to write."""
     thinking: Literal["drop", "field", "inline"] | None
-    """Where reasoning goes. By default: a field in trl and parquet, inline in sharegpt, dropped in openai."""
+    """Where reasoning goes. By default: inline in sharegpt, dropped in openai, and otherwise a field."""
+    score: str | None
+    """The key whose number ranks the rows of a prompt, highest first."""
+    best: int | None
+    """Keep only the top N rows of each prompt; in dpo, make N pairs."""
+    keep_repairs: bool
+    """Keep invalid answers and calls, and the requests to correct them."""
+    split_calls: bool
+    """Give each parallel tool call a turn, as gpt-oss and Llama 3 need."""
     journal: str | PathLike[str] | None
     """Where the job's journal is kept, if not at OUT.journal."""
     exact_cells: bool

@@ -29,6 +29,6 @@ async def export(dataset: str, /, *, options: ExportOptions) -> None:
     for note in result.table_report.notes if result.table_report else ():
         say(note)
     if result.moved:
-        say(f"Moved to the top, so that loaders see their tools in time: {result.moved} of the rows")
+        say(f"Moved to the top, so that loaders see their tools or images in time: {result.moved} of the rows")
     if options.format == "openai" and result.rows < _FEWEST_FOR_OPENAI:
         say(f"OpenAI's fine-tuning needs at least {_FEWEST_FOR_OPENAI} rows.")

@@ -6,7 +6,7 @@ from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
-from typing import BinaryIO, Literal, TypeVar
+from typing import Any, BinaryIO, Literal, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -76,6 +76,16 @@ class Dataset:
         if self._file is not None and self.files.errors.is_file():
             return self._decoded(self._open(self.files.errors), kind, self.files.errors)
         return self._decoded(self.journal.error_lines(start, stop) if self.journal else (), kind, self.files.journal)
+
+    def plain_fields(self, line: bytes, number: int) -> dict[str, Any]:
+        """The keys of a row that has no messages. Only a job's metadata tells it from a line of any other file."""
+        try:
+            fields = msgspec.json.decode(line, type=dict[str, Any])
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise DatasetError(f"{self.path}:{number}: not a row of a dataset in UTF-8: {error}") from None
+        if not (type(metadata := fields.pop("metadata", None)) is dict and "schema_version" in metadata):
+            raise DatasetError(f"{self.path}:{number}: not a row of a dataset: it has no `messages`")
+        return fields
 
     def results(self) -> Results:
         """What a table of the dataset is made of."""

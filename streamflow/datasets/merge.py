@@ -3,7 +3,8 @@
 import heapq
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from itertools import islice
+from itertools import groupby, islice
+from operator import itemgetter
 from pathlib import Path
 from statistics import mode
 from typing import BinaryIO, Unpack
@@ -20,8 +21,8 @@ from streamflow.keywords import MergeKeywords
 
 _MOST_NAMED = 20
 
-_Entry = tuple[int, bool, bytes]
-"""A row's index, whether it was accepted, and its line in the output or in the errors file."""
+_Entry = tuple[int, int, bool, bytes]
+"""A row's index, its part or else 0, whether it was accepted, and its line in the output or in the errors file."""
 
 
 class MergeResult(Struct, frozen=True):
@@ -37,10 +38,20 @@ class MergeResult(Struct, frozen=True):
 class _Place(Struct, gc=False):
     index: int
     shard: Shard | None = None
+    part: int | None = None
 
 
 class _Line(Struct, gc=False):
     metadata: _Place
+
+
+class _PartOnly(Struct, gc=False):
+    part: int | None = None
+
+
+class _Error(Struct, gc=False):
+    index: int
+    metadata: _PartOnly | None = None
 
 
 async def merge_shards(shards: Iterable[StrPath], output: StrPath, **options: Unpack[MergeKeywords]) -> MergeResult:
@@ -58,7 +69,7 @@ async def merge_shards(shards: Iterable[StrPath], output: StrPath, **options: Un
     return await with_dataset(paths[0], None, lambda opened: _merge(opened, paths, parsed))
 
 
-class _Part:
+class _ShardFiles:
     """One shard's files. `shard` is what its records say of it, or None if it has none."""
 
     def __init__(self, dataset: Dataset) -> None:
@@ -78,16 +89,20 @@ class _Part:
         return next((place.index % count for place, _ in self.dataset.errors(_Place)), None)
 
     def entries(self, share: range, allow_gaps: bool) -> Iterator[_Entry]:
-        """Its records and errors in order. Each index in `share` must be one or the other, once."""
-        errors = ((place.index, False, line.rstrip() + b"\n") for place, line in self.dataset.errors(_Place))
-        due = share.start
-        for entry in heapq.merge(self._records(), errors):
-            if (index := entry[0]) < due or index not in share:
+        """Its records and errors in order. Each index in `share` must be one or the other, once for each part."""
+        errors = (
+            (error.index, (error.metadata and error.metadata.part) or 0, False, line.rstrip() + b"\n")
+            for error, line in self.dataset.errors(_Error)
+        )
+        due, by_index = share.start, itemgetter(0)
+        for index, found in groupby(heapq.merge(self._records(), errors, key=by_index), by_index):
+            entries = sorted(found)
+            if index < due or index not in share or len({part for _, part, _, _ in entries}) < len(entries):
                 raise self._edited(index)
-            if index > due and not allow_gaps:
+            if (index > due or entries[-1][1] >= len(entries)) and not allow_gaps:
                 raise self._lacking(due)
             due = index + share.step
-            yield entry
+            yield from entries
         if due in share and not allow_gaps:
             raise self._lacking(due)
 
@@ -100,7 +115,8 @@ class _Part:
             if row.metadata.shard != self.shard:
                 raise self._edited(row.metadata.index)
             line = line.rstrip()
-            yield row.metadata.index, True, line[: -len(ending)] + LINE_END if line.endswith(ending) else line + b"\n"
+            line = line[: -len(ending)] + LINE_END if line.endswith(ending) else line + b"\n"
+            yield row.metadata.index, row.metadata.part or 0, True, line
 
     def _edited(self, index: int) -> DatasetError:
         return DatasetError(f"{self.path} was edited or joined to another file: row {index} is out of place")
@@ -115,20 +131,20 @@ class _Part:
 def _merge(opened: Dataset, paths: list[Path], options: MergeOptions) -> MergeResult:
     output = Path(options.output).absolute()
     errors = beside(output, ".errors")
-    parts = [_Part(opened), *(_Part(opened.another(path)) for path in paths[1:])]
+    parts = [_ShardFiles(opened), *(_ShardFiles(opened.another(path)) for path in paths[1:])]
     job = _common(parts, options.allow_changes)
     shares = [
         part.entries(range(index, job.rows, job.count), options.allow_gaps) for index, part in _placed(parts, job)
     ]
     if any(same_file(made, path) for made in (output, errors) for path in paths):
         raise ConflictError(f"{options.output} is one of the shards; choose another name")
-    records, report = 0, None
+    records, present, last, report = 0, 0, -1, None
     reasons: BinaryIO | None = None
     with ExitStack() as stack:
         file = None if table_format(output) else stack.enter_context(opened.write_beside(output))
-        for _, accepted, line in heapq.merge(*shares):
+        for index, _, accepted, line in heapq.merge(*shares):
             if accepted:
-                records += 1
+                records, present, last = records + 1, present + (index != last), index
                 if file is not None:
                     file.write(line)
             else:
@@ -139,10 +155,10 @@ def _merge(opened: Dataset, paths: list[Path], options: MergeOptions) -> MergeRe
             report = opened.write_table(results, output, exact=options.exact_cells)
     if reasons is None:
         errors.unlink(missing_ok=True)
-    return MergeResult(output, records, job.rows - records, None if reasons is None else errors, report)
+    return MergeResult(output, records, job.rows - present, None if reasons is None else errors, report)
 
 
-def _common(parts: list[_Part], allow_changes: bool) -> Shard:
+def _common(parts: list[_ShardFiles], allow_changes: bool) -> Shard:
     """What the shards agree on. Where they do not, the few are measured against the many."""
     known = [(part.path, part.shard) for part in parts if part.shard is not None]
     if not known:
@@ -159,9 +175,9 @@ def _common(parts: list[_Part], allow_changes: bool) -> Shard:
     return job
 
 
-def _placed(parts: list[_Part], job: Shard) -> Iterable[tuple[int, _Part]]:
+def _placed(parts: list[_ShardFiles], job: Shard) -> Iterable[tuple[int, _ShardFiles]]:
     """Each shard's index with its files, once it is sure that none is missing or doubled."""
-    placed: dict[int, _Part] = {}
+    placed: dict[int, _ShardFiles] = {}
     blank = []
     for part in parts:
         if (index := part.index_among(job.count)) is None:

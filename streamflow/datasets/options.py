@@ -6,15 +6,17 @@ from typing import Annotated, Literal
 from streamflow.errors import ConfigError
 from streamflow.jobs.options import ExactCells, JournalPath
 from streamflow.jobs.tables.formats import check_writable, table_format
-from streamflow.options import Natural, Options, about
+from streamflow.options import Count, Natural, Options, about
 
-Format = Literal["trl", "openai", "sharegpt", "parquet", "table"]
+Format = Literal["trl", "dpo", "kto", "openai", "sharegpt", "parquet", "table"]
 Thinking = Literal["field", "inline", "drop"]
 
 _TELLING_SUFFIXES = {".jsonl", ".json", ".parquet", ".csv", ".tsv", ".xlsx", ".gz", ".zst", ".zip"}
 _OUTPUT = about("The file to write. It is replaced only when whole.", flag="--output -o", path=True)
 _USUAL_THINKING: dict[Format, Thinking] = {
     "trl": "field",
+    "dpo": "field",
+    "kto": "field",
     "openai": "drop",
     "sharegpt": "inline",
     "parquet": "field",
@@ -27,12 +29,18 @@ class ExportOptions(Options, frozen=True, kw_only=True):
     output: Annotated[str, _OUTPUT]
     thinking: Annotated[
         Thinking | None,
-        about("Where reasoning goes. By default: a field in trl and parquet, inline in sharegpt, dropped in openai."),
+        about("Where reasoning goes. By default: inline in sharegpt, dropped in openai, and otherwise a field."),
     ] = None
+    score: Annotated[str | None, about("The key whose number ranks the rows of a prompt, highest first.")] = None
+    best: Annotated[Count | None, about("Keep only the top N rows of each prompt; in dpo, make N pairs.")] = None
+    keep_repairs: Annotated[bool, about("Keep invalid answers and calls, and the requests to correct them.")] = False
+    split_calls: Annotated[bool, about("Give each parallel tool call a turn, as gpt-oss and Llama 3 need.")] = False
     journal: JournalPath = None
     exact_cells: ExactCells = False
 
     def __post_init__(self) -> None:
+        if self.score is not None and self.best is None and self.format not in ("dpo", "kto"):
+            raise ConfigError(f"--score only ranks the rows of a {self.format} file; add --best N to keep the top N")
         if self.format == "table":
             if not table_format(self.output):
                 raise ConfigError("the name of a table must end in .parquet, .csv, .tsv or .xlsx")
@@ -55,6 +63,7 @@ class ExportOptions(Options, frozen=True, kw_only=True):
 
 class InspectOptions(Options, frozen=True, kw_only=True):
     row: Annotated[Natural | None, about("Show the conversation of the row with this index, counted from 0.")] = None
+    part: Annotated[Natural | None, about("Which part of that row, if its pipeline yielded several.")] = None
     json: Annotated[bool, about("Print JSON, for scripts.")] = False
     html: Annotated[str | None, about("Also write a page with charts and sample conversations.", path=True)] = None
     journal: JournalPath = None
@@ -62,6 +71,8 @@ class InspectOptions(Options, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.row is not None and self.html is not None:
             raise ConfigError("give --row or --html, not both")
+        if self.part is not None and self.row is None:
+            raise ConfigError("--part needs --row")
 
 
 class MergeOptions(Options, frozen=True, kw_only=True):

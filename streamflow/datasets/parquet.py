@@ -21,6 +21,8 @@ _LONGEST_PARSED = 900_000
 
 _TEXT = pa.string()
 _CALL = pa.struct({"id": _TEXT, "type": _TEXT, "function": pa.struct({"name": _TEXT, "arguments": _TEXT})})
+_IDS = pa.list_(pa.int64())
+_TOKEN = {"token": _TEXT, "logprob": pa.float64(), "bytes": pa.list_(pa.int64()), "id": pa.int64()}
 _MESSAGE = pa.struct(
     {
         "role": _TEXT,
@@ -31,6 +33,9 @@ _MESSAGE = pa.struct(
         "tool_call_id": _TEXT,
         "name": _TEXT,
         "is_error": pa.bool_(),
+        "logprobs": pa.list_(pa.struct(_TOKEN | {"top_logprobs": pa.list_(pa.struct(_TOKEN))})),
+        "token_ids": _IDS,
+        "prompt_token_ids": _IDS,
     }
 )
 _USAGE = pa.struct({name: pa.float64() if name == "cost_usd" else pa.int64() for name in Usage.__struct_fields__})
@@ -38,6 +43,7 @@ _SCHEMA = pa.schema(
     {
         "index": pa.int64(),
         "messages": pa.list_(_MESSAGE),
+        "fields": _TEXT,
         "tools": _TEXT,
         "model": _TEXT,
         "usage": _USAGE,

@@ -4,7 +4,7 @@ import asyncio
 import json
 from contextlib import asynccontextmanager, suppress
 
-from streamflow import ChatPipeline, ProviderError, StreamflowError, reject, run_job
+from streamflow import ChatPipeline, ProviderError, StreamflowError, accept, as_pipeline, reject, run_job
 from streamflow.datasets import inspect_dataset
 from streamflow.testing import ScriptedModel
 
@@ -66,6 +66,31 @@ async def job(path, prompts, **options):
     pipeline = ChatPipeline(ScriptedModel(_answer))
     validators = [lambda record: reject("too dull") if "dull" in record.answer else None]
     return await run_job(prompts, path, pipeline, validators=validators, on_failure="skip", **options)
+
+
+@as_pipeline("marks", "mock:demo")
+async def marks(context):
+    """Sample n of the prompt "3 1 x" answers with its nth mark. An "x" fails."""
+    mark = context.prompt.split()[context.sample]
+    return [user(context.prompt), assistant(f"{int(mark)} points")]
+
+
+def graded(record):
+    mark = int(record.answer.split()[0])
+    found = {"mark": mark, "rubric": {"brevity": -mark}, "parity": "odd" if mark % 2 else "even"}
+    return accept(**found) if mark >= 5 else reject("too few points", **found)
+
+
+async def sampled(path, prompts, validators=(graded,), **options):
+    """A job of three samples a prompt, which passes the marks from 5 up."""
+    return await run_job(prompts, path, marks, samples=3, validators=validators, on_failure="skip", **options)
+
+
+@as_pipeline("answers", "mock:demo")
+async def answers(context):
+    """Yields an answer for each mark in the prompt."""
+    for mark in context.prompt.split():
+        yield [user("Rate it."), assistant(f"{mark} points")]
 
 
 @asynccontextmanager

@@ -3,9 +3,11 @@ import json
 
 import pytest
 
+from streamflow import ChatPipeline, run_job
 from streamflow.cli.app import run
 from streamflow.datasets import DatasetError, export_dataset
 from streamflow.errors import ConfigError, ConflictError
+from streamflow.testing import ScriptedModel
 from tests.datasets.samples import PLAIN, TOOLS, WITH_IMAGE, WITH_TOOLS, add, assistant, job, read, running, user, write
 
 
@@ -18,7 +20,9 @@ async def test_trl(tmp_path):
     (plain, row), left_out = await export(tmp_path, [PLAIN, WITH_TOOLS], "trl")
     assert plain == {"messages": PLAIN["messages"]}
     assert json.loads(row["tools"]) == TOOLS
-    calls = [add("c1", {"a": "12"}), add("c2", {})]
+    first, second = (message["tool_call_id"] for message in row["messages"][3:5])
+    assert first != second and all(len(each) == 9 and each.isalnum() for each in (first, second))
+    calls = [add(first, {"a": "12"}), add(second, {})]
     assert row["messages"][2] == assistant("", thinking="Add.", reasoning_content="Add.", tool_calls=calls)
     assert left_out == {"the is_error mark of a tool's result": 1, "metadata": 2}
 
@@ -137,3 +141,35 @@ async def test_parquet_holds_a_row_of_megabytes(tmp_path):
     answer = "为什么" * 300_000
     result = await export(tmp_path, [PLAIN, {"messages": [user("a"), assistant(answer)]}], "parquet")
     assert pyarrow.parquet.read_table(result.path).to_pylist()[1]["messages"][1]["content"] == answer
+
+
+async def test_repairs_are_left_out_unless_they_are_asked_for(tmp_path):
+    schema = {"type": "object", "required": ["n"]}
+    pipeline = ChatPipeline(ScriptedModel(["oops", '{"n": 1}']), output_schema=schema)
+    await run_job(["Count."], path := tmp_path / "d.jsonl", pipeline)
+    (row,), left_out = await export(tmp_path, read(path), "openai")
+    assert row["messages"][-2:] == [user("Count."), assistant('{"n": 1}')]
+    assert any("--keep-repairs" in what for what in left_out)
+    (row,), _ = await export(tmp_path, read(path), "openai", keep_repairs=True)
+    assert row["messages"][-3] == assistant("oops")
+
+
+async def test_one_image_gives_every_row_the_vision_layout(tmp_path):
+    (plain, image), _ = await export(tmp_path, [PLAIN, WITH_IMAGE], "trl")
+    assert (plain["images"], plain["messages"][0]) == ([], user([{"type": "text", "text": "Hi"}]))
+    assert image["images"] == ["https://example.com/a.png"]
+    assert image["messages"][0] == user([{"type": "text", "text": "What?"}, {"type": "image"}])
+
+
+async def test_parallel_calls_can_each_have_a_turn(tmp_path):
+    (row,), _ = await export(tmp_path, [WITH_TOOLS], "openai", split_calls=True)
+    ids = [[call["id"] for call in m["tool_calls"]] if "tool_calls" in m else m["role"] for m in row["messages"]]
+    assert ids == ["system", "user", ["c1"], "tool", ["c2"], "tool", "assistant"]
+
+
+async def test_plain_rows_keep_their_keys_unless_the_file_has_conversations(tmp_path):
+    plain = {"text": "a", "metadata": {"schema_version": 1}}
+    assert (await export(tmp_path, [plain], "trl"))[0] == [{"text": "a"}]
+    for kind in ("trl", "openai"):
+        rows, left_out = await export(tmp_path, [plain, PLAIN], kind)
+        assert (rows, left_out["whole rows that are no conversation"]) == ([{"messages": PLAIN["messages"]}], 1)

@@ -5,6 +5,8 @@ import pytest
 from streamflow import ChatPipeline, merge_shards, run_job
 from streamflow.datasets import DatasetError, inspect_dataset
 from streamflow.errors import ConflictError
+from streamflow.jobs.validators import unique_answers
+from tests.datasets.samples import answers, graded, write
 from tests.jobs.support import cli, numbered, read
 
 
@@ -156,3 +158,15 @@ async def test_the_command_merges_or_exits_2(make, out):
     assert (code, len(read(out))) == (0, 9)
     assert "Wrote 9 of 10 rows" in said
     assert await cli(["merge", shards[0], "-o", str(out)]) == (2, "", "streamflow: shard 1/2 is missing\n")
+
+
+async def test_the_parts_of_a_row_stay_together(tmp_path):
+    paths = [tmp_path / f"{n}.jsonl" for n in range(2)]
+    for n, path in enumerate(paths):
+        await run_job(["7 7 1 9", "2", "6 5"], path, answers, validators=[graded, unique_answers], shard=f"{n}/2")
+    merged = await merge_shards(paths, tmp_path / "all.jsonl")
+    places = [(row["metadata"]["index"], row["metadata"]["part"]) for row in read(merged.path)]
+    assert (places, merged.absent) == ([(0, 0), (0, 3), (2, 0), (2, 1)], 1)
+    write(paths[0], [row for row in read(paths[0]) if row["metadata"]["part"] or not row["metadata"]["index"]])
+    with pytest.raises(DatasetError, match="lacks row 2"):
+        await merge_shards(paths, tmp_path / "all.jsonl")
