@@ -20,6 +20,7 @@ from streamflow.jobs.rows import Row
 from streamflow.jobs.run import job_reader, opened_job
 from streamflow.jobs.validators import Validator
 from streamflow.keywords import RunJobKeywords
+from streamflow.llm.errors import StepLimitError
 from streamflow.llm.messages import UserMessage
 from streamflow.llm.model import OUTPUT_CAPS, Request
 from streamflow.llm.tokens import estimate_message, estimate_request
@@ -104,10 +105,10 @@ class _Estimator:
             preview.kept += step.rows
         elif step.saved_record is not None or step.saved_parts is not None:
             preview.kept += 1
-        elif step.prompt.error is not None:
+        elif (error := step.prompt.error or self._too_many_turns(step.prompt)) is not None:
             preview.bad_rows += 1
-            if len(preview.problems) < _BAD_LINES_SHOWN and str(step.prompt.error) not in preview.problems:
-                preview.problems.append(str(step.prompt.error))
+            if len(preview.problems) < _BAD_LINES_SHOWN and str(error) not in preview.problems:
+                preview.problems.append(str(error))
         else:
             preview.resumed += bool(step.calls or step.earlier)
             self._add_requests(step.prompt)
@@ -120,6 +121,13 @@ class _Estimator:
         if spent and preview.kept:
             preview.likely_cost_usd = spent / preview.kept * (preview.rows - preview.kept - preview.bad_rows)
         return preview
+
+    def _too_many_turns(self, prompt: Prompt) -> str | None:
+        try:
+            self._pipeline.config.check_turns(len(prompt.turns))
+        except StepLimitError as error:
+            return f"{prompt.place}: {error}"
+        return None
 
     def _add_requests(self, prompt: Prompt) -> None:
         preview, price = self._preview, self._price

@@ -18,6 +18,7 @@ _CALL_OPENINGS = (
     *("<|python_tag|>", "<|python_start|>", "[TOOL_CALLS]"),  # Llama 3, Llama 4, Mistral
     *("<|tool_call|>", "<|tool_call_start|>", "<TOOLCALL>", "<|plugin|>"),  # Granite and Phi, LFM, Nemotron, InternLM
     *("<longcat_tool_call>", "<|START_ACTION|>", "<|tools_prefix|>"),  # LongCat, Command, Apertus
+    *("<tool_calls:opensource>", "<tool_call:opensource>", "<|content_invoke_tool_json|>"),  # Hunyuan 3, Inkling
 )
 # The marks that a call's name follows directly, as patterns. FULL stands for DeepSeek's full-width bar.
 _BEFORE_NAME = (
@@ -31,6 +32,19 @@ _BEFORE_NAME = (
     r"to=functions\.",  # gpt-oss
 )
 _NAME = r"([\w-]{1,64})"
+# Calls in no family's own marks, which count only if they name a tool that was offered.
+_LOOSE_CALLS = (
+    # after or inside any tag that speaks of tools, as in <tool_use><name>NAME and <invoke name='NAME'>
+    rf"""(?<!`)<[^<>\s]{{0,24}}(?i:tool|function|invoke)[^<>\s=]{{0,24}}(?:\s+name)?\s*[=>]"""
+    rf"""(?:<name>|[\s\[{{"']|name["']\s*:){{0,16}}{_NAME}["']?\s*[<>({{:,]""",
+    # an object that starts a line or follows a mark, whole or not
+    rf"""(?m)(?:^|>|functools)[ \t\[]{{0,9}}\{{\s*(?:"(?:type|id)"\s*:\s*"[\w-]{{1,64}}",\s*){{0,2}}"""
+    rf"""["'](?:name|tool|tool_name|function)["']\s*:\s*["'](?:functions\.)?{_NAME}["']\s*,\s*"""
+    r"""["'](?:arguments|args|parameters|input)["']\s*:(?!\s*\{\s*"type"\s*:\s*"object")""",
+    rf'\A{_NAME}\s*(?:\{{\s*"\w+"\s*:(?s:.*)\}}|\(\w+=.*\))\Z',  # the whole answer
+    rf"\[{_NAME}\(\w+=[^\[\n]*\)\]\Z",
+    r"to=functions\.([\w-]{1,64}?)json\b",  # gpt-oss, with its special tokens stripped
+)
 # What is left of a call at the start of an answer, once a server has stripped its special tokens.
 _BARE_CALLS = (
     rf"{_NAME}\s*(?:<arg_key>|\[ARGS\])",  # GLM, Mistral
@@ -76,12 +90,17 @@ def call_in_text(text: str, names: Container[str] | None = None) -> str | None:
 
     It must name one of `names`, unless that is None or the text opens with the marks of a call.
     """
-    if not ("{" in text or "<" in text or "[" in text or "`" in text):  # one character is the quickest to seek
+    if not (
+        "{" in text or "<" in text or "[" in text or "`" in text or "=" in text
+    ):  # one character is the quickest to seek
         return None
     for name, certain in _written_calls(text.strip()):
         if certain or names is None or name in names:
             return name
-    return None
+    if names is None:
+        return None
+    loose = (found[1] for pattern in _LOOSE_CALLS for found in re.finditer(pattern, text.strip()))
+    return next((name for name in loose if name in names), None)
 
 
 def is_json(text: str) -> bool:

@@ -9,7 +9,7 @@ from streamflow.llm.messages import AssistantMessage, FunctionCall, Logprob, Opa
 from streamflow.llm.model import ProviderTool, Reply, Request, ToolSpec
 from streamflow.llm.usage import Usage
 from streamflow.wire.decoding import Decoder
-from streamflow.wire.errors import incomplete, reported
+from streamflow.wire.errors import incomplete, no_choices, reported
 from streamflow.wire.replies import (
     Billed,
     Count,
@@ -152,7 +152,7 @@ def read(body: bytes, exchange: Exchange) -> Reply:
     if not completion.choices:
         if failure := completion.failure():
             raise reported(failure, exchange.request, usage)
-        raise incomplete("the reply has no choices", usage)
+        raise no_choices(body, exchange.request, usage)
     if completion.error:
         raise reported(completion.error, exchange.request, usage)
     return assemble(completion.choices, completion, usage, exchange)

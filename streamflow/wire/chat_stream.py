@@ -46,6 +46,7 @@ class _Chunk(Struct, gc=False):
     error: Any = None
     message: Any = None
     code: Any = None
+    detail: Any = None
     x_groq: _Groq | None = None
 
 
@@ -239,7 +240,7 @@ class ChatStream(Stream[_Chunk]):
 
     def reply(self) -> Reply:
         finished = all(choice.finish for choice in self._choices.values())
-        if not (finished or self.done):
+        if not finished and (self.disturbed or not self.done):
             raise truncated(self.usage)
         if not (finished or self._answered):
             raise incomplete("the reply has no choices", self.usage)
@@ -248,5 +249,6 @@ class ChatStream(Stream[_Chunk]):
     def _take_news(self, chunk: _Chunk) -> None:
         # Some servers repeat the usage as it grows, so the last counts.
         self._counts = chunk.usage or (chunk.x_groq.usage if chunk.x_groq else None) or self._counts
-        if chunk.error or (chunk.message and not chunk.choices):
-            raise self.failure(chunk.error or {"message": chunk.message, "code": chunk.code})
+        if chunk.error or ((chunk.message or chunk.detail) and not chunk.choices):
+            raise self.failure(chunk.error or {"message": chunk.message or chunk.detail, "code": chunk.code})
+        self.disturbed |= self._answered and chunk.choices is None and not (chunk.usage or chunk.x_groq)

@@ -79,6 +79,7 @@ _MONEY_GONE = (
     r"(you )?exceeded your (current quota|monthly included credits)",
     r"(you have )?(run out of|used all available|no remaining) credits",
     r"(your \w+ has )?(exceeded|reached) (its|your) (monthly )?spending (limit|cap)",
+    r"account \S+ is suspended",
     "billing hard limit has been reached",
     "budget has been exceeded",
     "key limit exceeded",
@@ -102,13 +103,22 @@ _OVERFLOW = (
     r"range of input length should be",
     r"tokens \+ `max_new_tokens` must be <=",
 )
-_BAD_KEY = ("^api key not valid", "^please pass a valid api key", "^incorrect api key provided")
-_NO_MODEL = ("^model_not_found$", r"^\S+ is not a valid model id", "^model not exist", "^unexpected endpoint or method")
-_FILTERED = ("content_filter", "content_policy", "moderation", "guardrail", "flagged", "^refusal$")
+_BAD_KEY = (
+    *("^api key not valid", "^please pass a valid api key", "^incorrect api key provided"),
+    *("^this organization has been disabled", "^user location is not supported"),
+)
+_NO_MODEL = (
+    *("^model_not_found$", r"^\S+ is not a valid model id", "^model not exist", "^unexpected endpoint or method"),
+    *(r"^model \S+ not found", r"^(\S+ )?invalid model name", "^no models loaded"),
+)
+_FILTERED = (
+    *("content_filter", "content_policy", "moderation", "guardrail", "flagged", "^refusal$"),
+    *("^data_inspection_failed$", "^content violates"),
+)
 _NO_TOOL = r"\btool.*(not support|unsupported|does not match|invalid value|unknown)|(not support|unsupported).*\btool"
 # What a gateway puts before the error that it passes on.
 _GATEWAY_PREFIX = r"^(litellm\.\w+: )+(\w+: )?\w*[Ee]xception\w* - "
-_NESTED = ("metadata", "availability")
+_NESTED = ("metadata", "availability", "base_resp")
 _UNITS = {"ms": 0.001, "s": 1.0, "m": 60.0, "h": 3600.0}
 _ANY = range(1000)
 
@@ -128,12 +138,12 @@ _RULES: tuple[tuple[range | tuple[int, ...], tuple[str, ...], str, Disposition],
     ((200, 400), _NO_MODEL, "model_not_found", _STOP),
     ((404,), ("image input",), "bad_request", _FAIL),
     ((404,), ("^no endpoints found.*max.price",), "max_price", _STOP),
-    ((404, 405), (), "model_not_found", _STOP),
+    ((404, 405, 410), (), "model_not_found", _STOP),
     ((400,), ("^unsupported_parameter$",), "unsupported_parameter", _STOP),
     ((413,), (), "request_too_large", _FAIL),
     ((498, 529), (), "overloaded", _THROTTLE),
     ((200, 500, 502, 503), _OVERLOADED, "overloaded", _THROTTLE),
-    ((408, 409, 499), (), "server_error", _RETRY),
+    ((408, 409, 425, 499), (), "server_error", _RETRY),
     ((*range(400, 500), 501), (), "bad_request", _FAIL),
     (_ANY, (), "server_error", _RETRY),
 )
@@ -177,6 +187,13 @@ def reported(payload: Any, request: Request, usage: Usage | None) -> ProviderErr
 def incomplete(why: str, usage: Usage | None, code: str = "bad_reply") -> ProviderError:
     """The error for a reply that names no failure and still holds no whole answer."""
     return ProviderError(why, disposition=_RETRY, code=code, status=200, usage=usage)
+
+
+def no_choices(body: bytes, request: Request, usage: Usage | None) -> ProviderError:
+    """The error for a reply that has neither an answer nor an `error`, but may say why in fields of its own."""
+    error = reported(msgspec.json.decode(body), request, usage)
+    said = _brief(body.decode(errors="replace"), 200)
+    return incomplete(f"the reply has no choices: {said}", usage) if error.code == "server_error" else error
 
 
 def truncated(usage: Usage | None) -> ProviderError:
@@ -226,7 +243,7 @@ def _classify(status: int, payload: Any, request: Request | None, retry_after: f
     fields = _fields(payload)
     given = (fields.get(key) for key in ("code", "type", "error_type", "error_code", "reason"))
     names = [_brief(name, _LONGEST_NAME) for name in given if isinstance(name, str)]
-    said = (fields.get("message") or fields.get("detail"), fields.get("raw"))
+    said = (next(filter(None, map(fields.get, ("message", "detail", "msg", "status_msg"))), None), fields.get("raw"))
     message = _brief(": ".join(_text(part) for part in said if part) or _text(payload), _LONGEST_MESSAGE)
     meant = _inner_status(fields, names) if status == 200 else status
     fields = _passed_on(said) | {name: value for name, value in fields.items() if name not in ("message", "detail")}

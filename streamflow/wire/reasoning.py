@@ -32,22 +32,28 @@ MARKS = (
     Marks("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"),
     Marks("<seed:think>", "</seed:think>"),  # Seed
     Marks("<mm:think>", "</mm:think>"),  # MiniMax M3
+    Marks("<think:opensource>", "</think:opensource>"),  # Hunyuan 3 and 4
+    Marks("<longcat_think>", "</longcat_think>"),  # LongCat
+    Marks("to=self<|message|>", "<|eom|>"),  # Muse
+    Marks("<|content_thinking|>", "<|end_message|>", prefilled=False),  # Inkling
     Marks("<|START_THINKING|>", "<|END_THINKING|>"),  # Command
     Marks("<|inner_prefix|>", "<|inner_suffix|>"),  # Apertus
     Marks("<thinking>", "</thinking>", prefilled=False, ordinary=True),  # Nova, and fine-tunes of Llama
     Marks("<reasoning>", "</reasoning>", prefilled=False, ordinary=True),  # gpt-oss at Bedrock
 )
-# What gpt-oss, Kimi K3 and Command put around the answer itself. Each begins with "<|".
+# What gpt-oss, Kimi K3, Command, Muse and Inkling put around the answer itself. Each trailer begins with "<".
 _HEADERS = (
     *("<|start|>assistant", "<|channel|>final<|message|>", "<|channel|>final <|constrain|>json<|message|>"),
-    *("<|open|>response<|sep|>", "<|START_RESPONSE|>"),
+    *("<|open|>response<|sep|>", "<|START_RESPONSE|>", "<|START_TEXT|>"),
+    *("to=user<|message|>", "<|message_model|>", "<|content_text|>"),
 )
 _TRAILERS = (
-    *("<|return|>", "<|end|>", "<|END_RESPONSE|>"),
+    *("<|return|>", "<|end|>", "<|END_RESPONSE|>", "<|END_TEXT|>", "<|eot|>"),
+    *("<|content_model_end_sampling|>", "<|end_message|>"),
     *("<|end_of_msg|>", "<|close|>message<|sep|>", "<|close|>response<|sep|>"),
 )
 # What is left of gpt-oss's marks once a server has stripped its special tokens.
-_BARE_OPENING, _BARE_CLOSING = "analysis", "assistantfinal"
+_BARE = _BARE_OPENING, _BARE_CLOSING = "analysis", "assistantfinal"
 _AT_START = (*(marks.opening for marks in MARKS), *(marks.closing for marks in MARKS if marks.prefilled), *_HEADERS)
 _QUOTES = ("`", '"', "'")
 _BLANK = re.compile(r"\s*")
@@ -58,7 +64,7 @@ InPrompt = Callable[[str], bool]
 
 def may_hold_reasoning(text: str) -> bool:
     """A quick test that most answers fail, as one character is the quickest thing to seek."""
-    return "<" in text or "◁" in text or ("[" in text and "THINK]" in text) or text.startswith(_BARE_OPENING)
+    return "<" in text or "◁" in text or ("[" in text and "THINK]" in text) or text.startswith(_BARE)
 
 
 def split_reasoning(text: str, thinking: str | None, in_prompt: InPrompt) -> tuple[str, str | None]:
@@ -69,15 +75,15 @@ def split_reasoning(text: str, thinking: str | None, in_prompt: InPrompt) -> tup
     """
     answer, thought = _leading_blocks(text, in_prompt)
     if answer is not text:
-        return answer, thinking or thought.strip()
-    if text.startswith(_BARE_OPENING) and _BARE_CLOSING in text:
+        text, thinking = answer, thinking or thought.strip()
+    if text.startswith(_BARE) and _BARE_CLOSING in text:
         thought, _, answer = text.removeprefix(_BARE_OPENING).partition(_BARE_CLOSING)
         return answer.lstrip(), thinking or thought.strip()
-    # A server that took a quoted mark for the end has put only the first part of the reasoning in its own field.
+    # The reasoning goes on if a server took a quoted mark for its end, or if the model closes it twice.
     before = thinking or ""
     for marks in MARKS:
         if marks.prefilled and marks.closing in text and not in_prompt(marks.closing) and not is_json(text):
-            end = _unquoted(before + text, marks.closing, 0, len(before)) - len(before)
+            end = _unquoted(before + text, marks.closing, 0, len(before), stray_ticks=True) - len(before)
             if end < 0 or marks.opening in text[:end]:
                 continue
             answer = _leading_blocks(text[end:], in_prompt)[0]
@@ -100,7 +106,8 @@ def _leading_blocks(text: str, in_prompt: InPrompt) -> tuple[str, str]:
         return text, ""
     answer = text[start:]
     for trailer in _TRAILERS if headed else ():
-        answer = answer.removesuffix(trailer)
+        if answer.rstrip().endswith(trailer):
+            answer = answer.rstrip().removesuffix(trailer)
     return answer, "".join(thoughts)
 
 
@@ -129,16 +136,20 @@ def _end_of_block(text: str, closing: str, start: int) -> int:
     return found.start() if found else len(text)
 
 
-def _unquoted(text: str, closing: str, start: int, earliest: int) -> int:
-    """The first `closing`, from `earliest` on, that is not merely spoken of, or -1. Quotes count from `start`."""
+def _unquoted(text: str, closing: str, start: int, earliest: int, *, stray_ticks: bool = False) -> int:
+    """The first `closing`, from `earliest` on, that is not merely spoken of, or -1. Quotes count from `start`.
+
+    With `stray_ticks`, a backtick or a fence that is never closed quotes nothing.
+    """
     fenced = in_code = False
+    last_fence, last_tick = (text.rfind("```"), text.rfind("`")) if stray_ticks else (len(text), len(text))
     for found in re.compile(f"```|`|\n|{re.escape(closing)}").finditer(text, start):
         at, end = found.span()
         if found[0] == "```":
             fenced = not fenced
         elif found[0] != closing:
             in_code = found[0] == "`" and not in_code
-        elif at >= earliest and not (fenced or in_code):
+        elif at >= earliest and not ((fenced and at < last_fence) or (in_code and at < last_tick)):
             before, after = text[max(at - 1, start) : at], text[end : end + 1]
             if not (before == after and after in (" ", *_QUOTES)) and not (before == " " and after in (",", ".", "?")):
                 return at

@@ -39,6 +39,9 @@ _ENDINGS: dict[str, StopReason | None] = {
     **dict.fromkeys(("error", "abort", "insufficient_system_resource", "network_error"), None),
     **dict.fromkeys(("function_call_filter", "malformed_function_call", "cancelled", "canceled", "timeout"), None),
     **dict.fromkeys(("in_progress", "queued"), None),
+    **dict.fromkeys(("spii", "image_safety", "language"), "content_filter"),
+    "unexpected_tool_call": None,
+    "normal": "stop",
     "refusal": "refusal",
 }
 _OVERSHOOT = 1.25  # servers count a few tokens past the cap, such as those that close the reply

@@ -23,8 +23,12 @@ data_lines = re.compile(rb"\ndata: ?(.*)").findall
 
 # A failure outside the format's own events: in a field called `error`, in an event of that name, or as bare JSON.
 _failure_in = re.compile(rb"\n(?:error:(.*)|event: ?error\b|(\[?\{(?s:.*)))").search
+# A line that is no part of an event, such as those failures or a proxy's page.
+_FOREIGN = rb"(?!\n|\Z|data:|:|id:|retry:|event:(?! ?error\b))"
+_foreign_in = re.compile(rb"\n" + _FOREIGN).search
 # The scan that finds the data also gives, for each of those, something that is no JSON, and so ends the quick path.
-_data_or_failures = re.compile(rb"\n(?:data: ?|\{(?!\s)|(?=error:|event: ?error\b|\[?\{))(.*)").findall
+_data_or_failures = re.compile(rb"\n(?:data: ?|\{(?!\s)|" + _FOREIGN + rb")(.*)").findall
+_is_keep_alive = re.compile(rb"\n(?:event|data): ?(?:ping|keep-?alive|heartbeat|null)(?:\n|\Z)").search
 
 
 class Framer:
@@ -70,6 +74,8 @@ class Stream(ABC, Generic[Event]):
         """Whether the provider has said that nothing more follows."""
         self.identified = False
         """Whether `identify` has seen enough."""
+        self.disturbed = False
+        """Whether something came that is no part of the format, and may be a failure in words of the server's own."""
         self._framer = Framer()
         self._received = 0
         self._weigh_at = MAX_REPLY_BYTES
@@ -202,6 +208,10 @@ class Stream(ABC, Generic[Event]):
             data = b"\n".join(data_lines(event)).strip()
             if found := _failure_in(event):
                 raise self.failure(_payload(found[1] or found[2] or data))
+            if _is_keep_alive(event):
+                continue
+            if _foreign_in(event):
+                self.disturbed, event = True, b"\ndata: " + data
             if (taken := self._read_together(event, at)) is None:
                 try:
                     taken = data != b"[DONE]" and self.take([self.decoder.decode(data)], at)

@@ -40,6 +40,10 @@ CALLS = {
     "llama 4": "<|python_start|>[twice(n=21)]<|python_end|>",
     "llama 4, stripped": "[twice(n=21)]",
     "gpt-oss": '<|channel|>commentary to=functions.twice <|constrain|>json<|message|>{"n": 21}<|call|>',
+    "hunyuan 3": "<tool_calls:opensource><tool_call:opensource>twice<tool_sep:opensource><arg_key:opensource>n",
+    "inkling": '<|content_invoke_tool_json|>{"name": "twice", "args": {"n": 21}}',
+    "muse": '<atem:function_calls><atem:invoke name="twice">',
+    "minimax m3": ']<]minimax[>[<tool_call>\n]<]minimax[>[<invoke name="twice">',
     "minimax": '<minimax:tool_call>\n<invoke name="twice">\n<parameter name="n">21</parameter>',
 }
 
@@ -52,6 +56,32 @@ def test_a_call_in_any_open_models_marks_is_found(text):
 @pytest.mark.parametrize(
     "text",
     [
+        'functools[{"name": "twice", "arguments": {"n": 21}}]',
+        '<|tools_prefix|>[{"twice": {"n": 21}}]<|tools_suffix|>',
+        'Let me see.\n{"name": "twice", "arguments": {"n": 21}}',
+        '<tools>{"name": "twice", "arguments": {"n": 21}}</tools>',
+        'function call<|role_sep|>\n{"name": "twice", "arguments": {}}',
+        "<tool_call>{'name': 'twice', 'arguments': {}}</tool_call>",
+        "<tool_use><name>twice</name></tool_use>",
+        "<invoke name='twice'>",
+        '{"tool": "twice", "args": {"n": 21}}',
+        '{"type": "tool_use", "name": "functions.twice", "input": {"n": 21}}',
+        '{"name": "twice", "arguments": {"n": 21}',
+        'assistantcommentary to=functions.twicejson{"n": 21}',
+        'twice{"n": 21}',
+        "twice(n=21)",
+        "Sure. [twice(n=21)]",
+    ],
+)
+def test_a_call_in_marks_of_its_own_is_found_if_its_tool_was_offered(text):
+    assert (call_in_text(text, {"twice"}), call_in_text(text, {"thrice"})) == ("twice", None)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "twice(n=21) is 42.",
+        'Send `{"name": "twice", "arguments": {}}` to call it.',
         "Qwen writes `<function=twice>` to call it.",
         "Call twice(n=21) and see.",
         "[twice(3), twice(4)] is [6, 8]",

@@ -48,6 +48,38 @@ def test_an_error_outside_the_data_of_a_stream_is_the_servers_error(codec, event
     assert (error.code, "out of memory" in str(error)) == ("server_error", True)
 
 
+@SIZES
+@pytest.mark.parametrize(
+    "stray",
+    [b"Internal Server Error\n\n", b"<html>502</html>\n\n", sse({"errors": ["x"]}), sse({"type": "error", "msg": "x"})],
+)
+def test_a_stream_with_no_finish_reason_is_not_whole_after_something_foreign(stray, size):
+    start = sse(delta(content="The three"))
+    assert failure(streamed, CHAT, start + stray + DONE, size).code == "truncated_stream"
+    assert streamed(CHAT, start + stray + sse(delta("stop")) + DONE, size).text == "The three"
+
+
+@SIZES
+@pytest.mark.parametrize(
+    "ping", [b"event: ping\r\ndata: 2026-01-01 10:00\r\n\r\n", b"data: ping\n\n", b"data: null\n\n"]
+)
+def test_a_keep_alive_that_is_no_json_is_passed_over(ping, size):
+    assert streamed(CHAT, sse(delta(content="a")) + ping + sse(delta(content="b")) + DONE, size).text == "ab"
+
+
+@pytest.mark.parametrize(
+    ("body", "code"),
+    [
+        ({"choices": None, "base_resp": {"status_code": 1008, "status_msg": "insufficient balance"}}, "quota"),
+        ({"code": 401, "msg": "bad token"}, "auth"),
+        ({"detail": "bad luck"}, "bad_reply"),
+    ],
+)
+def test_a_reply_with_no_choices_says_what_it_had_instead(body, code):
+    error = failure(lambda: decoded(CHAT, **body))
+    assert (error.code, "bad " in str(error) or "insufficient" in str(error)) == (code, True)
+
+
 def test_an_answer_may_speak_of_errors():
     assert chat_reply(content='\nerror: x\nevent: error\n{"error"').stop_reason == "stop"
 

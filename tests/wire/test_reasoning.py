@@ -24,6 +24,10 @@ OPENED = [
     f"<|channel|>analysis<|message|>Add them.<|end|>{FINAL}<|return|>",
     "<|open|>think<|sep|>Add them.<|close|>think<|sep|><|open|>response<|sep|>It is 4.<|close|>response<|sep|>",
     "<|START_THINKING|>Add them.<|END_THINKING|><|START_RESPONSE|>It is 4.<|END_RESPONSE|>",
+    "<|START_THINKING|>Add them.<|END_THINKING|><|START_TEXT|>It is 4.<|END_TEXT|>\n",
+    "<think:opensource>Add them.</think:opensource>It is 4.",
+    " to=self<|message|>Add them.<|eom|><|start|>assistant to=user<|message|>It is 4.<|eot|>",
+    "<|content_thinking|>Add them.<|end_message|><|message_model|><|content_text|>It is 4.<|end_message|>",
 ]
 
 
@@ -49,6 +53,7 @@ def test_reasoning_in_any_familys_marks_is_set_apart_also_for_a_listener(content
         "Add them.<channel|>It is 4.",
         f"Add them.<|end|>{FINAL}",
         "analysisAdd them.assistantfinalIt is 4.",
+        "<think>Add them.</think>It is 4.</think>",
     ],
 )
 def test_a_closing_mark_ends_reasoning_that_the_template_opened(content):
@@ -79,6 +84,15 @@ def test_a_mark_that_is_only_spoken_of_stays_text(content, prompt):
 )
 def test_quoted_marks_and_stray_quotes_do_not_move_the_end_of_reasoning(thought):
     assert said(f"<think>{thought}</think>It is 4.") == ("It is 4.", thought)
+
+
+@pytest.mark.parametrize("thought", ["One ` tick.", "An open\n```py\nfence."])
+def test_a_quote_that_is_never_closed_does_not_hide_a_closing_mark(thought):
+    assert said(f"{thought}</think>It is 4.") == ("It is 4.", thought)
+
+
+def test_reasoning_that_is_closed_twice_ends_at_the_second_mark():
+    assert said("<think>Add.</think>Check.</think>It is 4.") == ("It is 4.", "Add.Check.")
 
 
 @pytest.mark.parametrize(
@@ -141,4 +155,8 @@ def test_a_listener_hears_what_the_reply_holds(marks, picks, size):
     text, heard = marks.opening + "".join(tokens[pick] for pick in picks), Heard()
     pieces = [delta(content=text[start : start + size]) for start in range(0, len(text), size)]
     reply = streamed(CODEC, sse(*pieces, delta("stop")), listen=heard)
-    assert (heard.text, heard.thinking.strip()) == (reply.text, reply.message.thinking or "")
+    if heard.text != reply.text:  # a second closing mark comes too late for a listener
+        assert any(each.closing in heard.text for each in MARKS)
+        assert reply.text in heard.text
+    else:
+        assert heard.thinking.strip() == (reply.message.thinking or "")

@@ -136,7 +136,7 @@ class _Noise:
 
 
 class AdaptiveRateLimit:
-    """Requests are known by their `number`, counted from 1. RetryState `tick` before sending one, when it is `due`.
+    """Requests are known by their `number`, counted from 1. Call `tick` before sending one, when it is `due`.
 
     `limiter` is None while there is no reason to pace.
     """
