@@ -65,12 +65,12 @@ async def canned_worker() -> type:
     used = protocol.encode(record.metadata["usage"])
 
     class Canned(Worker):
-        async def obey(self, message: bytes) -> None:
+        async def receive(self, message: bytes) -> None:
             self._started_at = time.monotonic()
-            for task in protocol.decode_orders(message).tasks:
+            for task in map(protocol.decode_task, protocol.decode_orders(message).tasks):
                 body = before + protocol.encode(task.turns[0]) + after
-                self._branch.report.answers.append((task.index, body, "instant", used))
-            self._branch.news.set()
+                self._answers.append(protocol.Answer(task.index, body, "instant", used))
+            self._client.news.set()
 
     return Canned
 
@@ -125,7 +125,7 @@ async def driver(table: Table, folder: Path, rows: int, workers: int) -> None:
     try:
         for thread in Path("/proc/self/task").iterdir():
             os.sched_setaffinity(int(thread.name), {CLIENT_CORE})
-        with patch("streamflow.jobs.executors.ray.link.Worker", await canned_worker()):
+        with patch("streamflow.jobs.executors.ray.pool.Worker", await canned_worker()):
             await run_job(prompts, out := folder / "driver", Instant(), ray="auto", workers=workers, on_progress=mark)
     finally:
         ray.shutdown()

@@ -63,6 +63,12 @@ class CallCounts(Struct):
     bought: int = 0
     changed_tools: dict[str, int] = {}
 
+    def take(self) -> "CallCounts":
+        """The counts so far, which start again from nothing."""
+        taken = replace(self)
+        self.replayed, self.bought, self.changed_tools = 0, 0, {}
+        return taken
+
     def add(self, other: "CallCounts") -> None:
         self.replayed += other.replayed
         self.bought += other.bought

@@ -14,7 +14,7 @@ import pytest
 import ray
 from ray.cluster_utils import Cluster
 
-from streamflow import CancelToken, ChatPipeline, as_pipeline, get_model, run_job, run_loop, tool
+from streamflow import CancelToken, ChatPipeline, Prompt, as_pipeline, get_model, run_job, run_loop, tool
 from streamflow.errors import AbortedError, ConfigError
 from streamflow.jobs.errors import JobStoppedError
 from streamflow.jobs.usercode import load_pipeline
@@ -144,7 +144,7 @@ async def test_a_slow_row_holds_up_no_other_and_concurrency_is_the_jobs(run, out
 
 @pytest.mark.parametrize("limit", [{"rpm": 1200}, {"tpm": 120_000}])
 async def test_a_rate_limit_is_the_jobs(run, limit):
-    async with MockProvider(log=True, answer_tokens=100) as mock:
+    async with MockProvider(log=True, answer_tokens=99) as mock:
         await run(numbered(80), chat(mock, **limit))
     assert mock.log[-1].at - mock.log[0].at > 2.5  # twice the limit would take 2 s at most
 
@@ -166,21 +166,21 @@ async def test_a_row_that_kills_its_workers_stops_the_job(run):
         await run(["a"], fatal)
 
 
-async def test_the_budget_is_the_jobs_and_a_lost_workers_requests_count(run):
+async def test_the_budget_is_the_jobs_and_a_lost_workers_requests_count(run, caplog):
     async with MockProvider(respond=(held := Held(free=20)), answer_tokens=100) as mock:
-        # An answer costs a cent at most, and a ten-thousandth of a dollar in fact.
+        # An answer costs a cent at most, and a ten-thousandth of a dollar in fact. Requests may hold half the budget.
         pipeline = telling_where(get_model("m", base_url=mock.url, price="0,100"))
-        job = asyncio.create_task(run(numbered(500), pipeline, budget=0.055, concurrency=8))
+        job = asyncio.create_task(run(numbered(1500), pipeline, budget=0.11, concurrency=8))
         await until(lambda: len(held.prompts) == 5)
         await asyncio.sleep(0.3)
         assert len(held.prompts) == 5
         pid, lost = Counter(prompt.split()[1] for prompt in held.prompts).most_common()[-1]
         os.kill(int(pid), signal.SIGKILL)
-        await until(lambda: mock.stats.in_flight == 5 - lost)
+        await until(lambda: "a worker was lost" in caplog.text)
         held.opened.set()
         with pytest.raises(BudgetError):
             await job
-    assert 0.045 - 1e-9 <= lost * 0.01 + mock.stats.answered * 0.0001 <= max(0.055, lost * 0.01)
+    assert 0.1 - 1e-9 <= lost * 0.01 + mock.stats.answered * 0.0001 <= 0.11
 
 
 async def test_one_ephemeral_key_serves_every_worker(run):
@@ -238,6 +238,68 @@ async def test_answers_are_kept_before_their_verdicts(run, out):
             await run(numbered(20), chat(mock), validators=[judge], token=token)
         result = await run(numbered(20), chat(mock), validators=[lambda record: record.metadata["index"] > 4])
     assert (mock.stats.requests, result.records, result.rejected) == (20, 15, 5)
+
+
+async def test_a_lost_workers_rows_go_on_from_their_saved_calls_and_so_does_a_rerun(run, out):
+    def three_calls(model, last):
+        @as_pipeline("three", model, parameters={"last": last})
+        async def pipeline(context):
+            await context.model.generate(f"first {context.random.random()}")
+            pid = await context.once("pid", lambda: os.getpid())
+            await context.model.generate(f"second {context.prompt}")
+            return [(await context.model.generate(f"{context.config.parameters['last']} {pid}")).message]
+
+        return pipeline
+
+    async def respond(request):
+        return await held(request) if last_prompt(request).startswith("third") else "Done."
+
+    held = Held()
+    async with MockProvider(respond=respond, log=True) as mock:
+        model = get_model("m", base_url=mock.url)
+        job = asyncio.create_task(run(["same"] * 6, three_calls(model, "third"), concurrency=6))
+        await until(lambda: len(held.prompts) == 6)
+        await asyncio.sleep(0.5)
+        victim = held.prompts[0]
+        lost = held.prompts.count(victim)
+        os.kill(int(victim.split()[1]), signal.SIGKILL)
+        await until(lambda: len(held.prompts) == 6 + lost)
+        held.opened.set()
+        calls = (await job).calls
+        assert (mock.stats.requests, held.prompts.count(victim), calls.replayed) == (18 + lost, 2 * lost, 2 * lost)
+        calls = (await run(["same"] * 6, three_calls(model, "edited"), rerun=True)).calls
+    assert (mock.stats.requests, calls.replayed, calls.bought) == (24 + lost, 12, 6)
+    assert len({request.prompt for request in mock.log if request.prompt.startswith("first")}) == 6
+
+
+async def test_a_plain_rows_record_and_its_own_parameters_reach_the_workers(run, out):
+    prompts = [Prompt(("a",), parameters={"temperature": 0.5}), "b"]
+    async with MockProvider() as mock:
+        await run(prompts, chat(mock), samples=2)
+        first = read(out)
+        await run(prompts, ChatPipeline(chat(mock).model, "renamed", max_tokens=100), samples=2, rerun=True)
+    assert [row["metadata"]["parameters"].get("temperature") for row in first] == [0.5, 0.5, None, None]
+    assert [(row["metadata"]["pipeline"], row["metadata"]["prompt_index"]) for row in read(out)] == [
+        ("renamed", index) for index in (0, 0, 1, 1)
+    ]
+    assert mock.stats.requests == 4
+
+
+async def test_large_answers_wait_at_the_workers_while_the_driver_is_behind(run, out, monkeypatch):
+    from streamflow.jobs.executors.ray.driver import Driver
+
+    @as_pipeline("large")
+    async def large(context):
+        return [{"role": "assistant", "content": "x" * 2**20}]
+
+    async def hear(driver, worker, report, real=Driver.hear):
+        await real(driver, worker, report)
+        held.append(len(driver._finished))
+
+    held = []
+    monkeypatch.setattr(Driver, "hear", hear)
+    assert (await run(numbered(120), large)).records == 120
+    assert max(held) < 20
 
 
 FILES = {

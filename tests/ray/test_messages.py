@@ -10,17 +10,17 @@ pytestmark = pytest.mark.full
 
 
 def test_a_parcel_travels_in_pieces_too_small_for_the_object_store():
-    from streamflow.jobs.executors.ray.parcel import Parcel
+    from streamflow.jobs.executors.ray.bundle import PipelineBundle
 
-    pieces = (parcel := Parcel(bytes(500_000), {}, ".")).pieces()
+    pieces = (bundle := PipelineBundle(bytes(500_000), {}, ".")).pieces()
     assert max(map(len, pieces)) < 100_000
-    assert pickle.loads(b"".join(pieces)) == parcel
+    assert pickle.loads(b"".join(pieces)) == bundle
 
 
 def test_an_exception_that_holds_a_secret_travels_without_it():
-    from streamflow.jobs.executors.ray.protocol import Thrown, encode_report
+    from streamflow.jobs.executors.ray.protocol import RemoteError, encode_report
 
     register_secret(key := "sk-in-an-exception")
-    thrown = Thrown.of(ValueError(f"{key} was refused"))
-    assert key.encode() not in encode_report(thrown)
-    assert (type(thrown.error()).__name__, str(thrown.error())) == ("ValueError", "*** was refused")
+    raised = RemoteError.of(ValueError(f"{key} was refused"))
+    assert key.encode() not in encode_report(raised)
+    assert (type(raised.error()).__name__, str(raised.error())) == ("ValueError", "*** was refused")

@@ -14,22 +14,21 @@ WORKERS, GATHER_SECONDS = 8, 0.04
 
 
 async def on_workers(server, rows):
-    from streamflow.jobs.executors.ray.account import Branch, Teller
-    from streamflow.jobs.executors.ray.protocol import Report, Terms
-    from streamflow.jobs.executors.ray.sharing import borrow, lend
+    from streamflow.jobs.executors.ray.budget import BudgetClient, BudgetServer
+    from streamflow.jobs.executors.ray.pace import borrow, lend
+    from streamflow.jobs.executors.ray.protocol import Orders, WorkerConfig
 
     def model():
         return stacked(server, tpm=10**9)  # with no key to lend, a limit is what has it shared
 
-    async def carry(place, branch, far, grants, teller):
+    async def carry(place, client, far, grants, server):
         await asyncio.sleep(GATHER_SECONDS * place / WORKERS)
         while True:
-            report, branch.report = branch.report, Report()
-            teller.hear(report)
+            server.hear(client.take_report())
             pace.hear(far.take_traffic())
             await asyncio.sleep(GATHER_SECONDS)
             far.follow(pace.advice(), place, WORKERS)
-            branch.hear(grants)
+            client.hear(Orders(grants=grants))
             grants.clear()
 
     prompts, models, carriers = map(str, range(rows)), [model() for _ in range(WORKERS)], []
@@ -37,11 +36,11 @@ async def on_workers(server, rows):
         shared = await lend([model()], None, None, stack)
         (pace,) = shared.paces
         for place, each in enumerate(models):
-            branch, grants = Branch(Terms("job", WORKERS, None, 600, None, False, 0)), {}
-            (far,) = await borrow([each], shared.keys, branch, stack)
+            client, grants = BudgetClient(WorkerConfig("job", WORKERS, None, 600, None, False, 0)), {}
+            (far,) = await borrow([each], shared.keys, client, stack)
             each.limiters[0].tpm = None
-            teller = Teller(None, shared.limiters, grants.__setitem__)
-            carriers.append(asyncio.create_task(carry(place, branch, far, grants, teller)))
+            server = BudgetServer(None, shared.limiters, grants.__setitem__)
+            carriers.append(asyncio.create_task(carry(place, client, far, grants, server)))
         assert not any(await asyncio.gather(*(job(each, prompts) for each in models)))
         for carrier in carriers:
             carrier.cancel()

@@ -14,7 +14,7 @@ from streamflow.jobs.scope import RowScope
 
 
 class RayExecutor:
-    """Each worker opens its own copy of the pipeline, and a lost worker's rows run again on another.
+    """Each worker opens its own copy of the pipeline, and a lost worker's rows go on at another.
 
     However a run ends, its workers are closed and their last answers journalled first.
     """
@@ -28,11 +28,11 @@ class RayExecutor:
     async def run(self, rows: AsyncIterable[Row], scope: RowScope) -> AsyncIterator[Outcome]:
         await asyncio.to_thread(import_ray)
         await asyncio.to_thread(import_module, "streamflow.jobs.executors.ray.driver")
+        from streamflow.jobs.executors.ray.bundle import pack
         from streamflow.jobs.executors.ray.driver import Driver
-        from streamflow.jobs.executors.ray.parcel import pack
 
-        parcel, models = await asyncio.to_thread(pack, self._setup.pipeline, self._setup.environment)
-        driver = Driver(self._setup, scope, parcel, models)
+        bundle, models = await asyncio.to_thread(pack, self._setup.pipeline, self._setup.environment)
+        driver = Driver(self._setup, scope, bundle, models)
         self._status = driver.status
         async with aclosing(driver.outcomes(rows)) as outcomes:
             async for outcome in outcomes:

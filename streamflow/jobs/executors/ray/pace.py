@@ -1,18 +1,39 @@
-"""One pace for the whole job. Workers say what became of their requests, and the driver learns from all of them.
+"""The models that a job's workers share: the driver opens them, and lends out their keys, rate limits and pace.
 
-A worker that learnt alone would take the others' load for a slow server, and their share of a rate limit for noise.
+Workers say what became of their requests, and the driver learns from all of them. A worker that learnt alone would take
+the others' load for a slow server, and their share of a rate limit for noise.
 """
 
 import asyncio
 import math
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from functools import partial
+from itertools import count
 
-from streamflow.jobs.executors.ray.account import Branch, FarLimiter
+from msgspec import Struct
+from msgspec.structs import replace
+
+from streamflow.errors import ConfigError, Disposition
+from streamflow.flow.backoff import Backoff, with_retries
+from streamflow.jobs.budget import JobBudget
+from streamflow.jobs.executors.ray.budget import BudgetClient, Limiter, RemoteLimiter
 from streamflow.jobs.executors.ray.protocol import Advice, Traffic
+from streamflow.llm.errors import ProviderError
+from streamflow.llm.usage import Meter, current_meter
+from streamflow.providers.base import Endpoint
+from streamflow.providers.credentials import Credentials
 from streamflow.providers.pacing.limiter import REFUSAL_SECONDS, EndpointLimiter
 from streamflow.providers.pacing.rate_limit import AdaptiveRateLimit
+from streamflow.providers.retrying_model import RetryingModel
+
+Keys = dict[int, list[Credentials]]
+"""For each model that is shared, by its place in the bundle, how to reach each of its HTTP endpoints."""
+
+_KEY_ATTEMPTS = 5
 
 
-class Pace:
+class SharedLimits:
     """On the driver: what is known of one endpoint. It is also the limiter for a rate that refusals have shown."""
 
     def __init__(self, gate: EndpointLimiter) -> None:
@@ -58,22 +79,22 @@ class Pace:
             limiter.refund(cost)
 
 
-class FarPace:
-    """On a worker: an endpoint's `RemotePace`, which follows the driver's `Pace`."""
+class RemoteLimits:
+    """On a worker: an endpoint's `RemotePace`, which follows the driver's `SharedLimits`."""
 
     due = -math.inf  # so that the gate calls `tick` for every request
 
-    def __init__(self, gate: EndpointLimiter, branch: Branch, limiter: FarLimiter) -> None:
+    def __init__(self, gate: EndpointLimiter, client: BudgetClient, limiter: RemoteLimiter) -> None:
         self.size = self._job_size = self._workers = 1
-        self.limiter: FarLimiter | None = None
-        self._gate, self._branch, self._far_limiter = gate, branch, limiter
+        self.limiter: RemoteLimiter | None = None
+        self._gate, self._client, self._remote_limiter = gate, client, limiter
         self._traffic = Traffic()
 
     def follow(self, advice: Advice, place: int, workers: int) -> None:
         self._job_size, self._workers = advice.window, workers
         self.size = max(1, part(advice.window, place, workers))
-        self.limiter = None if advice.rate is None else self._far_limiter
-        self._far_limiter.rate = (advice.rate or math.inf) / workers
+        self.limiter = None if advice.rate is None else self._remote_limiter
+        self._remote_limiter.rate = (advice.rate or math.inf) / workers
         self._gate.set_share(1 / workers)
 
     def take_traffic(self) -> Traffic:
@@ -87,21 +108,83 @@ class FarPace:
 
     def widen(self) -> None:
         self._traffic.unanswered = True
-        self._branch.news.set()
+        self._client.news.set()
 
     def timed_out(self, sent_at: float, now: float) -> None:
         self._traffic.timeouts.append(sent_at)
-        self._branch.news.set()
+        self._client.news.set()
 
     def tick(self, now: float, sent: int) -> None:
         self._traffic.sent += 1
 
     def refused(self, number: int, sent: int, now: float, retry_after: float | None) -> float:
         self._traffic.refusals.append(((sent - number) * self._workers, retry_after))
-        self._branch.news.set()
+        self._client.news.set()
         return 0.0  # any hold is the driver's
 
 
 def part(total: int, place: int, workers: int) -> int:
     """One worker's part of `total`. The parts differ by one at most, and add up to it."""
     return len(range(place, total, workers))
+
+
+class SharedModels(Struct):
+    """`paces` has one for each gate of the shared models. A worker names one of `limiters` by its place."""
+
+    keys: Keys = {}
+    paces: list[SharedLimits] = []
+    limiters: list[Limiter] = []
+
+
+async def lend(models: Sequence[RetryingModel], main: object, budget: JobBudget, stack: AsyncExitStack) -> SharedModels:
+    """On the driver: open the models that have keys or rate limits, and make any ephemeral keys."""
+    shared = SharedModels()
+    for number, model in enumerate(models):
+        if not (_http(model) or model.options.rpm or model.options.tpm):
+            continue
+        try:
+            await stack.enter_async_context(model)
+        except ConfigError:
+            if model is main:
+                raise
+            continue  # a file may define a model that the job never calls
+        shared.keys[number] = [await _with_key(endpoint, budget) for endpoint in _http(model)]
+        for gate in model.limiters:
+            shared.paces.append(pace := SharedLimits(gate))
+            shared.limiters += filter(None, (gate.rpm, gate.tpm, pace))
+    return shared
+
+
+async def borrow(
+    models: Sequence[RetryingModel], keys: Keys, client: BudgetClient, stack: AsyncExitStack
+) -> list[RemoteLimits]:
+    """On a worker: open the same models, with stand-ins for what `lend` listed, in the same order."""
+    paces, limiters = [], map(partial(RemoteLimiter, client), count())
+    for number, accesses in keys.items():
+        for endpoint, access in zip(_http(models[number]), accesses, strict=True):
+            endpoint.use_credentials(access)
+        await stack.enter_async_context(models[number])
+        for gate in models[number].limiters:
+            rpm, tpm = gate.rpm and next(limiters), gate.tpm and next(limiters)
+            paces.append(pace := RemoteLimits(gate, client, next(limiters)))
+            gate.use_remote(pace, rpm, tpm)
+    return paces
+
+
+async def _with_key(endpoint: Endpoint, budget: JobBudget) -> Credentials:
+    assert endpoint.credentials is not None
+
+    def delay(error: Exception, failures: int) -> float | None:
+        if isinstance(error, ProviderError) and error.disposition is not Disposition.STOP_JOB:
+            return error.retry_after or Backoff().delay(failures) if failures < _KEY_ATTEMPTS else None
+        return None
+
+    bound = current_meter.set(Meter(budget))  # an ephemeral key is limited to the budget
+    try:
+        return replace(endpoint.credentials, key=await with_retries(endpoint.key, delay), key_env=None)
+    finally:
+        current_meter.reset(bound)
+
+
+def _http(model: RetryingModel) -> list[Endpoint]:
+    return [endpoint for endpoint in model.endpoints if endpoint.credentials is not None]

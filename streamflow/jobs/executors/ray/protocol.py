@@ -6,29 +6,31 @@ Orders are JSON, as prompts' metadata is. Reports are MessagePack, which carries
 # mypy: allow-untyped-calls
 
 from contextlib import suppress
+from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import Raw, Struct, field
 from ray import cloudpickle
 
 from streamflow.errors import StreamflowError
 from streamflow.jobs.prompt import Prompt
 from streamflow.jobs.rows import Reason, Row
-from streamflow.llm.messages import Content, Message
-from streamflow.llm.model import Load
+from streamflow.llm.messages import Content, Message, Record
+from streamflow.llm.model import Load, ToolSpec
+from streamflow.llm.replay import CallCounts
 from streamflow.llm.usage import Usage
 from streamflow.masking import mask_secrets
 
 BUDGET = -1
-"""What a request draws on: the budget, or else a rate limiter, by its place in `Shared.limiters`."""
+"""What a request draws on: the budget, or else a rate limiter, by its place in `SharedModels.limiters`."""
 
 _GATHER_SECONDS, _URGENT_SECONDS_EACH = 0.04, 0.004
 
 
-class Terms(Struct, frozen=True):
+class WorkerConfig(Struct, frozen=True):
     """A worker's part in a job. `concurrency` is its share of a fixed one.
 
-    `remaining` is its share of the budget, which only sizes its first requests: the driver decides on each.
+    `remaining` is its share of the budget, which says how many rows it starts: the driver decides on each request.
     `secret_variables` hold secrets on the driver, such as a validator's key, which a tool here might give away.
     """
 
@@ -49,25 +51,75 @@ class Terms(Struct, frozen=True):
         return min(_URGENT_SECONDS_EACH * self.workers, _GATHER_SECONDS) if urgent else _GATHER_SECONDS
 
 
-class Task(Struct, array_like=True, gc=False):
+class Task(Struct, array_like=True, omit_defaults=True, gc=False):
     """As much of a row as a pipeline needs."""
 
     index: int
     sample: int | None
+    prompt_index: int
     turns: tuple[Content, ...]
-    metadata: dict[str, object]
-    messages: tuple[Message, ...]
-    system: str | None
+    metadata: dict[str, Any]
+    messages: tuple[Message, ...] = ()
+    system: str | None = None
+    identity: bytes = b""
+    calls: dict[bytes, bytes] | None = None
+    retry: bool = False
+    earlier: tuple[Record, dict[str, Any]] | None = None
+    tools: tuple[ToolSpec, ...] = ()
+    parameters: dict[str, Any] | None = None
 
     def row(self) -> Row:
-        return Row(b"", self.index, Prompt(self.turns, self.metadata, self.messages, self.system), self.sample)
+        prompt = Prompt(
+            self.turns, self.metadata, self.messages, self.system, tools=self.tools, parameters=self.parameters
+        )
+        return Row(
+            b"",
+            self.index,
+            prompt,
+            self.sample,
+            identity=self.identity,
+            calls=self.calls,
+            retry=self.retry,
+            earlier=self.earlier,
+            prompt_index=self.prompt_index,
+        )
+
+
+def encode_task(row: Row) -> Raw:
+    prompt = row.prompt
+    task = Task(
+        row.index,
+        row.sample,
+        row.prompt_index,
+        prompt.turns,
+        prompt.metadata,
+        prompt.messages,
+        prompt.system,
+        row.identity,
+        row.calls,
+        row.retry,
+        row.earlier,
+        prompt.tools,
+        prompt.parameters,
+    )
+    return Raw(encode(task))
+
+
+class Answer(Struct, array_like=True, gc=False):
+    """A row's records as the journal stores them. `usage` is JSON, and `has_parts` says that its pipeline yields."""
+
+    index: int
+    body: bytes
+    served_model: str
+    usage: bytes
+    has_parts: bool = False
 
 
 class WorkerError(Exception):
     """The cause of an exception that was raised on a worker. It holds the traceback from there."""
 
 
-class Thrown(Struct, frozen=True):
+class RemoteError(Struct, frozen=True):
     """An exception on its way. One that cannot be pickled, or holds a secret, arrives as a stand-in.
 
     That has its name and its masked message.
@@ -78,7 +130,7 @@ class Thrown(Struct, frozen=True):
     reason: Reason
 
     @classmethod
-    def of(cls, error: BaseException) -> "Thrown":
+    def of(cls, error: BaseException) -> "RemoteError":
         pickled = b""
         with suppress(Exception):
             whole = cloudpickle.dumps(error)
@@ -105,7 +157,7 @@ class Thrown(Struct, frozen=True):
 
 class Failure(Struct, frozen=True):
     index: int
-    thrown: Thrown
+    raised: RemoteError
     usage: Usage | None
     transcript: bytes
 
@@ -143,10 +195,14 @@ class Division(Struct, frozen=True):
 
 
 class Orders(Struct, omit_defaults=True):
-    """From the driver. `grants` answer a worker's asks by their numbers, each with None or with why not."""
+    """From the driver. `grants` answer a worker's asks by their numbers, each with None or with why not.
 
-    tasks: list[Task] = []
-    grants: dict[int, Thrown | None] = {}
+    `tasks` are encoded one by one, which tells the driver their size. `remaining` is the worker's share of the budget.
+    """
+
+    tasks: list[Raw] = []
+    remaining: float | None = None
+    grants: dict[int, RemoteError | None] = {}
     division: Division | None = None
     draining: bool = False
 
@@ -154,12 +210,14 @@ class Orders(Struct, omit_defaults=True):
 class Report(Struct):
     """From a worker: what has happened since its last report, and how it stands now.
 
-    `answers` are (index, the record as the journal stores it, served model, usage as JSON). Rows that are `returned`
-    were never started. `asks` are (number, what, amount), `refunds` (limiter, amount) and `settled` (reserved, spent).
-    `wanted` is how many rows the worker would have in hand.
+    `calls` are (index, key, value), to be saved. Rows that are `returned` were never started. `asks` are (number, what,
+    amount), `refunds` (limiter, amount) and `settled` (reserved, spent). `wanted` is how many rows the worker would
+    have in hand.
     """
 
-    answers: list[tuple[int, bytes, str, bytes]] = []
+    calls: list[tuple[int, bytes, bytes | None]] = []
+    counts: CallCounts = field(default_factory=CallCounts)
+    answers: list[Answer] = []
     failures: list[Failure] = []
     returned: list[int] = []
     asks: list[tuple[int, int, float]] = []
@@ -170,7 +228,7 @@ class Report(Struct):
     traffic: list[Traffic] = []
     events: list[bytes] = []
     logs: list[tuple[int, str]] = []
-    crash: Thrown | None = None
+    crash: RemoteError | None = None
     wanted: int = 0
     in_tools: int = 0
     load: Load = Load()
@@ -179,6 +237,7 @@ class Report(Struct):
 encode = msgspec.json.Encoder().encode
 encode_report = msgspec.msgpack.Encoder().encode
 decode_orders = msgspec.json.Decoder(Orders).decode
+decode_task = msgspec.json.Decoder(Task).decode
 decode_report = msgspec.msgpack.Decoder(Report).decode
 decode_usage = msgspec.json.Decoder(Usage | None).decode
 decode_transcript = msgspec.json.Decoder(tuple[Message, ...]).decode

@@ -5,6 +5,7 @@ import gc
 import logging
 import os
 import pickle
+import sys
 import tempfile
 from collections import deque
 from collections.abc import AsyncIterator
@@ -14,24 +15,26 @@ from time import monotonic, process_time
 from typing import Any
 
 from streamflow.flow import CancelToken, Flow
+from streamflow.flow.tasks import start_task
 from streamflow.jobs.executors.local import row_limiter
-from streamflow.jobs.executors.ray.account import Branch
-from streamflow.jobs.executors.ray.pace import FarPace
-from streamflow.jobs.executors.ray.parcel import Parcel
+from streamflow.jobs.executors.ray.budget import BudgetClient
+from streamflow.jobs.executors.ray.bundle import PipelineBundle
+from streamflow.jobs.executors.ray.pace import Keys, RemoteLimits, borrow
 from streamflow.jobs.executors.ray.protocol import (
+    Answer,
     Failure,
-    Report,
+    RemoteError,
     Task,
-    Terms,
-    Thrown,
+    WorkerConfig,
     decode_orders,
+    decode_task,
     decode_transcript,
     encode,
     encode_report,
 )
-from streamflow.jobs.executors.ray.sharing import Keys, borrow
 from streamflow.jobs.journal.schema import UNENCODABLE, encode_answer
 from streamflow.jobs.journal.writer import unwritable
+from streamflow.jobs.oldest_first import OldestFirst
 from streamflow.jobs.pipelines.runner import Runner
 from streamflow.jobs.rows import Outcome, Row
 from streamflow.jobs.scope import RowScope
@@ -62,48 +65,47 @@ class Worker:
     async def take(self, piece: bytes) -> None:
         self._pieces.append(piece)
 
-    async def start(self, terms: Terms, keys: Keys) -> bytes:
-        """Open the pipeline in the parcel whose pieces it has taken, and return the first report."""
-        parcel = pickle.loads(b"".join(self._pieces))
+    async def start(self, config: WorkerConfig, keys: Keys) -> bytes:
+        """Open the pipeline in the bundle whose pieces it has taken, and return the first report."""
+        bundle = pickle.loads(b"".join(self._pieces))
         self._pieces.clear()
-        for name in terms.secret_variables:
+        for name in config.secret_variables:
             register_secret(os.environ.get(name, "").strip())
-        self._terms, self._branch, self._token = terms, Branch(terms), CancelToken()
+        self._config, self._client, self._token = config, BudgetClient(config), CancelToken()
         self._queue: deque[Task] = deque()
+        self._answers: deque[Answer] = deque()
+        self._scope = self._new_scope()
         self._arrived, self._reported, self._settled = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._started_at = self._reported_at = monotonic()
         self._rate = self._cpu_share = 0.0
         self._cpu = process_time()
         self._runner: Runner | None = None
-        self._paces: list[FarPace] = []
-        logger.addHandler(_Forward(self._branch))
-        logger.setLevel(terms.log_level)
+        self._paces: list[RemoteLimits] = []
+        logger.addHandler(_Forward(self._client))
+        logger.setLevel(config.log_level)
         logger.propagate = False
-        self._life = asyncio.create_task(self._live(parcel, keys))
+        self._life = start_task(self._live(bundle, keys), "streamflow worker")
         await self._settled.wait()
         return self._take_report()
 
-    async def obey(self, message: bytes) -> None:
+    async def receive(self, message: bytes) -> None:
         orders = decode_orders(message)
         if not self._queue:
             self._started_at = monotonic()
-        self._queue.extend(orders.tasks)
-        self._branch.hear(orders.grants)
+        self._queue.extend(map(decode_task, orders.tasks))
+        self._client.hear(orders)
         if (division := orders.division) is not None:
             for pace, advice in zip(self._paces, division.advice, strict=True):
                 pace.follow(advice, division.place, division.workers)
-        if orders.draining:
-            self._branch.draining.cancel()
-            self._branch.news.set()
         self._arrived.set()
 
-    async def report(self) -> bytes:
-        """Return soon after there is news, but no oftener than the terms allow."""
+    async def report(self, answer_bytes: int) -> bytes:
+        """Return soon after there is news, but no oftener than is allowed. Answers past `answer_bytes` stay here."""
         await asyncio.sleep(self._next_report_at - monotonic())
         with suppress(TimeoutError):
             async with asyncio.timeout(_HEARTBEAT_SECONDS):
-                await self._branch.news.wait()
-        return self._take_report()
+                await self._client.news.wait()
+        return self._take_report(answer_bytes)
 
     async def stop(self) -> bytes:
         """Cancel the rows under way, close the pipeline, and return the last report."""
@@ -114,43 +116,55 @@ class Worker:
 
     async def on_event(self, context: Any, event: Any) -> None:
         """The hook of `--events`. Runs wait if the driver falls behind."""
-        self._branch.report.events.append(encode(event))
-        self._branch.news.set()
-        while len(self._branch.report.events) > _MOST_EVENTS and not self._token.cancelled:
+        self._client.report.events.append(encode(event))
+        self._client.news.set()
+        while len(self._client.report.events) > _MOST_EVENTS and not self._token.cancelled:
             self._reported.clear()
             await self._reported.wait()
 
-    async def _live(self, parcel: Parcel, keys: Keys) -> None:
-        terms, branch = self._terms, self._branch
+    def _new_scope(self) -> RowScope:
+        config, client = self._config, self._client
+        return RowScope(
+            job_id=config.job_id,
+            account=client,
+            token=self._token,
+            draining=client.draining,
+            events=self if config.events else None,
+            save_call=self._save_call,
+            oldest_first=None if config.remaining is None else OldestFirst(client),
+        )
+
+    def _save_call(self, row: Row, key: bytes, value: bytes | None) -> None:
+        self._client.report.calls.append((row.index, key, value))
+        self._client.news.set()
+
+    async def _live(self, bundle: PipelineBundle, keys: Keys) -> None:
+        config, client = self._config, self._client
         try:
             async with AsyncExitStack() as stack:
                 scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="streamflow-")))
-                pipeline, environment, models = parcel.unpack(scratch)
-                self._paces = await borrow(models, keys, branch, stack)
+                pipeline, environment, models = bundle.unpack(scratch)
+                self._paces = await borrow(models, keys, client, stack)
                 await stack.enter_async_context(environment)
                 await stack.enter_async_context(pipeline)
-                events = self if terms.events else None
-                scope = RowScope(
-                    job_id=terms.job_id, account=branch, token=self._token, draining=branch.draining, events=events
-                )
-                runner = Runner(pipeline, scope, environment)
+                runner = Runner(pipeline, self._scope, environment)
                 endpoints = len(pipeline.model.endpoints) if isinstance(pipeline.model, RetryingModel) else 1
-                most = max(1, MOST_IN_FLIGHT * endpoints // terms.workers)
-                self._limiter = stack.enter_context(row_limiter(pipeline, runner, terms.concurrency or "auto", most))
+                most = max(1, MOST_IN_FLIGHT * endpoints // config.workers)
+                self._limiter = stack.enter_context(row_limiter(pipeline, runner, config.concurrency or "auto", most))
                 self._runner, self._model = runner, pipeline.model
                 gc.freeze()  # the process is this job's alone
                 gc.set_threshold(50_000, 2, 2)
                 self._settled.set()
                 await Flow(self._rows()).map(self._run, concurrency=self._limiter, ordered=False).drain()
         except (Exception, SystemExit) as error:
-            branch.report.crash = Thrown.of(error)
+            client.report.crash = RemoteError.of(error)
         finally:
-            branch.news.set()
+            client.news.set()
             self._settled.set()
 
     async def _rows(self) -> AsyncIterator[Row]:
         while True:
-            while self._queue and not self._branch.draining.cancelled:
+            while self._queue and not self._client.draining.cancelled:
                 self._started_at = monotonic()
                 yield self._queue.popleft().row()
             self._arrived.clear()
@@ -159,15 +173,14 @@ class Worker:
     async def _run(self, row: Row) -> None:
         assert self._runner is not None
         outcome = await self._runner.run(row)
-        if (record := outcome.record) is None:
+        if outcome.status == "failed":
             self._fail(outcome)
         else:
             try:
-                body, served = encode_answer(record), str(record.metadata.get("served_model"))
-                self._branch.report.answers.append((row.index, body, served, encode(outcome.usage)))
+                self._answers.append(_answer(outcome))
             except UNENCODABLE as error:
                 self._fail(unwritable(outcome, error))
-        self._branch.news.set()
+        self._client.news.set()
 
     def _fail(self, outcome: Outcome) -> None:
         assert outcome.error is not None
@@ -176,18 +189,25 @@ class Worker:
             decode_transcript(transcript)  # a hook may have put anything into it
         except UNENCODABLE:
             transcript = b"[]"
-        failure = Failure(outcome.row.index, Thrown.of(outcome.error), outcome.usage, transcript)
-        self._branch.report.failures.append(failure)
+        failure = Failure(outcome.row.index, RemoteError.of(outcome.error), outcome.usage, transcript)
+        self._client.report.failures.append(failure)
 
-    def _take_report(self) -> bytes:
-        branch, now = self._branch, monotonic()
-        report, branch.report = branch.report, Report()
+    def _take_report(self, answer_bytes: int = sys.maxsize) -> bytes:
+        client, now = self._client, monotonic()
+        report = client.take_report()
+        report.counts = self._scope.calls.take()
+        while self._answers and answer_bytes > 0:
+            report.answers.append(self._answers.popleft())
+            answer_bytes -= len(report.answers[-1].body)
+        if self._answers:
+            client.news.set()
         elapsed, self._reported_at = now - self._reported_at, now
-        self._next_report_at = now + self._terms.pause(urgent=bool(report.asks or report.settled))
+        is_urgent = bool(report.asks or report.settled or (report.answers and self._answers))
+        self._next_report_at = now + self._config.pause(urgent=is_urgent)
         ended = len(report.answers) + len(report.failures)
         used, self._cpu = process_time() - self._cpu, process_time()
         self._rate, self._cpu_share = _smoothed(self._rate, ended, elapsed), _smoothed(self._cpu_share, used, elapsed)
-        if branch.draining.cancelled or now - self._started_at > _STALE_SECONDS:
+        if client.draining.cancelled or now - self._started_at > _STALE_SECONDS:
             report.returned = [task.index for task in self._queue]
             self._queue.clear()
             self._rate = 0.0
@@ -198,9 +218,15 @@ class Worker:
             report.wanted = places + int(self._rate * _SPARE_SECONDS)
             report.load = self._model.load() if self._model else report.load
         report.traffic = [pace.take_traffic() for pace in self._paces]
-        branch.news.clear()
         self._reported.set()
         return encode_report(report)
+
+
+def _answer(outcome: Outcome) -> Answer:
+    records = [each.record for each in outcome.parts or (outcome,) if each.record is not None]
+    served = str(records[0].metadata.get("served_model")) if records else ""
+    body = b"\n".join(map(encode_answer, records))
+    return Answer(outcome.row.index, body, served, encode(outcome.usage), outcome.parts is not None)
 
 
 def _smoothed(rate: float, amount: float, elapsed: float) -> float:
@@ -209,9 +235,9 @@ def _smoothed(rate: float, amount: float, elapsed: float) -> float:
 
 
 class _Forward(logging.Handler):
-    def __init__(self, branch: Branch) -> None:
+    def __init__(self, client: BudgetClient) -> None:
         super().__init__()
-        self._branch = branch
+        self._client = client
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._branch.report.logs.append((record.levelno, mask(well_formed(self.format(record)))))
+        self._client.report.logs.append((record.levelno, mask(well_formed(self.format(record)))))

@@ -10,9 +10,9 @@ from typing import Protocol
 
 from streamflow.errors import AbortedError
 from streamflow.flow import CancelToken
-from streamflow.flow.tasks import cancel_all
+from streamflow.flow.tasks import cancel_all, start_task
 from streamflow.jobs.budget import JobBudget
-from streamflow.jobs.executors.ray.protocol import BUDGET, Report, Terms, Thrown
+from streamflow.jobs.executors.ray.protocol import BUDGET, Orders, RemoteError, Report, WorkerConfig
 from streamflow.llm.usage import Usage
 
 
@@ -22,22 +22,32 @@ class Limiter(Protocol):
     def refund(self, cost: float) -> None: ...
 
 
-class Branch:
+class BudgetClient:
     """A worker's `Account`. What it has to tell or ask the driver goes into `report`, and sets `news`."""
 
-    def __init__(self, terms: Terms) -> None:
-        self.stall_timeout, self.concurrency, self.remaining = terms.stall_timeout, terms.concurrency, terms.remaining
+    def __init__(self, config: WorkerConfig) -> None:
+        self.stall_timeout, self.concurrency = config.stall_timeout, config.concurrency
+        self.remaining = config.remaining
         self.draining = CancelToken()
         self.report, self.news = Report(), asyncio.Event()
-        self._numbers = count()
-        self._asked: dict[int, asyncio.Future[Thrown | None]] = {}
+        self._numbers, self._requests = count(), 0
+        self._asked: dict[int, asyncio.Future[RemoteError | None]] = {}
 
     async def reserve(self, usd: float) -> None:
-        await self.ask(BUDGET, usd, lambda: self.settle(usd, 0.0))
+        await self.ask(BUDGET, usd, lambda: self._release(usd, 0.0))
+        self._requests += 1
 
     def settle(self, reserved: float, spent: float) -> None:
-        self.report.settled.append((reserved, spent))
-        self.news.set()
+        self._requests -= 1
+        self._release(reserved, spent)
+
+    def has_requests_out(self) -> bool:
+        return bool(self._requests or self._asked)
+
+    def take_report(self) -> Report:
+        report, self.report = self.report, Report()
+        self.news.clear()
+        return report
 
     def record(self, usage: Usage) -> None:
         self.report.usage = usage + self.report.usage
@@ -58,16 +68,25 @@ class Branch:
         if refusal is not None:
             raise refusal.error()
 
-    def hear(self, grants: dict[int, Thrown | None]) -> None:
-        for number, refusal in grants.items():
+    def hear(self, orders: Orders) -> None:
+        if orders.remaining is not None:
+            self.remaining = orders.remaining
+        for number, refusal in orders.grants.items():
             self._asked.pop(number).set_result(refusal)
+        if orders.draining:
+            self.draining.cancel()
+            self.news.set()
+
+    def _release(self, reserved: float, spent: float) -> None:
+        self.report.settled.append((reserved, spent))
+        self.news.set()
 
 
-class Teller:
-    """The driver's side of one worker's `Branch`. Asks are granted in the order that they arrive from all workers."""
+class BudgetServer:
+    """The driver's side of one worker's `BudgetClient`. Asks are granted in the order that they arrive from all workers."""
 
     def __init__(
-        self, budget: JobBudget, shared: Sequence[Limiter], answer: Callable[[int, Thrown | None], None]
+        self, budget: JobBudget, shared: Sequence[Limiter], answer: Callable[[int, RemoteError | None], None]
     ) -> None:
         self._budget, self._limiters, self._answer = budget, shared, answer
         self._granting: dict[int, asyncio.Task[None]] = {}
@@ -84,7 +103,7 @@ class Teller:
         for what, amount in report.refunds:
             self._limiters[what].refund(amount)
         for number, what, amount in report.asks:
-            task = self._granting[number] = asyncio.create_task(self._grant(what, amount))
+            task = self._granting[number] = start_task(self._grant(what, amount), "streamflow grant")
             task.add_done_callback(partial(self._granted, number))
         for number in self._granting.keys() & report.withdrawn:
             self._granting[number].cancel()
@@ -108,20 +127,20 @@ class Teller:
     def _granted(self, number: int, task: asyncio.Task[None]) -> None:
         del self._granting[number]
         error = AbortedError() if task.cancelled() else task.exception()
-        self._answer(number, None if error is None else Thrown.of(error))
+        self._answer(number, None if error is None else RemoteError.of(error))
 
 
-class FarLimiter:
+class RemoteLimiter:
     """A worker's stand-in for one of the driver's limiters. `rate` is about the worker's part of it."""
 
     rate = math.inf
 
-    def __init__(self, branch: Branch, what: int) -> None:
-        self._branch, self._what = branch, what
+    def __init__(self, client: BudgetClient, what: int) -> None:
+        self._client, self._what = client, what
 
     async def acquire(self, cost: float) -> None:
-        await self._branch.ask(self._what, cost, lambda: self.refund(cost))
+        await self._client.ask(self._what, cost, lambda: self.refund(cost))
 
     def refund(self, cost: float) -> None:
-        self._branch.report.refunds.append((self._what, cost))
-        self._branch.news.set()
+        self._client.report.refunds.append((self._what, cost))
+        self._client.news.set()
