@@ -79,6 +79,17 @@ async def test_a_row_with_more_requests_than_a_batch_holds_takes_several(desk, l
     assert (desk.sizes, desk.requested) == ([2, 2, 1], dict.fromkeys(numbered(5), 1))
 
 
+async def test_a_row_that_yields_between_rounds_gives_each_record_once(desk):
+    @as_pipeline("own", desk.model())
+    async def pipeline(context):
+        for n in range(int(context.prompt)):
+            yield {"said": (await context.model.generate(f"{context.prompt}.{n}")).text}
+
+    result = await desk.run(["2", "0", "1"], pipeline, validators=[lambda record: True])
+    assert [row["said"] for row in desk.rows] == ["You said: 2.0", "You said: 2.1", "You said: 1.0"]
+    assert (desk.sizes, result.rejected) == ([2, 1], 1)
+
+
 async def test_a_request_that_is_never_the_same_twice_wastes_one_reply_and_no_more(desk):
     ticks = count()
 

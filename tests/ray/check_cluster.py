@@ -285,6 +285,22 @@ async def test_a_plain_rows_record_and_its_own_parameters_reach_the_workers(run,
     assert mock.stats.requests == 4
 
 
+@pytest.mark.parametrize("validators", [[], [lambda record: record.fields["n"] != 1]], ids=["unjudged", "judged"])
+async def test_a_row_may_yield_any_number_of_records(run, out, validators):
+    @as_pipeline("many", "mock:echo")
+    async def many(context):
+        for n in range(int(context.prompt)):
+            yield {"n": n, "said": (await context.model.generate(context.prompt)).text}
+
+    result = await run(["2", "0", "1", "3"], many, validators=validators)
+    await run_job(["2", "0", "1", "3"], here := out.with_name("here.jsonl"), many, validators=validators)
+    there, here = (
+        [(row["n"], row["said"], sorted(row["metadata"]), row["metadata"]["part"]) for row in read(path)]
+        for path in (out, here)
+    )
+    assert (there, result.records, result.rejected) == (here, 4 if validators else 6, 3 if validators else 1)
+
+
 async def test_large_answers_wait_at_the_workers_while_the_driver_is_behind(run, out, monkeypatch):
     from streamflow.jobs.executors.ray.driver import Driver
 

@@ -83,7 +83,7 @@ class BudgetClient:
 
 
 class BudgetServer:
-    """The driver's side of one worker's `BudgetClient`. Asks are granted in the order that they arrive from all workers."""
+    """The driver's side of one worker's `BudgetClient`. All workers' asks are granted in order of arrival."""
 
     def __init__(
         self, budget: JobBudget, shared: Sequence[Limiter], answer: Callable[[int, RemoteError | None], None]
