@@ -39,6 +39,7 @@ async def on_workers(server, rows):
             client, grants = BudgetClient(WorkerConfig("job", WORKERS, None, 600, None, False, 0)), {}
             (far,) = await borrow([each], shared.keys, client, stack)
             each.limiters[0].tpm = None
+            far.follow(pace.advice(), place, WORKERS)  # which comes with a worker's first rows
             server = BudgetServer(None, shared.limiters, grants.__setitem__)
             carriers.append(asyncio.create_task(carry(place, client, far, grants, server)))
         assert not any(await asyncio.gather(*(job(each, prompts) for each in models)))
@@ -56,13 +57,17 @@ async def test_a_limit_announced_in_headers_is_the_jobs():
 @virtual
 async def test_a_limit_learnt_from_refusals_is_the_jobs():
     await on_workers(server := Server(0.2, limit=Bucket(50)), 1000)
-    assert server.errors < 50 and now() < 21
+    assert now() < 21
+    await job(stacked(alone := Server(0.2, limit=Bucket(50))), 1000)
+    assert server.errors < 1.2 * alone.errors
 
 
 @virtual
 async def test_auto_concurrency_is_the_jobs():
     await on_workers(server := Server(1, sigma=0.4, slots=8), 400)
-    assert server.peak < 60 and now() < 58
+    assert now() < 58
+    await job(stacked(alone := Server(1, sigma=0.4, slots=8)), 400)
+    assert server.peak < 1.2 * alone.peak
 
 
 @virtual

@@ -31,6 +31,7 @@ Keys = dict[int, list[Credentials]]
 """For each model that is shared, by its place in the bundle, how to reach each of its HTTP endpoints."""
 
 _KEY_ATTEMPTS = 5
+_ROUND_TRIP_SECONDS = 0.1  # from a report to the orders that answer it
 
 
 class SharedLimits:
@@ -118,9 +119,12 @@ class RemoteLimits:
         self._traffic.sent += 1
 
     def refused(self, number: int, sent: int, now: float, retry_after: float | None) -> float:
-        self._traffic.refusals.append(((sent - number) * self._workers, retry_after))
+        """The driver decides on any hold. But a run of refusals stops unpaced requests until it can have answered."""
+        refusals = self._traffic.refusals
+        refusals.append(((sent - number) * self._workers, retry_after))
         self._client.news.set()
-        return 0.0  # any hold is the driver's
+        is_run = len(refusals) > max(2, self._traffic.sent / 4)
+        return _ROUND_TRIP_SECONDS if is_run and self.limiter is None else 0.0
 
 
 def part(total: int, place: int, workers: int) -> int:
