@@ -1,7 +1,11 @@
 """How a job can fail."""
 
+from typing import TYPE_CHECKING
+
 from streamflow.errors import Disposition, StreamflowError
-from streamflow.jobs.progress import JobResult
+
+if TYPE_CHECKING:
+    from streamflow.jobs.progress import JobResult
 
 
 class JobStoppedError(StreamflowError):
@@ -22,7 +26,7 @@ class IncompleteError(StreamflowError):
 
     code = "target_missed"
 
-    def __init__(self, message: str, result: JobResult) -> None:
+    def __init__(self, message: str, result: "JobResult") -> None:
         super().__init__(message)
         self.result = result
 

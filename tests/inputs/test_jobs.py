@@ -64,3 +64,10 @@ async def test_a_regenerated_conversation_holds_no_answer_that_was_replaced(tmp_
     said = [message["content"] for message in desk.rows[0]["messages"]]
     assert said == ["Be brief.", "Hi", "Hello" if which == "last" else "Hi#1", "Why?", f"Why?#{len(bought)}"]
     assert desk.bought == bought
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.csv"])
+async def test_an_integer_past_64_bits_is_passed_on(tmp_path, name):
+    (source := tmp_path / "in.jsonl").write_text(f'{{"prompt": "a", "id": {10**30}}}\n')
+    await run_job(source, tmp_path / name, ChatPipeline("mock:demo"))
+    assert str(10**30) in (tmp_path / name).read_text()

@@ -22,7 +22,7 @@ _PASSING = frozenset(
 )
 
 _encode = msgspec.json.Encoder().encode
-pack_prompt = msgspec.msgpack.Encoder(enc_hook=str).encode
+pack_prompt = msgspec.json.Encoder(enc_hook=str).encode  # MessagePack has no integer past 64 bits
 
 PromptBatch = list[Prompt]
 
