@@ -7,7 +7,7 @@ are checked before any request. A stage finds the next one in a context variable
 import asyncio
 import logging
 from collections import deque
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from contextvars import ContextVar
 from functools import partial
@@ -170,22 +170,19 @@ class _JobStage(Abortable):
             self._fruitful = (self._chain.last._taken, counts.completed)
         elif counts.completed - self._fruitful[1] >= _MOST_BARREN:
             await self._check_fruitful(job)
-        while not job.is_ending and (len(self._ready) >= _AHEAD_ROWS or (self._next and self._next._is_full())):  # noqa: ASYNC110
+        while not job.is_ending and (self._is_held_up() or self._covers_a_target(job)):  # noqa: ASYNC110
             await asyncio.sleep(_LOOK_SECONDS)
 
     def owed(self, held_back: int) -> float:
         """What the later stages on this one's budget need, for the rows that are on their way to them."""
-        budget, stage, owed = self._call.options.get("budget"), self, 0.0
-        rows: float = self._job.journal.pending - held_back if self._job else 0
-        while isinstance(budget, Budget) and stage._job and (later := stage._next) and later._job:
-            counts = stage._job.counts
-            finished = counts.read - stage._job.journal.pending
-            coming = rows * (counts.written / finished if finished else 1) + counts.written - stage._taken
-            rows = coming * later._job.options.samples + later._backlog + later._job.journal.pending
-            if later._call.options.get("budget") is budget:
-                owed += rows * (later._job.row_cost or stage._job.row_cost)  # until it has a cost of its own
-            stage = later
-        return owed
+        budget, own = self._call.options.get("budget"), self._job
+        if own is None or not isinstance(budget, Budget):
+            return 0.0
+        return sum(
+            rows * (job.row_cost or own.row_cost)  # until it has a cost of its own
+            for later, job, rows in self._on_their_way(own, held_back)
+            if later._call.options.get("budget") is budget
+        )
 
     # Running the job
 
@@ -267,9 +264,27 @@ class _JobStage(Abortable):
         if (now := monotonic()) - since >= _AHEAD_SECONDS:
             recent = int((job.counts.scheduled - read) * _AHEAD_SECONDS / (now - since))
             self._pace = (now, job.counts.scheduled, recent)
-        held_up = len(self._ready) >= _AHEAD_ROWS or (self._next is not None and self._next._is_full())
         wanted = max(_AHEAD_ROUNDS * job.journal.pending, recent, job.counts.scheduled - self._pace[1])
-        return held_up or (job.journal.pending > 0 and self._backlog >= wanted)
+        return self._is_held_up() or (job.journal.pending > 0 and self._backlog >= wanted)
+
+    def _is_held_up(self) -> bool:
+        return len(self._ready) >= _AHEAD_ROWS or (self._next is not None and self._next._is_full())
+
+    def _on_their_way(self, job: Job, held_back: int = 0) -> Iterator[tuple["_JobStage", Job, float]]:
+        """Each later stage and its job, with the rows that it can expect to run if this one starts no more."""
+        stage, rows = self, float(job.journal.pending - held_back)
+        while (later := stage._next) and later._job:
+            coming = _records_expected(job, rows) - stage._taken
+            stage, job = later, later._job
+            rows = coming * job.options.samples + later._backlog + job.journal.pending
+            yield stage, job, rows
+
+    def _covers_a_target(self, job: Job) -> bool:
+        """Whether the rows that are on their way should be enough for a later stage's target."""
+        return any(
+            rows > 0 and later.options.target and _records_expected(later, rows) >= later.options.target
+            for _, later, rows in self._on_their_way(job)
+        )
 
     def _is_delivered(self) -> bool:
         """Whether its reader has taken all that it has made, and is asking for more."""
@@ -314,6 +329,13 @@ class _JobStage(Abortable):
                     code="barren",
                 )
             )
+
+
+def _records_expected(job: Job, rows: float) -> float:
+    """The records that `job` will have written after this many more rows, if they give as many as the earlier ones."""
+    counts = job.counts
+    finished = counts.read - job.journal.pending
+    return counts.written + rows * (counts.written / finished if finished else 1)
 
 
 _next_stage: ContextVar[_JobStage | None] = ContextVar("next_stage", default=None)

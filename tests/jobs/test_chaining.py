@@ -169,6 +169,16 @@ async def test_an_earlier_stage_runs_ahead_only_so_far(recipe):
     assert len(recipe.bought) < 300
 
 
+async def test_an_earlier_stage_buys_little_more_than_a_later_target_needs(recipe):
+    assert len(await recipe.flow(endless(), target=10).collect()) == 10
+    assert recipe.topics_bought <= 10
+
+
+async def test_a_target_that_one_inputs_rows_overshoot_still_ends_the_chain(recipe):
+    flow = Flow(endless()).pipe(recipe.answer()).map(lambda row: row["messages"][0]["content"])
+    assert len(await flow.filter(lambda prompt: prompt != "p1").pipe(recipe.ask(target=2)).collect()) == 2
+
+
 async def test_failed_rows_are_raised_after_the_later_stages_have_finished(recipe):
     recipe.before_answer = failing(ProviderError("refused"), "p1")
     with pytest.raises(RowsFailedError, match=r"1 of 3 rows failed; see .*questions\.jsonl\.errors"):
