@@ -1,10 +1,12 @@
 """A made-up value that fits a JSON Schema, for the mock model's tool calls and structured answers."""
 
 import math
+from random import Random
 from typing import Any
 
 # Deeper than this, only what the schema requires is made, so that a recursive schema ends.
 _FULL_DEPTH = 4
+_CHOICES = 5
 _FORMATS = {
     "date": "2024-01-01",
     "date-time": "2024-01-01T00:00:00Z",
@@ -17,16 +19,27 @@ _FORMATS = {
 }
 
 
-def example_of(schema: dict[str, Any]) -> Any:
-    """The same value each time. It heeds types, choices, bounds and formats; for a `pattern`, give `examples`."""
-    return _example(schema, schema, 0, 0)
+def example_of(schema: dict[str, Any], dice: Random | None = None) -> Any:
+    """A value that heeds types, choices, bounds and formats; for a `pattern`, give `examples`.
+
+    It is the same each time, unless it is drawn with `dice`.
+    """
+    return _example(schema, schema, 0, 0, dice)
 
 
-def _example(schema: Any, root: dict[str, Any], depth: int, nth: int) -> Any:
+def nonsense(dice: Random) -> str:
+    """Eight made-up words, and a number from 1 to 5."""
+    words = ("".join(dice.choice("bdklmnprstv") + dice.choice("aeiou") for _ in range(2)) for _ in range(8))
+    return f"{' '.join(words)} {dice.randint(1, _CHOICES)}"
+
+
+def _example(schema: Any, root: dict[str, Any], depth: int, nth: int, dice: Random | None) -> Any:
     """`nth` is the value's place in its array, which keeps the items distinct."""
     if not isinstance(schema, dict):
         return None
     schema = _flatten(schema, root, depth)
+    if dice is not None:
+        nth = dice.randrange(_CHOICES)
     if "const" in schema:
         return schema["const"]
     if choices := schema.get("enum") or schema.get("examples"):
@@ -39,15 +52,17 @@ def _example(schema: Any, root: dict[str, Any], depth: int, nth: int) -> Any:
             properties = schema.get("properties", {})
             names = [*(properties if depth < _FULL_DEPTH else ()), *schema.get("required", ())]
             other = schema.get("additionalProperties")
-            return {name: _example(properties.get(name, other), root, depth + 1, nth) for name in dict.fromkeys(names)}
+            fields = {name: properties.get(name, other) for name in names}
+            return {name: _example(field, root, depth + 1, nth, dice) for name, field in fields.items()}
         case "array":
             first = schema.get("prefixItems", ())
-            usual = len(first) or (1 if depth < _FULL_DEPTH else 0)
+            usual = len(first) or (0 if depth >= _FULL_DEPTH else 1 + nth if dice else 1)
             count = min(max(usual, schema.get("minItems", 0)), schema.get("maxItems", math.inf))
             items = [first[i] if i < len(first) else schema.get("items", {}) for i in range(count)]
-            return [_example(item, root, depth + 1, i) for i, item in enumerate(items)]
+            return [_example(item, root, depth + 1, i, dice) for i, item in enumerate(items)]
         case "string":
-            text = f"{nth or ''}mock".ljust(schema.get("minLength", 0), "k")[: schema.get("maxLength")]
+            text = nonsense(dice) if dice else f"{nth or ''}mock"
+            text = text.ljust(schema.get("minLength", 0), "k")[: schema.get("maxLength")]
             return _FORMATS.get(schema.get("format"), text)
         case "integer" | "number":
             return _number(schema, kind == "integer", nth)
@@ -82,7 +97,7 @@ def _number(schema: dict[str, Any], whole: bool, nth: int) -> Any:
     above, below = schema.get("exclusiveMinimum", -math.inf), schema.get("exclusiveMaximum", math.inf)
     floor, ceiling = max(low, above), min(high, below)
     start = math.floor(min(max(1, floor), ceiling) / step)
-    for offset in (nth, nth + 1, -nth, -nth - 1):
+    for offset in (nth, nth + 1, -nth, -nth - 1, 0, 1):
         value = (start + offset) * step
         if low <= value <= high and above < value < below:
             return int(value) if whole else value

@@ -12,6 +12,7 @@ import zlib
 from array import array
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from random import Random
 from time import perf_counter
 from typing import Any, cast
 
@@ -33,7 +34,7 @@ from streamflow.llm.model import Listener, Reply, Request, StopReason, ToolSpec
 from streamflow.llm.tokens import estimate_request
 from streamflow.llm.usage import Usage
 from streamflow.providers.base import Endpoint
-from streamflow.providers.schema_example import example_of
+from streamflow.providers.schema_example import example_of, nonsense
 from streamflow.wire.schemas import instructed
 
 Vectors = Sequence[Sequence[float]]
@@ -59,14 +60,16 @@ def last_prompt(request: Request) -> str:
     return ""
 
 
-def make_up(request: Request, tokens: int | None = None) -> str | ToolCall | Vectors:
+def make_up(request: Request, tokens: int | None = None, model: str = "") -> str | ToolCall | Vectors:
     """Call the first tool if this turn has called none; else fit the output schema; else echo the turn.
 
     An echo is "You said: PROMPT", then " | TOOL said: RESULT" for each result, padded or cut to `tokens` if given.
-    An embedding counts a text's words, so that texts which share words lie near each other.
+    An embedding counts a text's words, so that texts which share words lie near each other. A `model` whose name
+    starts with "random" draws its values and says nonsense, by its name, the messages and the `seed`.
     """
     if request.embed:
         return [_embedding(text_of(m.content), request.parameters.get("dimensions")) for m in request.messages]
+    dice = _dice(request, model) if model.startswith("random") else None
     said = ""
     for message in reversed(request.messages):
         if type(message) is UserMessage:
@@ -76,11 +79,11 @@ def make_up(request: Request, tokens: int | None = None) -> str | ToolCall | Vec
     if request.tools and not said and request.parameters.get("tool_choice") not in ("none", {"type": "none"}):
         for tool in request.tools:
             if isinstance(tool, ToolSpec):
-                arguments = _json(example_of({"type": "object", **tool.parameters}))
+                arguments = _json(example_of({"type": "object", **tool.parameters}, dice))
                 return ToolCall(f"call_at_{len(request.messages)}", FunctionCall(tool.name, arguments))
     if (schema := _wanted_schema(request)) is not None:
-        return _json(example_of(schema))
-    text = f"You said: {_echo(last_prompt(request))}{said}"
+        return _json(example_of(schema, dice))
+    text = nonsense(dice) if dice else f"You said: {_echo(last_prompt(request))}{said}"
     if tokens is None:
         return text
     missing = tokens - _count(text)
@@ -139,7 +142,7 @@ class MockModel(Endpoint):
         return reply
 
     async def _answer(self, request: Request) -> Answer:
-        return make_up(request)
+        return make_up(request, None, self.name.removeprefix("mock:"))
 
 
 class ScriptedModel(MockModel):
@@ -163,6 +166,11 @@ class ScriptedModel(MockModel):
         for reply in self._script:
             return reply
         raise ConfigError(f"the script has no reply for request {len(self.requests)}; add one")
+
+
+def _dice(request: Request, model: str) -> Random:
+    texts = [text_of(message.content) for message in request.messages]
+    return Random(ascii((model, texts, request.parameters.get("seed"))))
 
 
 def _embedding(text: str, dimensions: int | None) -> list[float]:

@@ -98,7 +98,7 @@ class Answerer:
         vendor, tokens = conditions.options.imitate, conditions.options.answer_tokens
         request = vendors.as_read(vendor, request) if vendor else request
         try:
-            answer = make_up(request, tokens) if self.respond is None else self.respond(request)
+            answer = make_up(request, tokens, model) if self.respond is None else self.respond(request)
             if not isinstance(answer, str) and inspect.isawaitable(answer):
                 answer = await answer
             reply = as_reply(answer, request, model)
