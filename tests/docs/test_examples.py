@@ -16,7 +16,8 @@ import pytest
 from streamflow.cli.app import make_app
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = sorted(ROOT.glob("docs/*.md"))
+PAGES = [ROOT / "README.md", *MANUAL, *sorted(ROOT.glob("docs/cookbook/*.md"))]
 PROGRAMS = [path for path in sorted(ROOT.glob("examples/*.py")) if "asyncio.run(" in path.read_text()]
 
 
@@ -70,7 +71,7 @@ def test_links_lead_to_files_and_headings(page):
 
 
 def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+    assert [page.name for page in MANUAL if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
 
 
 def commands():
