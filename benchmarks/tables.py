@@ -86,6 +86,8 @@ class QuietFiles(SimpleHTTPRequestHandler):
 
 def measure(table: Table, folder: Path, names: list[str], rows: int, repeats: int) -> None:
     with mock_server() as mock, ThreadingHTTPServer(("127.0.0.1", 0), partial(QuietFiles, directory=folder)) as web:
+        # Libraries are compiled once, as pip leaves them, and not in every timed run.
+        env = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder / "bytecode")}
         Thread(target=web.serve_forever, daemon=True).start()
 
         def job(rows: int, kind: str, suffix: str, *flags: str) -> Run:
@@ -93,14 +95,16 @@ def measure(table: Table, folder: Path, names: list[str], rows: int, repeats: in
             shutil.rmtree(output.parent, ignore_errors=True)
             output.parent.mkdir()
             if kind == "frame":
-                run = run_client([sys.executable, "-c", FROM_FRAME, path, output, mock.url])
+                run = run_client([sys.executable, "-c", FROM_FRAME, path, output, mock.url], env=env)
                 cpu, rss = map(float, run.stdout.split())
                 return run._replace(cpu=run.cpu - cpu, rss=run.rss - rss)
             source = f"http://127.0.0.1:{web.server_port}/{path.name}" if kind == "remote" else path
             model = ["--model", "m", "--base-url", mock.url, "--concurrency", CONCURRENCY]
-            return run_client([STREAMFLOW, "generate", source, "-o", output, *model, *flags])
+            return run_client([STREAMFLOW, "generate", source, "-o", output, *model, *flags], env=env)
 
         cases = {"plain": ("jsonl", "jsonl")} | {name: CASES[name] for name in names}
+        for case in cases.values():
+            job(10, *case)
         few = {name: job(rows // 10, *case) for name, case in cases.items()}
         runs = interleave({name: partial(job, rows, *case) for name, case in cases.items()}, repeats)
         web.shutdown()

@@ -1,15 +1,15 @@
 """One row of a job's input."""
 
+from datetime import date, datetime, time
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
 from streamflow.errors import StreamflowError
 from streamflow.llm.messages import Content, Message, SystemMessage
 from streamflow.llm.model import ToolSpec
 
-DATE_CELL = 1
-"""The MessagePack extension by which `Prompt.cells` has a sheet's date or time, as ISO 8601 text."""
+_DATE_CELL = 1  # the MessagePack extension for a date or time, as ISO 8601 text
 
 
 class InputError(StreamflowError):
@@ -45,3 +45,18 @@ class Prompt(Struct, frozen=True):
     def opening(self) -> list[Message]:
         """The transcript before the first turn."""
         return [*self.messages] if self.system is None else [SystemMessage(self.system), *self.messages]
+
+
+def date_cell(value: date | time) -> msgpack.Ext:
+    """A date or time for `pack_cells`, which `unpack_cells` gives back as one."""
+    return msgpack.Ext(_DATE_CELL, value.isoformat().encode())
+
+
+def _read_date(_: int, data: memoryview) -> date | time:
+    text = str(data, "ascii")
+    kind = datetime if "T" in text else time if ":" in text else date
+    return kind.fromisoformat(text)
+
+
+pack_cells = msgpack.Encoder().encode
+unpack_cells = msgpack.Decoder(ext_hook=_read_date).decode

@@ -1,5 +1,6 @@
 """Several files, globs, folders and frames."""
 
+import bz2
 import gzip
 from datetime import date
 
@@ -104,3 +105,18 @@ async def test_a_pandas_frame_keeps_a_named_index_and_mixed_values():
     assert asked(await read(frame["prompt"])) == ["a", "b"]
     with pytest.raises(InputError, match="two columns are named 'id'"):
         await read(frame[["id", "id", "prompt"]])
+
+
+async def test_a_folder_is_read_once_though_links_lead_to_it(tmp_path):
+    (tmp_path / "v2").mkdir()
+    (tmp_path / "v2" / "a.csv").write_text("prompt\na\n")
+    (tmp_path / "latest").symlink_to("v2")
+    (tmp_path / "v2" / "top").symlink_to("..")
+    assert [prompt.source for prompt in await read(tmp_path)] == [str(tmp_path / "v2" / "a.csv")]
+
+
+async def test_a_folders_shard_in_another_compression_is_not_passed_over(tmp_path):
+    (tmp_path / "a.jsonl").write_text('"a"\n')
+    (tmp_path / "b.jsonl.bz2").write_bytes(bz2.compress(b'"b"\n', 1))
+    with pytest.raises(InputError, match="bz2 is compressed with bzip2"):
+        await read(tmp_path)

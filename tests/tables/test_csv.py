@@ -279,3 +279,14 @@ async def test_reading_the_cells_takes_work_in_proportion_to_the_rows(tmp_path):
             assert len(list(journal.cells())) == count
         steps.append(len(ticks))
     assert steps[1] < 5 * steps[0]
+
+
+async def test_a_column_with_no_heading_keeps_its_place_and_an_undecodable_row_its_cells(tmp_path, out):
+    (source := tmp_path / "in.csv").write_bytes(b"id,,prompt,\n1,,a,\n2,x,b,\n3,,caf\xe9,\n")
+    await run_job(source, out, ECHO, on_failure="skip")
+    assert [row[:4] for row in cells(out)] == [
+        ["id", "column_2", "prompt", "answer"],
+        ["1", "", "a", "a"],
+        ["2", "x", "b", "b"],
+        ["3", "", "caf?", ""],
+    ]

@@ -44,6 +44,7 @@ def typed_table():
         ),
         "counts": ([[("k", date(2024, 1, 2))], None], pa.map_(pa.string(), pa.date32())),
         "kind": (["x", "y"], pa.dictionary(pa.int32(), pa.string())),
+        "uuid": ([bytes(16), None], pa.uuid()),
         "never": ([None, None], pa.int16()),
         "nothing": ([None, None], pa.null()),
     }
@@ -143,3 +144,33 @@ async def test_rows_of_a_stream_that_turn_out_too_many_for_a_sheet_stay_in_the_j
         await run_job(iter("abc"), tmp_path / "out.xlsx", ECHO)
     assert not (tmp_path / "out.xlsx").exists()
     assert (await export_dataset(tmp_path / "out.xlsx", tmp_path / "all.csv", format="table")).rows == 3
+
+
+async def test_categories_come_back_with_no_false_order(tmp_path):
+    pandas, polars = pytest.importorskip("pandas"), pytest.importorskip("polars")
+    sizes = ["large", "small"]
+    ordered = pandas.Categorical(sizes, categories=sizes[::-1], ordered=True)
+    frames = [
+        pandas.DataFrame({"prompt": sizes, "size": ordered, "bin": pandas.cut([1, 5], 2)}),
+        polars.DataFrame({"prompt": sizes, "size": polars.Series(sizes, dtype=polars.Enum(sizes[::-1]))}),
+    ]
+    for number, frame in enumerate(frames):
+        await run_job(frame, out := tmp_path / f"{number}.parquet", ECHO)
+        column = pq.read_table(out)["size"]
+        assert (column.to_pylist(), column.type.ordered) == (sizes, False)
+
+
+async def test_a_frames_dates_are_dates_in_a_sheet_if_it_has_them(tmp_path):
+    moments = {"day": datetime(2024, 1, 2, 3), "zoned": datetime(2024, 1, 2, tzinfo=UTC), "old": date(1850, 1, 2)}
+    await run_job(pa.Table.from_pylist([{"prompt": "a", **moments}]), tmp_path / "out.xlsx", ECHO)
+    _, row = openpyxl.load_workbook(tmp_path / "out.xlsx").active.values
+    assert row[1:4] == (moments["day"], "2024-01-02 00:00:00+00:00", "1850-01-02")
+
+
+async def test_a_sheet_with_a_system_column_gives_a_table(tmp_path):
+    from tests.inputs.spreadsheets import xlsx
+
+    rows = [["prompt", "system"], ["a", "Be brief."], ["b", "Be kind."]]
+    (source := tmp_path / "in.xlsx").write_bytes(xlsx({"Sheet": rows}))
+    await run_job(source, tmp_path / "out.csv", ECHO)
+    assert [row[:2] for row in cells(tmp_path / "out.csv")] == rows

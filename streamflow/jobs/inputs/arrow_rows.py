@@ -121,13 +121,21 @@ def _is_json(kind: pa.DataType) -> bool:
     return any(test(kind) for test in _JSON_TYPES) or bool(pa.types.is_boolean(kind))
 
 
+def _writable(kind: pa.DataType) -> pa.DataType:
+    """The type for a table output. Parquet's categories are text, and a schema does not hold their order."""
+    if pa.types.is_dictionary(kind):
+        is_text = kind.value_type in (pa.string(), pa.large_string(), pa.string_view())
+        return pa.dictionary(kind.index_type, pa.string()) if is_text else kind.value_type
+    return kind
+
+
 def _prompts(
     schema: pa.Schema, batches: Iterable[_Batch], maker: PromptMaker, pause: Callable[[], None]
 ) -> Generator[Prompt, None, int]:
     keys, line = maker.respell(schema.names), 0
     check_distinct(keys, maker.source)
     maker.columns.add(keys, schema.names)
-    typed = pa.schema([field.with_name(key) for key, field in zip(keys, schema, strict=True)])
+    typed = pa.schema(zip(keys, map(_writable, schema.types), strict=True))
     maker.columns.add_schema(typed.serialize().to_pybytes())
     for columns, plain in batches:
         make = maker.from_json if plain else maker.from_python

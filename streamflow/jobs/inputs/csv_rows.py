@@ -58,7 +58,8 @@ class Table:
                 continue
             text = "".join(cells)
             if not text.isascii() and (flaw := flaw_in(text)):
-                yield maker.failed(line, flaw)
+                legible = (cell.encode(errors="replace").decode() for cell in cells)
+                yield maker.failed(line, flaw, {key: cell for key, cell in zip(keys, legible, strict=False) if cell})
                 continue
             if not text or text.isspace() or (len(cells) == 1 and FRAME.fullmatch(text)):
                 continue

@@ -54,7 +54,7 @@ def find_files(files: InputFiles, wanted: Format | None, output: Path | None) ->
 def _local(name: str, wanted: Format | None, output: Path | None) -> Iterable[tuple[str, InputFile]]:
     path = Path(name)
     if name != "-" and path.is_dir():
-        matched, is_folder = list(_walk(name)), True
+        matched, is_folder = list(_walk(name, set())), True
     elif _WILDCARD.search(name) and not path.exists():
         matches = glob.iglob(os.path.expanduser(name), recursive=True)  # noqa: PTH111, PTH207
         matched, is_folder = list(filter(os.path.isfile, matches)), False
@@ -65,11 +65,13 @@ def _local(name: str, wanted: Format | None, output: Path | None) -> Iterable[tu
     return [(os.path.normpath(each), LocalFile(each)) for each in _chosen(name, matched, is_folder, wanted)]
 
 
-def _walk(folder: str) -> Iterator[str]:
-    with os.scandir(folder) as entries:
-        for entry in entries:
+def _walk(folder: str, seen: set[str]) -> Iterator[str]:
+    """A folder to which a link also leads, such as `latest`, is read once."""
+    if (real := os.path.realpath(folder)) not in seen:
+        seen.add(real)
+        for entry in sorted(os.scandir(folder), key=lambda each: (each.is_symlink(), each.name)):
             if not entry.name.startswith(_HIDDEN):
-                yield from _walk(entry.path) if entry.is_dir() else [entry.path]
+                yield from _walk(entry.path, seen) if entry.is_dir() else [entry.path]
 
 
 def _remote(url: str, wanted: Format | None) -> Iterable[tuple[str, InputFile]]:

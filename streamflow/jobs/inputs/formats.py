@@ -21,7 +21,7 @@ _FOREIGN = {
     b"\xd0\xcf\x11\xe0": "an Office document; save its table as CSV UTF-8 or .xlsx",
     b"\x28\xb5\x2f\xfd": "compressed with zstd; pipe it through zstdcat",
     b"\xfd7zXZ": "compressed with xz; pipe it through xzcat",
-    b"BZh91AY": "compressed with bzip2; pipe it through bzcat",
+    **{b"BZh%d1AY" % level: "compressed with bzip2; pipe it through bzcat" for level in range(1, 10)},
     b"%PDF-": "a PDF; save its prompts as text",
     b"{\\rtf": "rich text; save it as plain text",
 }

@@ -44,8 +44,8 @@ class Header(NamedTuple):
 
     def announce(self, maker: PromptMaker) -> None:
         """Tell `maker` the table's columns."""
-        named = [place for place, name in enumerate(self.names) if name]
-        maker.columns.add((self.names[place] for place in named), ((self.headings or self.names)[p] for p in named))
+        spelled = zip(self.headings or self.names, self.names, strict=True)
+        maker.columns.add(self.keys, (heading if name else "" for heading, name in spelled))
 
 
 def numbered_header(line: int, filled: int, width: int, maker: PromptMaker) -> Header:

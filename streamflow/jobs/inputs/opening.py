@@ -22,8 +22,8 @@ _ONE_WORD = re.compile(r"[!-\u0dff]{1,30}")
 class Columns(Struct):
     """The columns of an input, which a job keeps in its journal so that a table of its results can have them too.
 
-    `headings` has each column's key in a row, in order, with its spelling in the input. `roles` has the column that
-    holds the `PROMPT`, and so on. `schemas` are Arrow's, serialised, for inputs that have types.
+    `headings` has each column's key in a row, in order, with its spelling in the input, which may be empty. `roles` has
+    the column that holds the `PROMPT`, and so on. `schemas` are Arrow's, serialised, for inputs that have types.
     """
 
     headings: dict[str, str] = {}

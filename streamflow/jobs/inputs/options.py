@@ -1,5 +1,6 @@
 """How to read a job's input, and the limits on a row."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -20,6 +21,8 @@ SUFFIXES: dict[str, Format] = {
     "ods": "spreadsheet",
     "txt": "text",
 }
+# Only gzip is read. The others are known so that a folder's shards are refused, not passed over.
+_COMPRESSED = re.compile(r"\.(gz|zstd?|bz2|xz)$")
 
 LINE_LIMIT = 64 * 2**20
 # Far below Python's own limit, so that a row which was read can also be written, at any depth of the stack.
@@ -30,7 +33,7 @@ TOO_LONG = "the row is larger than the limit of 64 MiB"
 
 def format_of(name: str) -> Format | None:
     """The format that a file's name suggests."""
-    stem, _, suffix = name.lower().removesuffix(".gz").rpartition(".")
+    stem, _, suffix = _COMPRESSED.sub("", name.lower()).rpartition(".")
     return SUFFIXES.get(suffix) if stem else None
 
 

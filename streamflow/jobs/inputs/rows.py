@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Iterable, Mapping
+from datetime import date, time
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from streamflow.jobs.inputs.content import ImageFolder, is_conversation, is_list
 from streamflow.jobs.inputs.layouts import CONVERSATION_COLUMNS, UnusableError
 from streamflow.jobs.inputs.opening import CONVERSATION, PROMPT, SYSTEM, UNUSABLE, Columns, Opening, listed
 from streamflow.jobs.inputs.options import DEPTH_LIMIT, LINE_LIMIT, TOO_DEEP, TOO_LONG, InputOptions
-from streamflow.jobs.prompt import InputError, Prompt
+from streamflow.jobs.prompt import InputError, Prompt, date_cell, pack_cells
 from streamflow.llm.messages import Content, Message, SystemMessage, TextPart
 from streamflow.llm.templates import TemplateError, compile_template, template_fields
 
@@ -87,7 +88,7 @@ class PromptMaker:
             self.opening.see_ambiguous(error)
         return Prompt(metadata=metadata or {}, source=self.source, line=line, error=error)
 
-    def from_json(self, row: Any, line: int, size: int = 0, exact: Iterable[Any] | None = None) -> Prompt:
+    def from_json(self, row: Any, line: int, size: int = 0, exact: list[Any] | None = None) -> Prompt:
         """The prompt of a row that holds only JSON's types. The row may be changed, and kept.
 
         `size` is the length of the JSON, if it came from any. A short row cannot be deep, so it is not searched.
@@ -129,9 +130,8 @@ class PromptMaker:
             return self.failed(line, TOO_DEEP)
         except (TypeError, ValueError, OverflowError, msgspec.MsgspecError) as error:
             return self.failed(line, error)
-        if self.keep_cells and type(value) is dict and len(value) == len(row):  # JSON has neither bytes nor infinity
-            exact = msgspec.to_builtins(list(value.values()), builtin_types=(bytes,), enc_hook=_to_builtin)
-            return self.from_json(row, line, size, exact)
+        if self.keep_cells and type(value) is dict and len(value) == len(row):
+            return self.from_json(row, line, size, list(map(_exact, value.values())))
         return self.from_json(row, line, size)
 
     def no_column(self, columns: Iterable[str]) -> str:
@@ -148,7 +148,7 @@ class PromptMaker:
         if self._render is not None:
             uses.insert(0, f"the template takes {listed(sorted(self.wanted - {'row'}))}")
             used |= self.wanted
-        if others := [heading for key, heading in headings.items() if key not in used]:
+        if others := [heading for key, heading in headings.items() if heading and key not in used]:
             uses.append(f"passed on: {listed(others)}")
         return "; ".join(uses)
 
@@ -369,11 +369,18 @@ def _printable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def _pack(row: dict[str, Any], exact: Iterable[Any] | None) -> bytes | None:
+def _pack(row: dict[str, Any], exact: list[Any] | None) -> bytes | None:
     try:
-        return _to_msgpack(row if exact is None else dict(zip(row, exact, strict=True)))
+        return pack_cells(row if exact is None else dict(zip(row, exact, strict=True)))
     except OverflowError:  # an integer of more than 64 bits, which the record's JSON keeps
         return None
+
+
+def _exact(value: object) -> object:
+    """A cell with the dates, bytes and infinities that JSON lacks. Only text keeps a timestamp's nanoseconds."""
+    if isinstance(value, date | time) and getattr(value, "nanosecond", 0) == 0:
+        return date_cell(value)
+    return msgspec.to_builtins(value, builtin_types=(bytes,), enc_hook=_to_builtin)
 
 
 def _to_builtin(value: object) -> object:
@@ -391,4 +398,3 @@ def _to_builtin(value: object) -> object:
 
 
 _encode = msgspec.json.Encoder(enc_hook=_to_builtin).encode
-_to_msgpack = msgspec.msgpack.Encoder().encode

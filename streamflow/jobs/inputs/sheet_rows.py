@@ -9,14 +9,12 @@ from typing import Any
 from xml.parsers import expat
 from zipfile import BadZipFile, ZipFile
 
-from msgspec.msgpack import Ext
-
 from streamflow.errors import MissingExtraError
 from streamflow.jobs.inputs.header import Header, candidates, find_header, numbered_header
 from streamflow.jobs.inputs.opening import listed
 from streamflow.jobs.inputs.rows import PromptMaker
 from streamflow.jobs.inputs.source import BLOCK, Content, Source
-from streamflow.jobs.prompt import DATE_CELL, InputError, Prompt
+from streamflow.jobs.prompt import InputError, Prompt, date_cell
 
 try:
     from python_calamine import (
@@ -75,7 +73,7 @@ def read_spreadsheet(whole: Content, maker: PromptMaker) -> Iterator[Prompt]:
             if not _text(cells[place]):
                 del row[keys[place]]
         texts = {key: cell if type(cell) is str else _text(cell) for key, cell in row.items()}
-        yield maker.from_json(texts, line, 0, map(_exact, row.values()))
+        yield maker.from_json(texts, line, 0, list(map(_exact, row.values())) if maker.keep_cells else None)
 
 
 def _lacks_values(content: bytes) -> bool:
@@ -203,7 +201,7 @@ def _exact(cell: object) -> object:
         return int(cell) if cell.is_integer() and abs(cell) < 2**53 else cell
     if type(cell) in (str, bool, int):
         return None if cell == "" else cell
-    return Ext(DATE_CELL, cell.isoformat().encode()) if isinstance(cell, date | time) else _text(cell)
+    return date_cell(cell) if isinstance(cell, date | time) else _text(cell)
 
 
 def _text(cell: object) -> str | None:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import time, timedelta
 from typing import Any, BinaryIO
+from uuid import UUID
 
 import msgspec
 
@@ -92,7 +93,7 @@ class ParquetWriter(_Typed):
 class TableMaker(_Typed):
     def start(self, file: BinaryIO, names: dict[Key, str]) -> None:
         super().start(file, names)
-        self._parts = [self._schema.empty_table()]
+        self._parts = [pa.Table.from_batches([], self._schema)]
 
     def write(self, columns: list[list[Any]]) -> None:
         self._parts.append(self._table(columns))
@@ -123,14 +124,20 @@ def _common(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
 
 
 def _is_storable(kind: pa.DataType) -> bool:
-    text = str(kind)
-    return "struct<>" not in text and len(text) < _LONGEST_TYPE
+    """Whether a column can have this type. Parquet has no union and no object without keys, for example."""
+    try:
+        pyarrow.parquet.write_table(pa.table({"": pa.array([None], kind)}), pa.MockOutputStream())
+    except _ERRORS:
+        return False
+    return len(str(kind)) < _LONGEST_TYPE
 
 
 def _widened(known: pa.DataType, values: list[Any]) -> pa.DataType | None:
     kinds = set(map(type, values)) - {type(None)}
     if len(kinds) > 1 and kinds != {int, float}:
         return None
+    if kinds <= {str} and known == pa.string():
+        return known
     try:
         found = pa.string() if kinds == {str} else pa.array(values).type
         if (common := _common(known, found)) is None or not _is_storable(common):
@@ -147,9 +154,11 @@ def _restored(values: list[Any], kind: pa.DataType) -> pa.Array:
     if types.is_dictionary(kind):
         return _restored(values, kind.value_type).dictionary_encode().cast(kind)
     if isinstance(kind, pa.BaseExtensionType):
+        if kind.extension_name == "arrow.uuid":
+            values = _each(lambda text: UUID(text).bytes)(values)
         return pa.ExtensionArray.from_storage(kind, _restored(values, kind.storage_type))
     if any(test(kind) for test in _PARSED_BY_ARROW):
-        return pa.array(values, pa.string()).cast(kind)
+        return pa.array(list(map(as_text, values)), pa.string()).cast(kind)
     restore = _restorer(kind)
     return pa.array(values if restore is None else _each(restore)(values), kind)
 

@@ -82,7 +82,7 @@ class ExcelWriter:
             self._sheet.write_boolean(self._row, column, value)
         elif (kind is int and abs(value) < _EXACT_INTEGERS) or (kind is float and math.isfinite(value)):
             self._sheet.write_number(self._row, column, value)
-        elif kind in self._dates:
+        elif kind in self._dates and _fits_a_sheet(value):
             self._sheet.write_datetime(self._row, column, value, self._dates[kind])
         else:
             self._write_text(column, as_text(value) or "")
@@ -96,3 +96,8 @@ class ExcelWriter:
             self._sheet.write_rich_string(self._row, column, *text[:2], text[2:])
         elif text:
             self._sheet.write_string(self._row, column, text)
+
+
+def _fits_a_sheet(value: date | time) -> bool:
+    """A sheet has no time zones, and programs disagree on its dates before March 1900."""
+    return getattr(value, "tzinfo", None) is None and (isinstance(value, time) or value.isoformat() >= "1900-03")

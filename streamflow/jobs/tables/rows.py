@@ -3,7 +3,6 @@
 import heapq
 import math
 from collections.abc import Callable, Iterable, Iterator
-from datetime import date, datetime, time
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, Self
 
@@ -11,6 +10,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from streamflow.jobs.inputs.opening import CONVERSATION, PROMPT, SYSTEM, Columns
+from streamflow.jobs.prompt import unpack_cells
 from streamflow.jobs.tables.formats import free_name
 
 if TYPE_CHECKING:
@@ -78,17 +78,10 @@ class _Failure(Struct, gc=False):
     metadata: _Part = msgspec.field(default_factory=_Part)
 
 
-def _read_date(_: int, data: memoryview) -> date | time:
-    text = str(data, "ascii")
-    kind = datetime if "T" in text else time if ":" in text else date
-    return kind.fromisoformat(text)
-
-
 _decode = msgspec.json.Decoder().decode
 _decode_conversation = msgspec.json.Decoder(_Conversation).decode
 _decode_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 _decode_failure = msgspec.json.Decoder(_Failure).decode
-_decode_cells = msgspec.msgpack.Decoder(ext_hook=_read_date).decode
 
 
 def table_rows(parts: list[Results]) -> Iterator[TableRow]:
@@ -108,7 +101,7 @@ class _Cells:
     def at(self, index: int) -> Values | None:
         while self._index < index:
             self._index, self._packed = next(self._cells, (math.inf, b""))
-        return _decode_cells(self._packed) if self._index == index else None
+        return unpack_cells(self._packed) if self._index == index else None
 
 
 def _accepted(results: Results) -> Iterator[TableRow]:

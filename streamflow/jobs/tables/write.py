@@ -135,15 +135,16 @@ class _Layout:
 
     def names(self) -> dict[Key, str]:
         """The columns in order. A new one never takes the name of an input's, in any case, since SQL ignores case."""
-        keys, groups = list(self._keys), {group for group, _ in self._keys}
-        if INPUT not in groups:
-            keys += [(INPUT, key) for key in self._headings]
+        groups = {group for group, _ in self._keys}
+        named = [(INPUT, key) for key, heading in self._headings.items() if heading and INPUT not in groups]
+        keys = [*named, *self._keys]
+        places = {(INPUT, key): place for place, key in enumerate(self._headings)}
         if groups.isdisjoint((ANSWER, OWN)):
             keys.append((ANSWER, "answer"))
         names: dict[Key, str] = {}
         taken = _AnyCase()
-        for group, key in sorted(keys, key=lambda each: each[0]):
-            heading = self._headings.get(key, key)
+        for group, key in sorted(keys, key=lambda each: (each[0], places.get(each, len(places)))):
+            heading = self._headings.get(key) or key
             names[group, key] = free_name(heading, taken.spelled) if group == INPUT else free_name(key, taken)
             taken.add(names[group, key])
         return names
