@@ -87,6 +87,12 @@ def register_secret(value: str, name: str = "key") -> None:
     secret.is_ordinary &= _is_ordinary(value, name)
 
 
+def forget_secret(value: str) -> None:
+    """Stop hiding a key that has long been replaced."""
+    global _secrets
+    _secrets = [each for each in _secrets if each.value != value]
+
+
 def mask_secrets(text: str) -> str:
     """Return data, such as an answer or a tool's result, without the secrets that cannot be ordinary text."""
     for secret in _secrets:

@@ -22,7 +22,7 @@ from streamflow.providers.metering import Metered
 from streamflow.providers.options import ModelOptions
 from streamflow.providers.retrying_model import RetryingModel
 
-_CREDENTIALS = ("api_key", "api_key_env", "headers")
+_CREDENTIALS = ("api_key", "api_key_env", "api_key_command", "headers")
 _DEFAULTS = TargetOptions()
 
 

@@ -11,16 +11,18 @@ from msgspec.structs import replace
 
 from streamflow.errors import ConfigError
 from streamflow.masking import MASK, register_secret
+from streamflow.providers.expiring import ExpiringKey
 from streamflow.providers.http.transport import PUBLIC_HEADERS, check_headers
 
 _PUBLIC_QUERY = ("api-version",)
 
 
 class Credentials(Struct, frozen=True, kw_only=True):
-    """The key is `key`, or else is read from `key_env` when it is needed. With neither, none is sent."""
+    """The key is `key` or `expiring`, or else is read from `key_env` when it is needed. With none, none is sent."""
 
     base_url: str
     key: str | None = None
+    expiring: ExpiringKey | None = None
     key_env: str | None = None
     key_optional: bool = False
     key_headers: tuple[str, ...] = ("Authorization",)
@@ -31,7 +33,7 @@ class Credentials(Struct, frozen=True, kw_only=True):
 
     def without_key(self) -> "Credentials":
         """A copy that may be pickled for another process."""
-        return replace(self, key=None)
+        return replace(self, key=None, expiring=None)
 
     def check(self) -> None:
         """Register the secrets, and refuse a URL or a header that cannot be sent."""
@@ -74,13 +76,17 @@ class Credentials(Struct, frozen=True, kw_only=True):
             raise ConfigError("the key holds a line break or another control character; remove it")
         return key or None
 
+    def headers_for(self, key: str) -> dict[str, str]:
+        """The headers that carry `key`."""
+        return {name.lower(): f"Bearer {key}" if name == "Authorization" else key for name in self.key_headers}
+
     def headers_with(self, key: str | None, fixed: Mapping[str, str]) -> dict[str, str]:
         """The headers of every request, by lower-case name. The user's own win."""
         headers = {"content-type": "application/json", "user-agent": "streamflow", **fixed}
         if key is not None:
-            headers |= {name.lower(): f"Bearer {key}" if name == "Authorization" else key for name in self.key_headers}
+            headers |= self.headers_for(key)
         if (parts := urlsplit(self.base_url)).username is not None:
-            if "authorization" in headers:
+            if "authorization" in headers or self.expiring:
                 raise ConfigError("give either a key or credentials in the base URL, not both")
             basic = b64encode(unquote(f"{parts.username}:{parts.password or ''}").encode()).decode()
             register_secret(basic)

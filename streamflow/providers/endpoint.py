@@ -18,6 +18,7 @@ from streamflow.providers.base import Endpoint
 from streamflow.providers.credentials import Credentials
 from streamflow.providers.deadlines import Deadline, Deadlines
 from streamflow.providers.ephemeral import EphemeralKey
+from streamflow.providers.expiring import AuthorizingTransport
 from streamflow.providers.http.direct import DirectTransport
 from streamflow.providers.http.proxies import proxy_for, through
 from streamflow.providers.http.request_log import logging_to
@@ -150,6 +151,9 @@ class HTTPEndpoint(Endpoint):
             stack.push_async_callback(key.delete)
         if self._log_path:  # an ephemeral key's own requests stay out of the log, since a reply holds the key
             transport = stack.enter_context(logging_to(self._log_path, transport))
+        if (expiring := self.credentials.expiring) is not None:
+            await stack.enter_async_context(expiring)
+            transport = AuthorizingTransport(transport, expiring, self.credentials.headers_for)
         self._link = _OpenEndpoint(transport, proxy, deadlines, key)
         stack.callback(delattr, self, "_link")
 
@@ -190,7 +194,7 @@ class HTTPEndpoint(Endpoint):
         if attempt.status is not None:
             failure.status = attempt.status
             failure.limits = {name: value for name, value in attempt.headers.items() if "ratelimit" in name}
-            if failure.code == "auth" and link.key is None:
+            if failure.code == "auth" and link.key is None and self.credentials.expiring is None:
                 failure.args = (f"{failure}; none was sent to {self.url}, so name its variable with --api-key-env",)
             if link.proxy and attempt.status >= 300 and self.url.startswith("http:"):  # the proxy may have said it
                 failure.args = (f"{failure} (from {through(self.url, link.proxy)})",)

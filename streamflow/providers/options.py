@@ -1,6 +1,6 @@
 """The options of a model."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import field
 from msgspec.structs import replace
@@ -18,7 +18,10 @@ class ModelOptions(Options, frozen=True, kw_only=True):
         str | tuple[str, ...],
         about("The variable that holds the key. Repeat it for several keys, or one for each URL."),
     ] = ()
-    api_key: Annotated[str | None, about("The key itself.", secret=True)] = None
+    api_key: Annotated[
+        Any, about("The key itself, or a function, sync or async, that returns one that expires.", secret=True)
+    ] = None
+    api_key_command: Annotated[str | None, about("A shell command that prints a key that expires.")] = None
     api: Annotated[
         Literal["chat", "responses", "messages", "completions"] | None,
         about("The wire format, if not the provider's usual one."),
@@ -55,4 +58,4 @@ class ModelOptions(Options, frozen=True, kw_only=True):
 
     def without_key(self) -> "ModelOptions":
         """A copy that may be pickled for another process."""
-        return replace(self, api_key=None)
+        return replace(self, api_key=None, api_key_command=None)

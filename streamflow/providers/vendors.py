@@ -5,6 +5,7 @@ A compatible vendor is one more row of `VENDORS`.
 
 import os
 import re
+from functools import partial
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -13,6 +14,7 @@ from streamflow.errors import ConfigError
 from streamflow.masking import register_secret
 from streamflow.providers.credentials import Credentials
 from streamflow.providers.endpoint import HTTPEndpoint
+from streamflow.providers.expiring import ExpiringKey, run_key_command
 from streamflow.providers.http.transport import Transport
 from streamflow.providers.options import ModelOptions
 from streamflow.wire.dialect import Dialect, OpenRouterRouting, Routing, VercelRouting
@@ -61,6 +63,7 @@ VENDORS = {
 }
 
 _VARIABLE = r"(?!.*[A-Za-z0-9]{20})[A-Za-z_]\w*"
+_KEY_OPTIONS = ("api_key", "api_key_env", "api_key_command")
 _GATEWAYS = ("openrouter", "vercel")
 _ONLY_FOR = {
     "provider_order": _GATEWAYS,
@@ -104,8 +107,9 @@ def _credentials(vendor: Vendor, api: Api, options: ModelOptions) -> list[Creden
     urls, variables = _several(options.base_url) or [home], _several(options.api_key_env)
     if not all(urls):
         raise ConfigError(f"set {vendor.url_env} to your resource's URL" if vendor.url_env else "a base URL is empty")
-    if options.api_key is not None and variables:
-        raise ConfigError("give api_key or api_key_env, not both")
+    if len(given := [name for name in _KEY_OPTIONS if getattr(options, name) not in (None, ())]) > 1:
+        raise ConfigError(f"give {given[0]} or {given[1]}, not both")
+    expiring = _expiring_key(options)
     if len(urls) > 1 and len(variables) not in (0, 1, len(urls)):
         raise ConfigError(f"{len(urls)} base URLs need one api_key_env or {len(urls)}, not {len(variables)}")
     for variable in variables:
@@ -114,24 +118,39 @@ def _credentials(vendor: Vendor, api: Api, options: ModelOptions) -> list[Creden
             register_secret(variable)
             raise ConfigError("api_key_env takes the name of a variable, such as MY_KEY, and not the key itself")
     count = max(len(urls), len(variables))
-    if options.ephemeral_key and count > 1:
-        raise ConfigError("ephemeral_key works with one base URL and one management key")
+    if options.ephemeral_key and (count > 1 or expiring):
+        raise ConfigError("ephemeral_key works with one base URL and one management key that does not expire")
 
+    key_header = "Authorization" if expiring else vendor.key_header  # Azure takes Entra's tokens nowhere else
     # Servers that imitate Anthropic differ in which header they read the key from.
-    key_headers = (vendor.key_header, "x-api-key") if api == "messages" else (vendor.key_header,)
+    key_headers = (key_header, "x-api-key") if api == "messages" else (key_header,)
     usual = "OPENROUTER_MANAGEMENT_KEY" if options.ephemeral_key else vendor.key_env
     found = []
     for index in range(count):
         url = urls[index % len(urls)]
-        credentials = Credentials(base_url=url, key=options.api_key, key_headers=key_headers, headers=options.headers)
-        if variables:
+        credentials = Credentials(base_url=url, key_headers=key_headers, headers=options.headers)
+        if expiring:
+            credentials = replace(credentials, expiring=expiring)
+        elif options.api_key is not None:
+            credentials = replace(credentials, key=options.api_key)
+        elif variables:
             credentials = replace(credentials, key_env=variables[index % len(variables)])
-        elif options.api_key is None and url.rstrip("/") == home:  # the usual key goes to the vendor's own URL alone
+        elif url.rstrip("/") == home:  # the usual key goes to the vendor's own URL alone
             credentials = replace(credentials, key_env=usual, key_optional=vendor.key_optional)
-        elif options.api_key is None and options.ephemeral_key:
+        elif options.ephemeral_key:
             raise ConfigError("with a base URL of your own, name the management key's variable with api_key_env")
         found.append(credentials)
     return found
+
+
+def _expiring_key(options: ModelOptions) -> ExpiringKey | None:
+    if options.api_key_command is not None:
+        return ExpiringKey(partial(run_key_command, options.api_key_command))
+    if callable(options.api_key):
+        return ExpiringKey(options.api_key)
+    if not isinstance(options.api_key, str | None):
+        raise ConfigError(f"api_key is a str or a function that returns one, not {type(options.api_key).__name__}")
+    return None
 
 
 def _routing(prefix: str | None, model: str, options: ModelOptions) -> Routing | None:

@@ -57,8 +57,9 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 if TYPE_CHECKING:
     from streamflow.jobs.environments import Environment
+    from streamflow.providers.expiring import KeyFunction
 '''
-_OBJECTS = {"environment": "Environment"}
+_OBJECTS = {"environment": "Environment", "api_key": "KeyFunction | str | None"}
 """The options that, as keywords, also take an object of this type."""
 _PLAIN = {
     types.AnyType: "Any",
@@ -91,7 +92,8 @@ def annotation(kind, path=False):
 
 
 def annotation_of(field):
-    return " | ".join(filter(None, (_OBJECTS.get(field.name), annotation(field.type))))
+    plain = annotation(field.type)
+    return " | ".join(filter(None, (_OBJECTS.get(field.name), plain != "Any" and plain))) or plain
 
 
 def own_fields(name):

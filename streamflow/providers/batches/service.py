@@ -4,6 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
+from time import perf_counter
 from typing import IO, Any, ClassVar, Generic, TypeVar
 
 import aiohttp
@@ -14,6 +15,7 @@ from streamflow.errors import Disposition
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.resource import Resource
 from streamflow.providers.credentials import Credentials
+from streamflow.providers.expiring import REFUSALS
 from streamflow.providers.http.session import BROKEN, CONNECT_TIMEOUT, open_session, read_body, translate
 from streamflow.wire.batches import AnthropicBatch, AnthropicLine, Line, OpenAIBatch, OpenAILine, Status
 from streamflow.wire.codec import Codec
@@ -62,6 +64,8 @@ class BatchService(Resource, ABC):
 
     async def open(self, stack: AsyncExitStack) -> None:
         self._headers = self._access.headers_with(self._access.read_key(), self.codec.headers)
+        if self._access.expiring is not None:
+            await stack.enter_async_context(self._access.expiring)
 
     @abstractmethod
     def entry(self, custom_id: str, body: bytes, first: bool) -> bytes:
@@ -128,7 +132,7 @@ class BatchService(Resource, ABC):
             yield tail
 
         headers = {"content-type": content_type, "content-length": str(len(head) + upload.size + len(tail))}
-        return await self._call("POST", (path,), kind, headers, data=blocks())
+        return await self._call("POST", (path,), kind, headers, data=blocks)
 
     async def _call(
         self, method: str, path: tuple[str, ...], kind: type[T], headers: Mapping[str, str] = {}, **parts: Any
@@ -142,12 +146,13 @@ class BatchService(Resource, ABC):
         self, method: str, path: tuple[str, ...], headers: Mapping[str, str] = {}, **parts: Any
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         url, label = self._access.url("/".join(path)), self._access.shown("/".join(path))
-        parts |= {"headers": {**self._headers, **headers}, "allow_redirects": False}
         parts["timeout"] = aiohttp.ClientTimeout(self._timeout, sock_connect=CONNECT_TIMEOUT.sock_connect)
         try:
             # A new connection each time: an old one that the server had dropped would leave a submission in doubt.
-            async with open_session(url) as session, session.request(method, url, **parts) as response:
-                self.answered = True
+            async with (
+                open_session(url) as session,
+                await self._send(session, method, url, headers, **parts) as response,
+            ):
                 if response.status >= 300:
                     body = await read_body(response.content, response.content_length)
                     raise refused(response.status, body, None, response.headers)
@@ -157,6 +162,33 @@ class BatchService(Resource, ABC):
         except TimeoutError:
             why = f"{label} gave no whole reply in {self._timeout:g} s; --timeout allows more"
             raise ProviderError(why, disposition=Disposition.RETRY, code="timeout") from None
+
+    async def _send(
+        self,
+        session: aiohttp.ClientSession,
+        method: str,
+        url: str,
+        headers: Mapping[str, str],
+        data: bytes | Callable[[], AsyncIterator[bytes]] | None = None,
+        **parts: Any,
+    ) -> aiohttp.ClientResponse:
+        """Send a request, and once more if a key that expires is refused and there is then another."""
+
+        async def send(key: str | None) -> aiohttp.ClientResponse:
+            every = {**(self._access.headers_for(key) if key else {}), **self._headers, **headers}
+            body = data() if callable(data) else data
+            response = await session.request(method, url, headers=every, data=body, allow_redirects=False, **parts)
+            self.answered = True
+            return response
+
+        if (expiring := self._access.expiring) is None:
+            return await send(None)
+        key, sent_at = await expiring.current(), perf_counter()
+        response = await send(key)
+        if response.status in REFUSALS and (fresh := await expiring.after_refusal(sent_at)) != key:
+            response.close()
+            return await send(fresh)
+        return response
 
 
 def _decoded(decode: Callable[[Any], T], data: bytes | bytearray) -> T:
