@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 if TYPE_CHECKING:
     from streamflow.jobs.environments import Environment
+    from streamflow.providers.expiring import KeyFunction
 
 
 class ModelKeywords(TypedDict, total=False):
@@ -19,8 +20,10 @@ class ModelKeywords(TypedDict, total=False):
     """The API's URL, ending in /v1. Repeat it to spread the work over several."""
     api_key_env: str | Sequence[str]
     """The variable that holds the key. Repeat it for several keys, or one for each URL."""
-    api_key: str | None
-    """The key itself."""
+    api_key: 'KeyFunction | str | None'
+    """The key itself, or a function, sync or async, that returns one that expires."""
+    api_key_command: str | None
+    """A shell command that prints a key that expires."""
     api: Literal["chat", "completions", "messages", "responses"] | None
     """The wire format, if not the provider's usual one."""
     headers: Mapping[str, str]

@@ -87,6 +87,7 @@ from streamflow.jobs.job import Job as Job
 from streamflow.keywords import JobKeywords as JobKeywords
 from streamflow.jobs.progress import JobResult as JobResult
 from streamflow.jobs.validators import Judgement as Judgement
+from streamflow.providers.expiring import KeyFunction as KeyFunction
 from streamflow.chat.evidence import Label as Label
 from streamflow.jobs.environments.base import Lease as Lease
 from streamflow.llm.model import Listener as Listener
