@@ -11,7 +11,7 @@ from streamflow.flow.tasks import cancel_all, finish, start_task
 from streamflow.jobs.executors.base import ExecutorSetup, ExecutorStatus
 from streamflow.jobs.executors.ray.bundle import PipelineBundle
 from streamflow.jobs.executors.ray.pool import WorkerHandle, WorkerPool
-from streamflow.jobs.executors.ray.protocol import Answer, Report, decode_transcript, decode_usage, encode_task
+from streamflow.jobs.executors.ray.protocol import Answer, Report, decode_transcript, decode_usage, encode_row
 from streamflow.jobs.journal.schema import decode_record, split_answer
 from streamflow.jobs.pipelines.runner import Runner
 from streamflow.jobs.rows import Outcome, Row
@@ -84,14 +84,14 @@ class Driver:
                     if not waiting:
                         self._workers_needed.set()
                         self._may_deal.set()
-                    waiting.append(self._with_task(row))
+                    waiting.append(self._encoded(row))
                 while self._has_enough():
                     self._may_read.clear()
                     await self._may_read.wait()
 
-    def _with_task(self, row: Row) -> tuple[Row, Raw]:
-        self._waiting_bytes += len(task := encode_task(row))
-        return row, task
+    def _encoded(self, row: Row) -> tuple[Row, Raw]:
+        self._waiting_bytes += len(encoded := encode_row(row))
+        return row, encoded
 
     def _has_enough(self) -> bool:
         if not self._waiting:
@@ -113,9 +113,9 @@ class Driver:
                 for place, worker in enumerate(workers):
                     self._scope.hold(count := min(worker.room, len(waiting) // (len(workers) - place)))
                     for _ in range(count):
-                        row, task = waiting.popleft()
-                        self._waiting_bytes -= len(task)
-                        worker.send(row, task)
+                        row, encoded = waiting.popleft()
+                        self._waiting_bytes -= len(encoded)
+                        worker.send(row, encoded)
             self._may_read.set()
 
     def answer_bytes(self) -> int:
@@ -147,7 +147,7 @@ class Driver:
             raise report.crash.error()
 
     def take_back(self, worker: WorkerHandle, indexes: list[int]) -> None:
-        self._waiting.extendleft(self._with_task(worker.rows.pop(index)) for index in reversed(indexes))
+        self._waiting.extendleft(self._encoded(worker.rows.pop(index)) for index in reversed(indexes))
         self._scope.release(len(indexes))
         self._may_deal.set()
 

@@ -74,9 +74,9 @@ class WorkerHandle:
     def room(self) -> int:
         return max(0, self.latest.wanted - len(self.rows)) if self.latest else 0
 
-    def send(self, row: Row, task: Raw) -> None:
+    def send(self, row: Row, encoded: Raw) -> None:
         self.rows[row.index] = row
-        self._orders.tasks.append(task)
+        self._orders.rows.append(encoded)
         self._due.set()
 
     async def reload_calls(self, journal: Journal) -> None:

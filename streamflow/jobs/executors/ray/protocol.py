@@ -6,17 +6,16 @@ Orders are JSON, as prompts' metadata is. Reports are MessagePack, which carries
 # mypy: allow-untyped-calls
 
 from contextlib import suppress
-from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct, field
+from msgspec.structs import replace
 from ray import cloudpickle
 
 from streamflow.errors import StreamflowError
-from streamflow.jobs.prompt import Prompt
 from streamflow.jobs.rows import Reason, Row
-from streamflow.llm.messages import Content, Message, Record
-from streamflow.llm.model import Load, ToolSpec
+from streamflow.llm.messages import Message
+from streamflow.llm.model import Load
 from streamflow.llm.replay import CallCounts
 from streamflow.llm.usage import Usage
 from streamflow.masking import mask_secrets
@@ -51,58 +50,10 @@ class WorkerConfig(Struct, frozen=True):
         return min(_URGENT_SECONDS_EACH * self.workers, _GATHER_SECONDS) if urgent else _GATHER_SECONDS
 
 
-class Task(Struct, array_like=True, omit_defaults=True, gc=False):
+def encode_row(row: Row) -> Raw:
     """As much of a row as a pipeline needs."""
-
-    index: int
-    sample: int | None
-    prompt_index: int
-    turns: tuple[Content, ...]
-    metadata: dict[str, Any]
-    messages: tuple[Message, ...] = ()
-    system: str | None = None
-    identity: bytes = b""
-    calls: dict[bytes, bytes] | None = None
-    retry: bool = False
-    earlier: tuple[Record, dict[str, Any]] | None = None
-    tools: tuple[ToolSpec, ...] = ()
-    parameters: dict[str, Any] | None = None
-
-    def row(self) -> Row:
-        prompt = Prompt(
-            self.turns, self.metadata, self.messages, self.system, tools=self.tools, parameters=self.parameters
-        )
-        return Row(
-            b"",
-            self.index,
-            prompt,
-            self.sample,
-            identity=self.identity,
-            calls=self.calls,
-            retry=self.retry,
-            earlier=self.earlier,
-            prompt_index=self.prompt_index,
-        )
-
-
-def encode_task(row: Row) -> Raw:
-    prompt = row.prompt
-    task = Task(
-        row.index,
-        row.sample,
-        row.prompt_index,
-        prompt.turns,
-        prompt.metadata,
-        prompt.messages,
-        prompt.system,
-        row.identity,
-        row.calls,
-        row.retry,
-        row.earlier,
-        prompt.tools,
-        prompt.parameters,
-    )
-    return Raw(encode(task))
+    prompt = row.prompt if row.prompt.cells is None else replace(row.prompt, cells=None)
+    return Raw(encode(replace(row, key=b"", prompt=prompt, metadata_json=b"")))
 
 
 class Answer(Struct, array_like=True, gc=False):
@@ -197,10 +148,10 @@ class Division(Struct, frozen=True):
 class Orders(Struct, omit_defaults=True):
     """From the driver. `grants` answer a worker's asks by their numbers, each with None or with why not.
 
-    `tasks` are encoded one by one, which tells the driver their size. `remaining` is the worker's share of the budget.
+    `rows` are encoded one by one, which tells the driver their size. `remaining` is the worker's share of the budget.
     """
 
-    tasks: list[Raw] = []
+    rows: list[Raw] = []
     remaining: float | None = None
     grants: dict[int, RemoteError | None] = {}
     division: Division | None = None
@@ -237,7 +188,7 @@ class Report(Struct):
 encode = msgspec.json.Encoder().encode
 encode_report = msgspec.msgpack.Encoder().encode
 decode_orders = msgspec.json.Decoder(Orders).decode
-decode_task = msgspec.json.Decoder(Task).decode
+decode_row = msgspec.json.Decoder(Row).decode
 decode_report = msgspec.msgpack.Decoder(Report).decode
 decode_usage = msgspec.json.Decoder(Usage | None).decode
 decode_transcript = msgspec.json.Decoder(tuple[Message, ...]).decode

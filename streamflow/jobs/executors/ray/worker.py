@@ -24,10 +24,9 @@ from streamflow.jobs.executors.ray.protocol import (
     Answer,
     Failure,
     RemoteError,
-    Task,
     WorkerConfig,
     decode_orders,
-    decode_task,
+    decode_row,
     decode_transcript,
     encode,
     encode_report,
@@ -72,7 +71,7 @@ class Worker:
         for name in config.secret_variables:
             register_secret(os.environ.get(name, "").strip())
         self._config, self._client, self._token = config, BudgetClient(config), CancelToken()
-        self._queue: deque[Task] = deque()
+        self._queue: deque[Row] = deque()
         self._answers: deque[Answer] = deque()
         self._scope = self._new_scope()
         self._arrived, self._reported, self._settled = asyncio.Event(), asyncio.Event(), asyncio.Event()
@@ -92,7 +91,7 @@ class Worker:
         orders = decode_orders(message)
         if not self._queue:
             self._started_at = monotonic()
-        self._queue.extend(map(decode_task, orders.tasks))
+        self._queue.extend(map(decode_row, orders.rows))
         self._client.hear(orders)
         if (division := orders.division) is not None:
             for pace, advice in zip(self._paces, division.advice, strict=True):
@@ -166,7 +165,7 @@ class Worker:
         while True:
             while self._queue and not self._client.draining.cancelled:
                 self._started_at = monotonic()
-                yield self._queue.popleft().row()
+                yield self._queue.popleft()
             self._arrived.clear()
             await self._arrived.wait()
 
@@ -208,7 +207,7 @@ class Worker:
         used, self._cpu = process_time() - self._cpu, process_time()
         self._rate, self._cpu_share = _smoothed(self._rate, ended, elapsed), _smoothed(self._cpu_share, used, elapsed)
         if client.draining.cancelled or now - self._started_at > _STALE_SECONDS:
-            report.returned = [task.index for task in self._queue]
+            report.returned = [row.index for row in self._queue]
             self._queue.clear()
             self._rate = 0.0
         if self._runner is not None:
