@@ -21,7 +21,7 @@ from streamflow.providers.ephemeral import EphemeralKey
 from streamflow.providers.expiring import AuthorizingTransport
 from streamflow.providers.http.direct import DirectTransport
 from streamflow.providers.http.proxies import proxy_for, through
-from streamflow.providers.http.request_log import logging_to
+from streamflow.providers.http.request_log import LoggingTransport, logging_to
 from streamflow.providers.http.transport import HTTPTarget, Response, Transport
 from streamflow.providers.options import ModelOptions
 from streamflow.wire.codec import Codec
@@ -199,6 +199,11 @@ class HTTPEndpoint(Endpoint):
             if link.proxy and attempt.status >= 300 and self.url.startswith("http:"):  # the proxy may have said it
                 failure.args = (f"{failure} (from {through(self.url, link.proxy)})",)
         raise failure
+
+    def log_batched(self, codec: Codec, request: Request, status: int, reply: bytes) -> None:
+        """Add a request that a batch service has answered to the log of `log_requests`, if there is one."""
+        if self._link is not None and isinstance(log := self._link.transport, LoggingTransport):
+            log.add(self._target(codec, None), codec.encode(request), status, reply)
 
     def _target(self, codec: Codec, key: str | None) -> HTTPTarget:
         headers = self.credentials.headers_with(key, codec.headers)

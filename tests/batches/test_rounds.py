@@ -1,10 +1,11 @@
 """A job in batches makes what a direct one makes."""
 
 import asyncio
+import json
 
 import pytest
 
-from streamflow import as_pipeline, preview_job, tool
+from streamflow import as_pipeline, inspect_dataset, preview_job, run_loop, tool
 from streamflow.errors import ConfigError
 from streamflow.jobs.errors import RowsFailedError
 from streamflow.jobs.executors.batch_api import backlog, executor
@@ -115,6 +116,39 @@ async def test_a_target_buys_only_what_the_validators_leave_wanting(desk):
     result = await desk.run(numbered(50), target=5, validators=[lambda record: record.answer[-1] not in "13"])
     assert desk.answers == echoes(["p0", "p2", "p4", "p5", "p6"])
     assert (result.rejected, sum(desk.sizes)) == (2, 7)
+
+
+@pytest.mark.parametrize("is_plain", [True, False], ids=["plain", "own code"])
+async def test_a_budget_buys_whole_rows(desk, is_plain):
+    async def every_turn(context):
+        return await run_loop(context)
+
+    desk.mock.configure(answer_tokens=1)
+    model = desk.model(price=(0, 2e4))  # a cent a call, in a batch
+    own = as_pipeline("own", model, max_tokens=1)(every_turn)
+    prompts = [{"prompt": [f"{row} {turn}" for turn in range(3)]} for row in range(200)]
+    with pytest.raises(BudgetError):
+        await desk.run(prompts, desk.pipeline(model, max_tokens=1) if is_plain else own, budget=1.505)
+    assert ((await inspect_dataset(desk.out)).accepted, desk.mock.stats.batched) == (50, 150)
+
+
+@pytest.mark.full
+async def test_after_a_long_batch_no_new_row_goes_ahead_of_those_that_it_answered(desk, monkeypatch):
+    monkeypatch.setattr(executor, "_LINGER_SECONDS", 0.5)
+    desk.mock.configure(answer_tokens=1, batch_delay=0.7)
+    pipeline = desk.pipeline(desk.model(price=(0, 2e4)), max_tokens=1)
+    with pytest.raises(BudgetError):
+        await desk.run([{"prompt": [each, "more"]} for each in numbered(9)], pipeline, budget=0.095)
+    assert desk.sizes[:2] == [3, 3]
+
+
+async def test_each_request_is_logged_with_its_result(either):
+    either.mock.configure(fail_prompts=["bad"], fail_status=400)
+    model = either.model(log_requests=(log := either.folder / "log"), api_key="sk-logged-1234567890")
+    await either.run(["good", "bad"], either.pipeline(model), on_failure="skip")
+    lines = {json.dumps(line["request"]["body"]["messages"]).count("good"): line for line in read(log)}
+    assert (len(read(log)), "You said: good" in lines[1]["response"]["body"], lines[0]["batch"]) == (2, True, True)
+    assert "sk-logged" not in log.read_text()
 
 
 async def test_a_budget_holds_and_a_larger_one_goes_on(either):

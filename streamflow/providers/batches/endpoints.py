@@ -13,6 +13,7 @@ from streamflow.providers.base import Endpoint
 from streamflow.providers.batches.anthropic import AnthropicBatches
 from streamflow.providers.batches.openai import OpenAIBatches
 from streamflow.providers.batches.service import BatchService
+from streamflow.providers.endpoint import HTTPEndpoint
 from streamflow.providers.prices import BATCH_SHARE, Price
 from streamflow.providers.text_tools import TextTools
 from streamflow.wire.batches import Result
@@ -71,7 +72,14 @@ async def read_result(endpoint: Endpoint, saved: BatchResult, request: Request) 
     assert codec is not None
     if saved.path != codec.path:
         codec = codec.sibling(next(kind for kind in CODECS.values() if kind.path == saved.path))
-    return await _through(endpoint, request, lambda sent: result.read(codec, sent))
+    http = endpoint.inner if isinstance(endpoint, TextTools) else endpoint
+
+    def answer(sent: Request) -> Reply:
+        if isinstance(http, HTTPEndpoint) and not saved.seen:
+            http.log_batched(codec, sent, result.status, result.body)
+        return result.read(codec, sent)
+
+    return await _through(endpoint, request, answer)
 
 
 async def _through(endpoint: Endpoint, request: Request, answer: Callable[[Request], Reply]) -> Reply:

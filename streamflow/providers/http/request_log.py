@@ -39,6 +39,11 @@ class LoggingTransport:
         finally:
             self._write(entry | {"response": recorder.entry(), "seconds": round(perf_counter() - began, 6)})
 
+    def add(self, target: HTTPTarget, body: bytes, status: int, reply: bytes) -> None:
+        """Log a request that travelled in a batch."""
+        response = {"status": status, "headers": {}, "body": mask(reply.decode(errors="replace"))}
+        self._write(_request_entry(target, body) | {"response": response, "batch": True})
+
     def _write(self, entry: dict[str, Any]) -> None:
         try:
             self._file.write(msgspec.json.encode(entry) + b"\n")  # one write, so that processes can share the file

@@ -5,6 +5,7 @@ None of this outlives the process. The next run reads the input again, and saved
 
 import asyncio
 import tempfile
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 from functools import partial
@@ -49,12 +50,13 @@ class Spool:
         self._tail_bytes = 0
         self._sizes: deque[int] = deque()  # of the blocks in the file
         self._file: IO[bytes] | None = None
-        self._start = 0
+        self._start = self._length = 0
 
-    def __bool__(self) -> bool:
-        return bool(self._head or self._sizes or self._tail)
+    def __len__(self) -> int:
+        return self._length
 
     async def put(self, waiter: Waiter) -> None:
+        self._length += 1
         self._tail.append(waiter)
         self._tail_bytes += len(waiter.parked) + sum(len(each.body) for each in waiter.wanted)
         if len(self._tail) >= BLOCK or self._tail_bytes >= BLOCK_BYTES:
@@ -66,14 +68,17 @@ class Spool:
         """The next block."""
         if self._head:
             block, self._head = self._head, []
-            return block
-        if self._sizes:
-            return _decode(await self._work(self._read, self._sizes.popleft(), not self._sizes))
-        return self._take_tail()
+        elif self._sizes:
+            block = _decode(await self._work(self._read, self._sizes.popleft(), not self._sizes))
+        else:
+            block = self._take_tail()
+        self._length -= len(block)
+        return block
 
     def put_back(self, rest: list[Waiter]) -> None:
         """Return the end of the block that was last taken."""
         self._head = rest
+        self._length += len(rest)
 
     async def aclose(self) -> None:
         await self._work(self._close)
@@ -111,19 +116,17 @@ class Backlog:
     def __init__(self, folder: Path, work: Worker, wake: Callable[[int], None]) -> None:
         self._spool, self._wake = partial(Spool, folder, work), wake
         self.begun, self.new = self._spool(), self._spool()
-        self.requests = 0
         self.changed, self.has_ready = asyncio.Event(), asyncio.Event()
+        self.released_at = 0.0
         self._parked: defaultdict[str, Spool] = defaultdict(self._spool)
         self._in_memory: defaultdict[str, list[int]] = defaultdict(list)
         self._ready: deque[Spool] = deque()
 
     async def queue(self, waiter: Waiter, *, begun: bool) -> None:
-        self.requests += len(waiter.wanted)
         await (self.begun if begun else self.new).put(waiter)
 
     async def assign(self, waiter: Waiter, batch: str) -> None:
         """Have a row wait for a batch, which takes any requests that it had queued."""
-        self.requests -= len(waiter.wanted)
         if waiter.parked:
             await self._parked[batch].put(Waiter(waiter.log, waiter.parked))
         else:
@@ -131,6 +134,7 @@ class Backlog:
 
     def release(self, batch: str) -> None:
         """The rows of a batch are ready. Any that it left without a reply will ask again."""
+        self.released_at = time.monotonic()
         if batch in self._parked:
             self._ready.append(self._parked.pop(batch))
             self.has_ready.set()

@@ -137,11 +137,12 @@ class _Rows:
         self._submitter = BatchSubmitter(setup, scope, batched, tracker, backlog, self._is_still)
         self.outcomes: Channel[Outcome] = Channel(_MOST_FINISHED)
         self._slots = ConcurrencyLimiter(setup.budget.concurrency or USUAL_CONCURRENCY)
+        self._is_plain = setup.pipeline.plain_settings is not None
         self._tasks = TaskSet("streamflow row")
         self._running: set[Turn] = set()
         self._in_memory: dict[int, asyncio.Event] = {}  # by log number
         self._has_room = asyncio.Event()
-        self._under_way, self._more, self._started_at = 0, True, time.monotonic()
+        self._costs, self._more, self._started_at = self._submitter.rows, True, time.monotonic()
 
     def status(self) -> ExecutorStatus:
         batches = tuple(BatchProgress(each.name, each.state, each.rows, each.done) for each in self._tracker.note.open)
@@ -173,7 +174,8 @@ class _Rows:
         if self._slots.active or not (self._more or is_resuming):
             return not self._slots.active
         linger = _CALM_SECONDS if self._setup.target_covered() and not is_resuming else _LINGER_SECONDS
-        return time.monotonic() - self._started_at >= linger and not self._scope.in_flight
+        quiet = time.monotonic() - max(self._started_at, self._backlog.released_at)
+        return quiet >= linger and not self._scope.in_flight
 
     async def _admit(self, rows: Flow[Row]) -> None:
         note = self._tracker.note
@@ -184,8 +186,8 @@ class _Rows:
             rows = with_paused_rows(self._setup, rows)
         async with rows.open() as admitted:
             async for row in admitted:
-                await self._until(lambda: self._under_way < MOST_ROWS)
-                self._under_way += 1
+                await self._until(lambda: self._costs.under_way < MOST_ROWS)
+                self._costs.start()
                 await self._start(_Parked(row, self._runner.start(), {}), closed=0, is_first=True)
         self._more = False
         self._note_change()
@@ -209,7 +211,7 @@ class _Rows:
         try:
             if (outcome := await self._play(parked, turn, closed)) and (outcome := self._scope.finish(outcome)):
                 await self.outcomes.send(outcome)
-                self._under_way -= 1
+                self._costs.end(outcome.usage)
         except Exception as error:
             self.outcomes.close(error)
         finally:
@@ -224,7 +226,12 @@ class _Rows:
 
         async with background(run(), "streamflow row") as running:
             running.add_done_callback(turn.notify)
-            while (needs := await turn.needs(running)) and not turn.can_park:
+            while needs := await turn.needs(running):
+                if not begun:
+                    turns = max(1, len(row.prompt.turns)) if self._is_plain else None
+                    self._costs.guess(sum(wanted.worst for wanted, _ in needs), turns)
+                if turn.can_park:
+                    break
                 log = journal.call_log(row)
                 self._give_up_slot(turn)
                 self._scope.release()  # the row's own count, so that no drain waits for it
@@ -295,7 +302,7 @@ class _Rows:
     def _note_change(self) -> None:
         self._has_room.set()
         self._backlog.changed.set()
-        if not (self._more or self._under_way):
+        if not (self._more or self._costs.under_way):
             self.outcomes.close()
 
 

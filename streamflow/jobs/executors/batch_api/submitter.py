@@ -20,12 +20,43 @@ from streamflow.jobs.executors.batch_api.turns import BatchedModel
 from streamflow.jobs.journal.schema import VERSION
 from streamflow.jobs.scope import RowScope
 from streamflow.llm.errors import ProviderError
+from streamflow.llm.usage import Usage
 from streamflow.wire.batches import Status
 
 _MOST_BATCHES = 50
 _QUEUE_BACKOFF = Backoff(1.0, 600.0)
 _RECHECK_SECONDS = 0.05  # for what changes by the clock, or outside this executor
+_CAUTION, _MARGIN = 64, 1.2  # times the first round of a row of unknown length, and the mean of those that ended
 _BUDGET, _SERVICE = "the budget", "the batch service"
+
+
+class RowCosts:
+    """Counts the rows that are `under_way`, and learns what a whole one costs.
+
+    Rows in batches move in step, so a budget that is spread over too many finishes none. Hence the estimate errs high.
+    """
+
+    def __init__(self) -> None:
+        self.under_way = self._guessed = self._ended = 0
+        self._guesses = self._spent = 0.0
+
+    @property
+    def usd(self) -> float:
+        return _MARGIN * self._spent / self._ended if self._ended else self._guesses / max(self._guessed, 1)
+
+    def start(self) -> None:
+        self.under_way += 1
+
+    def guess(self, first_round: float, turns: int | None) -> None:
+        """Hear the most that a new row's first requests can cost, and its `turns` if those are all of its calls."""
+        self._guessed += 1
+        self._guesses += first_round * (_CAUTION if turns is None else turns * (turns + 1) / 2)  # each sends all before
+
+    def end(self, usage: Usage | None) -> None:
+        self.under_way -= 1
+        if usage is not None and usage.cost_usd:
+            self._ended += 1
+            self._spent += usage.cost_usd
 
 
 class BatchSubmitter:
@@ -42,6 +73,7 @@ class BatchSubmitter:
     ) -> None:
         self._setup, self._scope, self._service, self._price = setup, scope, batched.service, batched.price
         self._tracker, self._backlog, self._is_still = tracker, backlog, is_still
+        self.rows = RowCosts()
         self._most_requests = batched.service.most_requests
         self._next_cost = 0.0  # of the request that the budget had no room for
         self._refusals, self._not_before = 0, 0.0
@@ -61,12 +93,12 @@ class BatchSubmitter:
             changed.clear()
             if (obstacle := self._obstacle()) is None:
                 await self._tracker.retrying(self._send)
-            elif obstacle == _BUDGET and not self._tracker.note.open and self._is_settled():
+            elif obstacle == _BUDGET and self._is_idle():
                 await budget.reserve(self._next_cost)  # which waits for direct calls, or says that it is used up
                 budget.settle(self._next_cost, 0.0)
             else:
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(_RECHECK_SECONDS if self._backlog.requests else None):
+                    async with asyncio.timeout(_RECHECK_SECONDS if self._backlog.begun or self._backlog.new else None):
                         await changed.wait()
 
     async def keep_following(self) -> None:
@@ -76,18 +108,29 @@ class BatchSubmitter:
     def _is_settled(self) -> bool:
         return not self._collecting.locked() and self._is_still()
 
+    def _is_idle(self) -> bool:
+        return not self._tracker.note.open and self._is_settled()
+
+    def _new_rows(self) -> int:
+        """How many rows may send their first requests: as many as the budget would finish, after those before them."""
+        waiting, remaining = len(self._backlog.new), self._setup.budget.remaining
+        if remaining is None or not self.rows.usd:
+            return waiting
+        least = int(not self._backlog.begun and self._is_idle())  # so that the budget is spent to the end
+        return min(waiting, max(least, int(remaining / self.rows.usd) - (self.rows.under_way - waiting)))
+
     def _obstacle(self) -> str | None:
         """What keeps the next batch from being sent: None if nothing does, and empty if it lacks only requests."""
-        requests, states = self._backlog.requests, [batch.state for batch in self._tracker.note.open]
-        if not requests:
-            return ""
+        rows, states = len(self._backlog.begun) + self._new_rows(), [batch.state for batch in self._tracker.note.open]
+        if not rows:
+            return _BUDGET if self._backlog.new else ""
         if self._room() < self._next_cost:
             return _BUDGET
         if time.monotonic() < self._not_before or (self._queue_is_short and "validating" in states):
             return "room in the batch queue"
         if len(states) >= _MOST_BATCHES or UNCONFIRMED in states:
             return _SERVICE
-        return None if requests >= self._most_requests or self._is_settled() else ""
+        return None if rows >= self._most_requests or self._is_settled() else ""
 
     def _room(self) -> float:
         budget = self._setup.budget
@@ -119,14 +162,15 @@ class BatchSubmitter:
         """Fill `batch` and its file with as many waiting requests as fit, and return the file's size."""
         backlog, work = self._backlog, self._setup.journal.work
         size, self._next_cost = 0, 0.0
-        for spool in (backlog.begun, backlog.new):
+        for spool, most in ((backlog.begun, inf), (backlog.new, self._new_rows())):
             rest: list[Waiter] = []
             while not rest and (block := await spool.take()):
                 entries: list[bytes] = []
                 for place, waiter in enumerate(block):
-                    if not (fitting := self._put(batch, waiter, size)):
+                    if not (most and (fitting := self._put(batch, waiter, size))):
                         spool.put_back(rest := block[place:])
                         break
+                    most -= 1
                     entries += fitting
                     size += sum(map(len, fitting))
                     await backlog.assign(waiter, batch.tag)
