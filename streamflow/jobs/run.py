@@ -16,6 +16,7 @@ from streamflow.flow import CancelToken, Flow
 from streamflow.flow.contexts import asynccontextmanager
 from streamflow.jobs.budget import Budget
 from streamflow.jobs.display import Display, also
+from streamflow.jobs.environments import CurrentDirectory
 from streamflow.jobs.environments.factory import take_environment
 from streamflow.jobs.environments.options import EnvironmentOptions
 from streamflow.jobs.errors import IncompleteError, RowsFailedError
@@ -24,6 +25,7 @@ from streamflow.jobs.inputs import PromptReader, PromptSource, read_prompts
 from streamflow.jobs.inputs.options import InputOptions
 from streamflow.jobs.job import Job
 from streamflow.jobs.journal.opening import open_journal
+from streamflow.jobs.journal.resume import Recipe
 from streamflow.jobs.journal.writer import Worker
 from streamflow.jobs.options import JobOptions
 from streamflow.jobs.pipelines.base import Pipeline
@@ -37,7 +39,9 @@ from streamflow.jobs.stages.write import write_ordered
 from streamflow.jobs.tables.formats import check_writable, table_format
 from streamflow.jobs.validators import Validator
 from streamflow.keywords import JobKeywords, RunJobKeywords
+from streamflow.llm.fingerprint import fingerprint
 from streamflow.llm.resource import logger as default_logger
+from streamflow.llm.saved_tools import unsaved_tools
 from streamflow.options import refuse_unknown
 
 
@@ -190,6 +194,7 @@ async def opened_job(
     except UnicodeEncodeError:
         raise ConfigError("the system prompt, the model's name or a parameter is not valid UTF-8") from None
     settings |= environment.settings
+    has_workspace = type(environment) is not CurrentDirectory
     held, thread = ExitStack(), ThreadPoolExecutor(1, "streamflow-journal")
     work = Worker(thread)
 
@@ -197,16 +202,15 @@ async def opened_job(
         files = job_files(output, chosen.journal, held)
         files.check_apart_from([*inputs, *([Path(chosen.events)] if chosen.events else [])])
         environment.leave_out(files.paths)
-        journal = open_journal(
-            files,
-            held,
-            work,
-            pipeline=pipeline,
-            validators=validators,
-            settings=settings,
-            options=chosen,
-            dry_run=dry_run,
+        recipe = Recipe(
+            settings,
+            fingerprint(pipeline.user_code),
+            fingerprint(validators),
+            pipeline.plain_settings,
+            pipeline.reads_metadata,
+            unsaved_tools(pipeline.config, in_batches=chosen.batch_api, has_workspace=has_workspace),
         )
+        journal = open_journal(files, held, work, recipe, chosen, dry_run=dry_run)
         return Job(
             files,
             chosen,

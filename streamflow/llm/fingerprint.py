@@ -134,6 +134,7 @@ class _Walk:
                     self._value(item, name)
         elif _lookup(value, "user_code") is not _MISSING and isinstance(value, Configured):
             self._add(name or type(value).__name__, value.settings)
+            self._instance(value)
             for each in value.user_code:
                 self._value(each)
         else:

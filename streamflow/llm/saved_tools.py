@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from streamflow.errors import ConfigError
+from streamflow.llm.config import LoopConfig
 from streamflow.llm.context import RunContext
 from streamflow.llm.messages import AssistantMessage, ToolCall, well_formed
 from streamflow.llm.replay import SavedCalls
@@ -58,13 +59,9 @@ class SavedTools:
         return ran or self._replay(msgspec.convert(saved, _Finished))
 
     def _replays(self, tool: Tool) -> bool:
-        if tool.replay is not None:
-            return tool.replay
-        if tool.context_parameter and self._calls.role.has_workspace:  # the new workspace would lack its work
-            return False
         own = self._context.config
         is_own = own is not None and own.tools_by_name.get(tool.name) is tool
-        return tool.approval != "never" or (is_own and self._calls.in_batches)
+        return _is_replayed(tool, is_own and self._calls.in_batches, self._calls.role.has_workspace)
 
     def _version(self, tool: Tool) -> object:
         """A tool that can read the run's state may answer otherwise after other calls, so those count too."""
@@ -95,6 +92,20 @@ class SavedTools:
                 self._changed_by[number, name] = call.order
                 _assign(dicts[number], name, value)
         return ToolResult(call.content, call.is_error)
+
+
+def unsaved_tools(config: LoopConfig, *, in_batches: bool, has_workspace: bool) -> list[str]:
+    """The names of a pipeline's tools that run whenever a row does."""
+    tools = [each for each in config.tools if isinstance(each, Tool)]
+    return [each.name for each in tools if not _is_replayed(each, in_batches, has_workspace)]
+
+
+def _is_replayed(tool: Tool, in_batches: bool, has_workspace: bool) -> bool:
+    if tool.replay is not None:
+        return tool.replay
+    if tool.context_parameter and has_workspace:  # the new workspace would lack its work
+        return False
+    return tool.approval != "never" or in_batches
 
 
 def _assign(values: dict[str, Any], name: str, new: Any) -> None:

@@ -89,6 +89,22 @@ async def test_an_edited_validator_is_named_and_is_run_on_the_saved_answers(desk
     assert len(desk.bought) == 6
 
 
+async def test_a_subclass_of_a_pipeline_is_code(desk):
+    class Polite(ChatPipeline):
+        def __init__(self, model, word):
+            super().__init__(model)
+            self.word = word
+
+        async def respond(self, context):
+            context.turns = (f"{self.word} {context.prompt}",)
+            return await super().respond(context)
+
+    for _ in range(2):
+        await desk.run(["a"], Polite(desk.pipeline().model, "Please"))
+    with pytest.raises(ConflictError, match="word of Polite"):
+        await desk.run(None, Polite(desk.pipeline().model, "Kindly"))
+
+
 async def test_a_factorys_argument_is_code(desk):
     await desk.run(["a"], validators=[answer_length(1)])
     with pytest.raises(ConflictError, match="answer_length"):

@@ -2,10 +2,9 @@
 
 import sqlite3
 import tempfile
-from collections.abc import Iterable
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -21,23 +20,10 @@ from streamflow.jobs.journal.schema import TABLES, DamageError, JobNote
 from streamflow.jobs.journal.store import Store
 from streamflow.jobs.journal.writer import Journal, Worker
 from streamflow.jobs.options import JobOptions
-from streamflow.llm.fingerprint import fingerprint
-from streamflow.llm.tools import Tool
-
-if TYPE_CHECKING:
-    from streamflow.jobs.pipelines.base import Pipeline
 
 
 def open_journal(
-    files: JobFiles,
-    held: ExitStack,
-    work: Worker,
-    *,
-    pipeline: "Pipeline",
-    validators: Iterable[object],
-    settings: dict[str, Any],
-    options: JobOptions,
-    dry_run: bool = False,
+    files: JobFiles, held: ExitStack, work: Worker, recipe: Recipe, options: JobOptions, *, dry_run: bool = False
 ) -> Journal:
     """The journal for a run with this code and these settings. `held` closes it, in the same thread.
 
@@ -47,7 +33,6 @@ def open_journal(
         held.enter_context(locked(lock))
     check_replaceable(files.journal)
     store = _rehearse(files.journal, held) if dry_run else _open_store(files, held, work)
-    recipe = Recipe(settings, fingerprint(pipeline.user_code), fingerprint(validators), pipeline.plain_settings)
     old = store.job
     if old and old.replaces and not _has_paid_work(store, old, recipe.made(old)):
         store.restore_replaced(old)
@@ -58,10 +43,10 @@ def open_journal(
     note = replace(start.note, outputs=outputs, errors=str(files.errors), call_logs=logs)
     if start.afresh:
         note = replace(note, replaces=(store.last_answer(), logs))
-    notices = start.notices + (_rerun_notices(store, start, pipeline, options) if options.rerun else [])
+    notices = start.notices + (_rerun_notices(store, start, recipe) if options.rerun else [])
     spend = Spend() if start.afresh else store.spend
     start = replace(start, note=note, notices=notices)
-    return Journal(store, work, start, spend, options, by_metadata=pipeline.reads_metadata)
+    return Journal(store, work, start, spend, options, by_metadata=recipe.reads_metadata)
 
 
 def reopen_journal(files: JobFiles, held: ExitStack, work: Worker) -> Journal:
@@ -158,7 +143,7 @@ def _repair(path: Path, work: Worker) -> None:
     )
 
 
-def _rerun_notices(store: Store, start: Plan, pipeline: "Pipeline", options: JobOptions) -> list[str]:
+def _rerun_notices(store: Store, start: Plan, recipe: Recipe) -> list[str]:
     """What --rerun is about to do that costs money or has side effects."""
     versions = start.note.versions
     if len(start.made) == len(versions):
@@ -167,14 +152,9 @@ def _rerun_notices(store: Store, start: Plan, pipeline: "Pipeline", options: Job
     if not stale:
         return []
     notices = [f"rerunning {sum(each.rows for each in stale):,} rows of earlier code or settings"]
-    own = [each for each in pipeline.config.tools if isinstance(each, Tool)]
-    if tools := [each.name for each in own if not _is_replayed(each, options)]:
-        notices.append(f"these tools will run again: {', '.join(tools)}")
+    if recipe.unsaved_tools:
+        notices.append(f"these tools will run again: {', '.join(recipe.unsaved_tools)}")
     old = {each.made for each in stale if not versions[each.made].saves_calls}
     if bare := sum(store.rows_without_calls(each, any_length=versions[each].plain is None) for each in old):
         notices.append(f"{bare:,} of the rows are from a release that saved no calls, so they are bought again")
     return notices
-
-
-def _is_replayed(tool: Tool, options: JobOptions) -> bool:
-    return (tool.approval != "never" or options.batch_api) if tool.replay is None else tool.replay

@@ -24,12 +24,17 @@ _VERDICTS = (Status.ACCEPTED, Status.REJECTED)
 
 
 class Recipe(Struct, frozen=True):
-    """What this run makes rows with. `code` and `validators` are fingerprints."""
+    """What this run makes rows with. `code` and `validators` are fingerprints.
+
+    `plain` and `reads_metadata` are the pipeline's. `unsaved_tools` are those of its tools that run when a row reruns.
+    """
 
     settings: dict[str, Any]
     code: dict[str, str]
     validators: dict[str, str]
     plain: dict[str, Any] | None
+    reads_metadata: bool
+    unsaved_tools: list[str]
 
     def pipeline_changes(self, note: JobNote, version: Version) -> list[str]:
         return _changed_settings(note.settings[version.settings], self.settings) + _changed_code(

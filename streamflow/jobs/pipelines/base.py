@@ -104,7 +104,8 @@ class Pipeline(Resource, ABC):
     @property
     def user_code(self) -> list[object]:
         tools = [each.execute for each in self.config.tools if not isinstance(each, ProviderTool)]
-        return [*tools, *self.config.hook_objects, *filter(None, (self.config.approver, self.config.redact))]
+        subclass = [] if type(self).__module__.startswith("streamflow.") else [self]
+        return [*subclass, *tools, *self.config.hook_objects, *filter(None, (self.config.approver, self.config.redact))]
 
     def with_model(self, model: str | Model) -> Self:
         """A copy of this pipeline that calls `model`."""
