@@ -132,16 +132,6 @@ async def test_a_budget_buys_whole_rows(desk, is_plain):
     assert ((await inspect_dataset(desk.out)).accepted, desk.mock.stats.batched) == (50, 150)
 
 
-@pytest.mark.full
-async def test_after_a_long_batch_no_new_row_goes_ahead_of_those_that_it_answered(desk, monkeypatch):
-    monkeypatch.setattr(executor, "_LINGER_SECONDS", 0.5)
-    desk.mock.configure(answer_tokens=1, batch_delay=0.7)
-    pipeline = desk.pipeline(desk.model(price=(0, 2e4)), max_tokens=1)
-    with pytest.raises(BudgetError):
-        await desk.run([{"prompt": [each, "more"]} for each in numbered(9)], pipeline, budget=0.095)
-    assert desk.sizes[:2] == [3, 3]
-
-
 async def test_each_request_is_logged_with_its_result(either):
     either.mock.configure(fail_prompts=["bad"], fail_status=400)
     model = either.model(log_requests=(log := either.folder / "log"), api_key="sk-logged-1234567890")

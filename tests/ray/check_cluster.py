@@ -216,6 +216,26 @@ async def test_a_drain_finishes_the_rows_under_way_and_a_cancel_releases_their_w
     assert {row["metadata"]["environment"]["name"] for row in read(out)} == {"filesystem"}
 
 
+async def test_workers_buy_nothing_while_the_driver_takes_no_reports(run, out, monkeypatch):
+    from streamflow.jobs.executors.ray.driver import Driver
+
+    async def hear(driver, worker, report, real=Driver.hear):
+        if report.calls:
+            await listening.wait()
+        await real(driver, worker, report)
+
+    listening = asyncio.Event()
+    monkeypatch.setattr(Driver, "hear", hear)
+    async with MockProvider(latency=0.1) as mock:
+        job = asyncio.create_task(run([{"prompt": numbered(30)}], chat(mock), workers=1))
+        await until(lambda: mock.stats.requests)
+        await asyncio.sleep(2.5)
+        unheard = mock.stats.requests
+        listening.set()
+        await job
+    assert (unheard < 12, mock.stats.requests) == (True, 30)
+
+
 async def test_a_bad_key_stops_the_job_and_fails_no_row(run, out):
     async with MockProvider(require_key="another-key") as mock:
         with pytest.raises(ProviderError) as raised:

@@ -5,7 +5,6 @@ None of this outlives the process. The next run reads the input again, and saved
 
 import asyncio
 import tempfile
-import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 from functools import partial
@@ -117,7 +116,6 @@ class Backlog:
         self._spool, self._wake = partial(Spool, folder, work), wake
         self.begun, self.new = self._spool(), self._spool()
         self.changed, self.has_ready = asyncio.Event(), asyncio.Event()
-        self.released_at = 0.0
         self._parked: defaultdict[str, Spool] = defaultdict(self._spool)
         self._in_memory: defaultdict[str, list[int]] = defaultdict(list)
         self._ready: deque[Spool] = deque()
@@ -134,7 +132,6 @@ class Backlog:
 
     def release(self, batch: str) -> None:
         """The rows of a batch are ready. Any that it left without a reply will ask again."""
-        self.released_at = time.monotonic()
         if batch in self._parked:
             self._ready.append(self._parked.pop(batch))
             self.has_ready.set()

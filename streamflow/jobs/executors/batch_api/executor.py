@@ -174,8 +174,7 @@ class _Rows:
         if self._slots.active or not (self._more or is_resuming):
             return not self._slots.active
         linger = _CALM_SECONDS if self._setup.target_covered() and not is_resuming else _LINGER_SECONDS
-        quiet = time.monotonic() - max(self._started_at, self._backlog.released_at)
-        return quiet >= linger and not self._scope.in_flight
+        return time.monotonic() - self._started_at >= linger and not self._scope.in_flight
 
     async def _admit(self, rows: Flow[Row]) -> None:
         note = self._tracker.note

@@ -8,8 +8,9 @@ import pickle
 import sys
 import tempfile
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from pathlib import Path
 from time import monotonic, process_time
 from typing import Any
@@ -38,6 +39,8 @@ from streamflow.jobs.pipelines.runner import Runner
 from streamflow.jobs.rows import Outcome, Row
 from streamflow.jobs.scope import RowScope
 from streamflow.llm.messages import well_formed
+from streamflow.llm.model import Listener, Reply, Request
+from streamflow.llm.replay import PaidModel, SavedCalls
 from streamflow.llm.resource import logger
 from streamflow.masking import mask, register_secret
 from streamflow.providers.pacing.load_balancer import MOST_IN_FLIGHT
@@ -169,9 +172,14 @@ class Worker:
             self._arrived.clear()
             await self._arrived.wait()
 
+    async def _wait_for_driver(self) -> None:
+        while monotonic() - self._reported_at > _STALE_SECONDS:
+            self._reported.clear()
+            await self._reported.wait()
+
     async def _run(self, row: Row) -> None:
         assert self._runner is not None
-        outcome = await self._runner.run(row)
+        outcome = await self._runner.run(row, kind=partial(_ReportedCalls, self._wait_for_driver))
         if outcome.status == "failed":
             self._fail(outcome)
         else:
@@ -219,6 +227,18 @@ class Worker:
         report.traffic = [pace.take_traffic() for pace in self._paces]
         self._reported.set()
         return encode_report(report)
+
+
+class _ReportedCalls(SavedCalls):
+    """Buys nothing while the driver takes no reports: it may be dead, which Ray takes many seconds to notice."""
+
+    def __init__(self, wait_for_driver: Callable[[], Awaitable[None]], *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._wait_for_driver = wait_for_driver
+
+    async def complete(self, model: PaidModel, request: Request, listen: Listener | None) -> Reply:
+        await self._wait_for_driver()
+        return await super().complete(model, request, listen)
 
 
 def _answer(outcome: Outcome) -> Answer:
