@@ -5,6 +5,9 @@ BIN := $(VENV)/bin
 # Names the benchmarks to run, as in `make bench BENCH=flow`.
 BENCH ?= jobs
 FUZZ_SECONDS ?= 30
+# What pip installs before the `dev` extra, whose `trl` would otherwise pull the newest CUDA build, of several GB.
+# On Linux, add the `--index-url` of PyTorch's CPU builds, unless your pip already finds one.
+TORCH ?= torch==2.13.0
 
 .PHONY: demo test test-all lint bench fuzz docs
 
@@ -39,6 +42,12 @@ docs: $(VENV)/.test
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.torch: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet $(TORCH)
+	touch $@
+
+$(VENV)/.dev: | $(VENV)/.torch
 
 $(VENV)/.local $(VENV)/.test $(VENV)/.dev $(VENV)/.fuzz: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'

@@ -165,7 +165,7 @@ def _on_dataset(folder: Path, verb: str, flags: list[object], rows: int) -> list
 
 
 def export(table: Table, folder: Path, rows: int) -> None:
-    for kind in ("trl", "openai", "sharegpt", "parquet"):
+    for kind in ("trl", "kto", "openai", "sharegpt", "parquet"):
         flags = ["--format", kind, "-o", folder / "exported"]
         scaling(table, f"export {kind}", partial(_on_dataset, folder, "export", flags), rows)
 

@@ -117,6 +117,7 @@ from streamflow.llm.messages import Opaque as Opaque
 from streamflow.jobs.rows import Outcome as Outcome
 from streamflow.llm.answers import OutputSchema as OutputSchema
 from streamflow.llm.model import OutputShape as OutputShape
+from streamflow.datasets.quality import PassRate as PassRate
 from streamflow.jobs.pipelines.base import Pipeline as Pipeline
 from streamflow.jobs.pipelines.pi.pipeline import PiTracePipeline as PiTracePipeline
 from streamflow.jobs.rows import PlainRecord as PlainRecord

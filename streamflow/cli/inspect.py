@@ -14,16 +14,17 @@ from streamflow.datasets.dataset import DatasetError
 from streamflow.datasets.inspect import inspect_dataset, read_row
 from streamflow.datasets.options import InspectOptions
 from streamflow.datasets.summary import Summary
-from streamflow.datasets.transcript import passages
+from streamflow.datasets.transcript import field_passages, passages
 from streamflow.llm.messages import Message
 from streamflow.terminal import say, show
 
 _MOST_REASONS = 15
+_MOST_PROMPTS = 5
 
 
 @command
 async def inspect(dataset: str, /, *, options: InspectOptions) -> None:
-    """Show the counts, failures, tokens, cost, latency and lengths of a running, stopped or finished job.
+    """Show the pass rates, labels, scores, rejections, cost and lengths of a running, stopped or finished job.
 
     Example: streamflow inspect dataset.jsonl --html report.html
 
@@ -37,7 +38,7 @@ async def inspect(dataset: str, /, *, options: InspectOptions) -> None:
         found = await inspect_dataset(dataset, html=options.html, journal=options.journal)
         lines = _summary(found)
     else:
-        found = await read_row(dataset, options.row, journal=options.journal)
+        found = await read_row(dataset, options.row, part=options.part, journal=options.journal)
         lines = _row(found, options.row)
     # The standard library writes JSON in ASCII, which is safe on any terminal.
     show(json.dumps(msgspec.to_builtins(found), indent=2) if options.json else "\n".join(lines))
@@ -51,14 +52,25 @@ def _summary(summary: Summary) -> Iterator[str]:
     figures = report.headline(summary)
     width = max(map(len, figures.values()))
     yield from (f"{label:20}{figure:>{width}}" for label, figure in figures.items())
-    yield ""
-    for label, counts in report.tallies(summary).items():
-        yield f"{label:20}" + ", ".join(f"{one_line(name)} ({count:,})" for name, count in counts.items())
-    yield from table(*report.distributions(summary))
+    yield from _counts({"Prompts by pass rate": report.pass_rates(summary)} if summary.pass_rates else {})
+    columns, prompts = report.hardest(summary)
+    yield from table(columns, prompts[:_MOST_PROMPTS])
+    yield from _counts(report.labels(summary))
+    yield from table(*report.scores(summary))
     columns, reasons = report.failures(summary)
     yield from table(columns, reasons[:_MOST_REASONS])
     if len(reasons) > _MOST_REASONS:
         yield f"and {len(reasons) - _MOST_REASONS} rarer reasons, which --json lists"
+    yield from table(*report.costs(summary))
+    yield from _counts(report.tallies(summary))
+    yield from table(*report.distributions(summary))
+
+
+def _counts(tallies: dict[str, dict[str, int]]) -> Iterator[str]:
+    if tallies:
+        yield ""
+    for label, counts in tallies.items():
+        yield f"{one_line(label):20}  " + ", ".join(f"{one_line(name)} ({count:,})" for name, count in counts.items())
 
 
 def _row(row: dict[str, Any], index: int) -> Iterator[str]:
@@ -66,12 +78,16 @@ def _row(row: dict[str, Any], index: int) -> Iterator[str]:
         messages = msgspec.convert(row.get("messages") or [], list[Message])
     except msgspec.ValidationError as error:
         raise DatasetError(f"row {index} holds no conversation: {error}") from None
-    yield f"Row {index}: " + (f"{row['status']} ({row.get('code')})" if "status" in row else "accepted")
-    shown = [(key, row[key]) for key in ("message", "traceback") if row.get(key)]
-    shown += passages(messages) if messages else [("prompt", row.get("prompt"))]
-    shown += [(key, row.get(key)) for key in ("input", "metadata")]
-    for label, value in shown:
-        if value or value == "":
-            text = value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
-            # Indented, so that no text can pass for a label.
-            yield f"\n{label}\n{indent(text, '    ')}"
+    # A plain row may have any keys, but an entry of the errors file has its index outside of its metadata.
+    metadata = row.get("metadata")
+    accepted = "status" not in row or (isinstance(metadata, dict) and "index" in metadata)
+    status = "accepted" if accepted else row["status"]
+    yield f"Row {index}: {status}" + ("" if accepted or row.get("code") == status else f" ({row.get('code')})")
+    hidden = ["messages"]
+    if not accepted:
+        hidden += ["index", "line", "status", "code", *(["prompt"] if messages else [])]
+    fields = {key: value for key, value in row.items() if key not in hidden and value not in (None, {})}
+    reasons: dict[str, Any] = {key: fields.pop(key) for key in ("message", "traceback") if key in fields}
+    for label, text in (*field_passages(reasons), *passages(messages), *field_passages(fields)):
+        # Indented, so that no text can pass for a label.
+        yield f"\n{one_line(label)}\n{indent(text, '    ')}"

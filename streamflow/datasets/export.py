@@ -78,7 +78,7 @@ class _Rows:
     def __init__(self, dataset: Dataset, options: ExportOptions) -> None:
         self.left_out = Counter[str]()
         self._dataset, self._options, self._layout = dataset, options, Layout.PLAIN
-        self._ranking = Ranking(dataset, options.score, options.best, self.left_out)
+        self._ranking = Ranking(dataset, options, self.left_out)
 
     def widen(self, layout: Layout) -> None:
         self._layout = layout

@@ -33,6 +33,7 @@ Json = dict[str, Any]
 
 _ID_LENGTH = 9  # Mistral's templates take a call's id only as this many letters and digits
 _PLAIN_KEYS = {"trl": set(), "dpo": {"chosen", "rejected"}, "kto": {"prompt", "completion", "label"}}
+_TOKEN_FIELDS = ("logprobs", "token_ids", "prompt_token_ids")
 _THOUGHT = re.compile(r"<think>.*?</think>\s*", re.DOTALL)
 
 
@@ -193,8 +194,10 @@ class Converter:
         if type(message) is AssistantMessage:
             if message.thinking:  # templates are split between the two names
                 turn["reasoning_content"] = message.thinking
-                if not (message.content and message.tool_calls):  # gpt-oss, which reads this one, refuses all three
-                    turn["thinking"] = message.thinking
+                # gpt-oss refuses `thinking` beside both text and a call, and `transformers` fills in an absent one.
+                turn["thinking"] = "" if message.content and message.tool_calls else message.thinking
+            if message.logprobs or message.token_ids or message.prompt_token_ids:
+                turn |= {name: tokens for name in _TOKEN_FIELDS if (tokens := getattr(message, name))}
             if calls := message.tool_calls:
                 turn["tool_calls"] = [
                     {"id": _short_id(c.id), "type": "function", "function": _parsed(c)} for c in calls
@@ -225,8 +228,8 @@ class Converter:
     def _check_answered(self, messages: list[Message]) -> None:
         if not messages or type(last := messages[-1]) is not AssistantMessage:
             raise _UnfitError("that do not end with the assistant")
-        if last.logprobs or last.token_ids:
-            self._lost.append("logprobs and token ids (--format parquet keeps them)")
+        if (last.logprobs or last.token_ids) and self._options.format in ("openai", "sharegpt"):
+            self._lost.append("logprobs and token ids (--format trl or parquet keeps them)")
 
     def _openai(self, messages: list[Message], metadata: Raw) -> Json:
         self._check_answered(messages)

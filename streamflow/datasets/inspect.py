@@ -26,29 +26,40 @@ async def inspect_dataset(dataset: StrPath, *, html: StrPath | None = None, jour
     return await with_dataset(dataset, journal, work)
 
 
-async def read_row(dataset: StrPath, index: int, *, journal: StrPath | None = None) -> dict[str, Any]:
-    """The row with `index`, as the dataset holds it or, if it failed or was rejected, as the errors file does."""
-    return await with_dataset(dataset, journal, lambda opened: _find_row(opened, index))
+async def read_row(
+    dataset: StrPath, index: int, *, part: int | None = None, journal: StrPath | None = None
+) -> dict[str, Any]:
+    """The row with `index`, as the dataset holds it or, if it failed or was rejected, as the errors file does.
+
+    Of a row with several parts, it is the first that was accepted, unless `part` names one.
+    """
+    return await with_dataset(dataset, journal, lambda opened: _find_row(opened, index, part))
 
 
-class _Indexed(Struct, gc=False):
+class _Place(Struct, frozen=True, gc=False):
+    index: int | None = None
+    part: int = 0
+
+
+class _Entry(Struct, gc=False):
+    metadata: _Place | None = None
+
+
+class _ErrorEntry(_Entry):
     index: int | None = None
 
 
-class _Row(Struct, gc=False):
-    metadata: _Indexed | None = None
-
-
-def _find_row(dataset: Dataset, index: int) -> dict[str, Any]:
-    """The accepted row, or the entry of the errors file, that has `index`. Rows with no index go by their place."""
-    for place, (row, line) in enumerate(dataset.rows(_Row, index, index + 1)):
-        if index == (place if row.metadata is None or row.metadata.index is None else row.metadata.index):
+def _find_row(dataset: Dataset, index: int, part: int | None) -> dict[str, Any]:
+    """The accepted row, or the entry of the errors file, that has `index`. Rows with no index go by their number."""
+    for number, (row, line) in enumerate(dataset.rows(_Entry, index, index + 1)):
+        place = row.metadata or _Place()
+        if index == (number if place.index is None else place.index) and part in (None, place.part):
             return _whole(line, dataset, index)
-    for entry, line in dataset.errors(_Indexed, index, index + 1):
-        if entry.index == index:
+    for error, line in dataset.errors(_ErrorEntry, index, index + 1):
+        if error.index == index and part in (None, (error.metadata or _Place()).part):
             return _whole(line, dataset, index)
-    reason = "rows are counted from 0" if dataset.state == "finished" else "the job may not have finished it yet"
-    raise DatasetError(f"{dataset.path} has no row {index}; {reason}")
+    reason = "counting starts at 0" if dataset.state == "finished" else "the job may not have finished it yet"
+    raise DatasetError(f"{dataset.path} has no row {index}{'' if part is None else f' with a part {part}'}; {reason}")
 
 
 def _whole(line: bytes, dataset: Dataset, index: int) -> dict[str, Any]:

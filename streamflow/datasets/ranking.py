@@ -16,8 +16,10 @@ from typing import Any
 from msgspec import Struct
 
 from streamflow.datasets.dataset import Dataset, DatasetError
+from streamflow.datasets.options import ExportOptions
 from streamflow.jobs.inputs.opening import listed
 from streamflow.llm.messages import AssistantMessage, Message
+from streamflow.llm.repairs import is_complaint
 
 _SHOWN_KEYS = 20
 
@@ -52,8 +54,9 @@ class _Error(Struct):
 class Ranking:
     """Ranks by the `score` key, or else accepted before rejected, in order. `left_out` counts what it passes over."""
 
-    def __init__(self, dataset: Dataset, score: str | None, best: int | None, left_out: Counter[str]) -> None:
-        self._dataset, self._key, self._best, self._left_out = dataset, score, best, left_out
+    def __init__(self, dataset: Dataset, options: ExportOptions, left_out: Counter[str]) -> None:
+        self._dataset, self._left_out = dataset, left_out
+        self._key, self._best, self._keep_repairs = options.score, options.best, options.keep_repairs
 
     def best(self) -> Iterator[Candidate]:
         """The best accepted rows of each prompt, in the dataset's order."""
@@ -110,9 +113,14 @@ class Ranking:
 
     def _groups(self, rows: Iterator[Candidate]) -> Iterator[list[Candidate]]:
         """Each prompt's rows, scored. A rejected row needs no score, and is then the worst."""
-        key, any_scored, example = self._key, False, None
-        for _, members in groupby(rows, lambda row: row.place[0]):
-            group = []
+        key, any_scored, example, last = self._key, False, None, -math.inf
+        for prompt, members in groupby(rows, lambda row: row.place[0]):
+            if prompt < last:
+                raise DatasetError(
+                    f"{self._dataset.path} is not in its job's order, so the rows of a prompt cannot be ranked; "
+                    "join shards with `streamflow merge`, and export before you shuffle"
+                )
+            group, last = [], prompt
             for row in members:
                 if key is not None and (score := _score(row, key)) is not None:
                     row.score, any_scored = score, True
@@ -139,7 +147,12 @@ class Ranking:
     def _rejected(self) -> Iterator[Candidate]:
         """A failure or a duplicate says nothing against an answer, so these are only the validators' rejections."""
         for error, line in self._dataset.errors(_Error):
-            if error.code == "rejected" and error.messages:
+            if error.code != "rejected" or not error.messages:
+                continue
+            if not self._keep_repairs and any(map(is_complaint, error.messages)):
+                # It may have been rejected for the very mistake that the export would cut out.
+                self._left_out["rejected rows that hold a repair (--keep-repairs keeps them)"] += 1
+            else:
                 metadata = error.metadata or {}
                 yield Candidate(_place(error.index, metadata), False, error.messages, {}, metadata, line)
 

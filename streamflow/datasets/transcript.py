@@ -1,8 +1,14 @@
-"""One row's conversation, as a terminal or a page shows it."""
+"""One row's conversation or fields, as a terminal or a page shows it."""
 
-from collections.abc import Iterable, Iterator
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from streamflow.llm.messages import AssistantMessage, Message, TextPart, ToolMessage
+
+_PASSAGE_CHARS = 4000
+_EXCERPT_CHARS = 16_000
+_EXCERPT_PASSAGES = 40
 
 
 def passages(messages: Iterable[Message]) -> Iterator[tuple[str, str]]:
@@ -21,6 +27,27 @@ def passages(messages: Iterable[Message]) -> Iterator[tuple[str, str]]:
         else:
             parts = (p.text if isinstance(p, TextPart) else _image(p.image_url.url) for p in message.content)
             yield message.role, "\n".join(parts)
+
+
+def field_passages(fields: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Each value as text, with its key."""
+    for key, value in fields.items():
+        yield key, value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
+
+
+def excerpt(whole: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Passages, cut to a size of which a page can hold hundreds."""
+    shown = list(whole)
+    if len(shown) > _EXCERPT_PASSAGES:
+        shown[_EXCERPT_PASSAGES - 2 : -1] = [("system", "[the middle of the conversation is not shown]")]
+    most = _PASSAGE_CHARS
+    while sum(min(len(text), most) for _, text in shown) > _EXCERPT_CHARS:
+        most //= 2
+    return [(label[:_PASSAGE_CHARS], clipped(text, most)) for label, text in shown]
+
+
+def clipped(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[:most]}… [{len(text) - most:,} more characters]"
 
 
 def _image(url: str) -> str:

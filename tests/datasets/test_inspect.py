@@ -7,10 +7,14 @@ from threading import Timer
 import pytest
 from filelock import FileLock
 
+from streamflow import ChatPipeline, accept, as_pipeline, get_model, run_job
 from streamflow.cli.app import run
 from streamflow.datasets import DatasetError, inspect_dataset, read_row
 from streamflow.jobs.files import locked
-from tests.datasets.samples import WITH_TOOLS, assistant, job, running, user, write
+from streamflow.jobs.validators import unique_answers
+from streamflow.testing import ScriptedModel
+from tests.datasets.samples import WITH_TOOLS, answers, assistant, graded, job, running, sampled, user, write
+from tests.jobs.support import cli
 
 
 @pytest.mark.parametrize("deleted", ["nothing", "d.jsonl.journal", "d.jsonl"])
@@ -49,7 +53,7 @@ async def test_figures_cover_every_row_and_the_sample_is_bounded(tmp_path):
     assert summary.distributions["duration_ms"].p99 == pytest.approx(2970, rel=0.002)
     assert (summary.spent.cost_usd, summary.spent.prompt_tokens) == (1500, None)
     assert (len(summary.models), sum(summary.models.values())) == (201, 3000)
-    assert "188 conversations" in (tmp_path / "d.html").read_text()
+    assert "188 accepted rows" in (tmp_path / "d.html").read_text()
 
 
 async def test_long_conversations_keep_the_page_small(tmp_path):
@@ -123,3 +127,70 @@ async def test_a_row_with_bytes_that_are_no_text_is_refused(tmp_path):
     (path := tmp_path / "d.jsonl").write_bytes(b'{"messages": [], "metadata": {"note": "\xff"}}')
     with pytest.raises(DatasetError, match="row 0 of"):
         await read_row(path, 0)
+
+
+@pytest.mark.parametrize("deleted", ["d.jsonl.journal", "d.jsonl"])
+async def test_pass_rates_count_verdicts_and_not_failures_or_duplicates(tmp_path, deleted):
+    await sampled(path := tmp_path / "d.jsonl", ["5 1 9", "6 8 7", "2 x 3", "4 10 10"], [graded, unique_answers])
+    (tmp_path / deleted).unlink()
+    summary = await inspect_dataset(path, html=(page := tmp_path / "d.html"))
+    assert list(summary.pass_rates.items()) == [("0/2", 1), ("1/2", 1), ("2/3", 1), ("3/3", 1)]
+    assert [(rate.index, rate.prompt) for rate in summary.hardest] == [(6, "2 x 3"), (9, "4 10 10"), (0, "5 1 9")]
+    assert summary.labels["parity"] == {"odd": 3, "even": 3}
+    assert (summary.scores["mark"].mean, summary.scores["rubric.brevity"].min) == (7.5, -10)
+    assert "<em>too few points</em> 2 x 3" in page.read_text()
+
+
+async def test_labels_are_told_from_free_text(tmp_path):
+    def row(n):
+        output = {"kind": f"kind {n % 77}", "why": f"reason {n}", "sure": n > 0, "tags": ["a", "b"][: n % 3]}
+        return {"messages": [user("a"), assistant(json.dumps(output))], "metadata": {"output": output, f"k{n}": n}}
+
+    summary = await inspect_dataset(write(tmp_path / "d.jsonl", map(row, range(600))), html=tmp_path / "d.html")
+    assert list(summary.labels) == ["kind", "sure", "tags"]
+    assert (len(summary.labels["kind"]), len(summary.scores)) == (77, 50)
+    assert (summary.labels["sure"], summary.labels["tags"]) == ({"true": 599, "false": 1}, {"a": 400, "b": 200})
+    assert summary.pass_rates == {}
+
+
+@pytest.mark.parametrize("own_judge", [True, False])
+async def test_a_judge_s_tokens_are_in_the_cost_and_not_in_the_answer_s_length(tmp_path, own_judge):
+    model = ScriptedModel(lambda request: "word " * 50 if request.messages[-1].content == "Judge." else "Yes")
+    judge = get_model(model if own_judge else ScriptedModel(lambda _: "word " * 50, name="judge"))
+
+    async def judged(record):
+        await judge.generate("Judge.")
+        return record.metadata["index"] == 0 and accept()
+
+    await run_job(["a"], alone := tmp_path / "alone.jsonl", ChatPipeline(model))
+    result = await run_job(["a", "b"], path := tmp_path / "d.jsonl", ChatPipeline(model), validators=[judged])
+    summary, length = await inspect_dataset(path), (await inspect_dataset(alone)).usage.completion_tokens
+    assert summary.distributions["completion_tokens"].max == length < summary.usage.completion_tokens
+    assert sum(used.completion_tokens for used in summary.by_model.values()) == result.usage.completion_tokens
+    assert own_judge or summary.by_model[model.name].completion_tokens == 2 * length
+
+
+async def test_each_part_of_a_row_can_be_read(tmp_path):
+    await run_job(["1 7 9"], path := tmp_path / "d.jsonl", answers, validators=[graded])
+    assert (await inspect_dataset(path)).pass_rates == {"2/3": 1}
+    found = [(await read_row(path, 0, part=part))["messages"][1]["content"] for part in (None, 0, 2)]
+    assert found == ["7 points", "1 points", "9 points"]
+    with pytest.raises(DatasetError, match="no row 0 with a part 3"):
+        await read_row(path, 0, part=3)
+
+
+async def test_plain_rows_are_summarised_and_shown(tmp_path):
+    @as_pipeline("tickets", "mock:demo")
+    async def tickets(context):
+        yield {"status": "open", "votes": 3}
+        yield {"status": "shut", "votes": 0}
+
+    path = tmp_path / "d.jsonl"
+    await run_job(["a", "b"], path, tickets, validators=[lambda record: record.fields["votes"] > 0])
+    summary = await inspect_dataset(path, html=(page := tmp_path / "d.html"))
+    assert (summary.labels, summary.scores["votes"].count) == ({"status": {"open": 2}}, 2)
+    assert "shut" in page.read_text()
+    _, shown, _ = await cli(["inspect", str(path), "--row", "1"])
+    assert shown.startswith("Row 1: accepted\n\nstatus\n    open")
+    _, shown, _ = await cli(["inspect", str(path), "--row", "1", "--part", "1"])
+    assert shown.startswith("Row 1: rejected") and '"shut"' in shown

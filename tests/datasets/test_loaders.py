@@ -75,6 +75,16 @@ async def test_parquet_holds_plain_rows_and_logprobs(tmp_path):
     )
 
 
+async def test_logprobs_and_token_ids_load_from_trl_files_and_tables(tmp_path):
+    import pyarrow.parquet
+
+    tokens = {"logprobs": [{"token": "a", "logprob": -0.25}], "token_ids": [64]}
+    (row,), _ = await load(tmp_path, [{"messages": [user("a"), assistant("a", **tokens)]}], "trl")
+    assert row["messages"][1] == assistant("a", **tokens)
+    await export_dataset(tmp_path / "in.jsonl", table := tmp_path / "table.parquet", format="table")
+    assert pyarrow.parquet.read_table(table, columns=list(tokens)).to_pylist() == [tokens]
+
+
 def calling(arguments):
     return {"messages": [user("a"), assistant(None, tool_calls=[add("c", json.dumps(arguments))])]}
 

@@ -2,10 +2,11 @@
 
 import pytest
 
-from streamflow import ConfigError, run_job
+from streamflow import ChatPipeline, ConfigError, run_job
 from streamflow.cli.app import run
 from streamflow.datasets import DatasetError, export_dataset
 from streamflow.jobs.validators import unique_answers
+from streamflow.testing import ScriptedModel
 from tests.datasets.samples import add, answers, assistant, graded, read, result, sampled, user, write
 
 PROMPTS = ["5 1 9", "6 8 7", "2 x 3", "x 4 6", "7 7 7"]
@@ -45,6 +46,15 @@ async def test_a_score_pairs_the_best_with_the_worst_and_never_chooses_a_rejecte
 async def test_a_duplicate_is_not_a_bad_answer(tmp_path):
     await sampled(path := tmp_path / "d.jsonl", ["5 6 1", "5 9 9"], [graded, unique_answers])
     assert await pairs(path) == [(5, 1)]
+
+
+async def test_a_row_that_was_rejected_for_its_mistake_is_not_shown_as_bad_without_it(tmp_path):
+    pipeline = ChatPipeline(ScriptedModel(['{"n": 1}', "oops", '{"n": 2}']), output_schema={"type": "object"})
+    validators = [lambda record: not record.metadata.get("repairs")]
+    await run_job(["Count."], path := tmp_path / "d.jsonl", pipeline, samples=2, validators=validators, concurrency=1)
+    assert [row["label"] for row in await export(path, "kto")] == [True]
+    (pair,) = await export(path, "dpo", keep_repairs=True)
+    assert pair["rejected"][0] == assistant("oops")
 
 
 async def test_kto_labels_by_verdict_or_by_the_mean_score(path):
@@ -97,6 +107,8 @@ async def test_mistakes_are_explained(path, tmp_path):
         await export(path, "dpo", score="score")
     with pytest.raises(ConfigError, match="add --best"):
         await export(path, "trl", score="mark")
+    with pytest.raises(DatasetError, match="not in its job's order"):
+        await export(write(tmp_path / "shuffled.jsonl", read(path)[::-1]), "trl", best=1)
     await sampled(all_good := tmp_path / "good.jsonl", ["5 6 7"])
     with pytest.raises(DatasetError, match="a pair needs"):
         await export(all_good, "dpo")

@@ -58,6 +58,8 @@ class _Turn(Struct, gc=False):
     role: str
     content: Any = None
     tool_calls: Any = None
+    logprobs: Any = None
+    token_ids: Any = None
 
 
 class _Conversation(Struct, gc=False):
@@ -113,6 +115,9 @@ def _accepted(results: Results) -> Iterator[TableRow]:
             turns, metadata = record.messages, record.metadata
             output = metadata.get("output")
             answer = _answer(turns) if output is None else _output(_decode(output))
+            if turns and (turns[-1].logprobs or turns[-1].token_ids):
+                tokens = {"logprobs": turns[-1].logprobs, "token_ids": turns[-1].token_ids}
+                answer = answer | {free_name(name, answer): value for name, value in tokens.items() if value}
         else:
             turns, metadata = [], _decode_fields(fields.pop("metadata", b"{}"))
             own = {name: _decode(value) for name, value in fields.items()}
