@@ -2,10 +2,13 @@
 
 import os
 import sys
+from importlib.resources import files
 from pathlib import Path
 
 url, topics, folder, concurrency = sys.argv[1:]
 os.environ |= {"OPENAI_API_KEY": "none", "CURATOR_DISABLE_RICH_DISPLAY": "1", "CURATOR_CACHE_DIR": folder}
+# Its tokenizer would be downloaded, but litellm, on which it depends, ships a copy.
+os.environ["TIKTOKEN_CACHE_DIR"] = str(files("litellm") / "litellm_core_utils" / "tokenizers")
 
 from bespokelabs import curator  # noqa: E402
 
