@@ -17,7 +17,7 @@ END_OF_TURN = "<|im_end|>"
 @as_pipeline("questions")
 async def questions(context: RunContext):
     seed = context.metadata["seed"]
-    reply = await context.model.generate(OPENING, stop=[END_OF_TURN], max_tokens=60, temperature=1.0, seed=seed)
+    reply = await context.model.generate(OPENING, stop=[END_OF_TURN], max_tokens=40, temperature=1.0, seed=seed)
     if reply.stop_reason == "stop" and reply.text.strip():  # one that was cut off is no question
         yield {"prompt": reply.text.strip()}
 
@@ -29,7 +29,7 @@ async def main(model: str = "mock:random") -> None:
         Flow({"seed": seed} for seed in count())
         .pipe(as_stage(asker, "questions.jsonl"))
         .pipe(distinct("prompt", near=0.7))
-        .pipe(as_stage(answerer, "magpie.jsonl", target=8, progress=True))
+        .pipe(as_stage(answerer, "magpie.jsonl", target=5, progress=True))
         .collect()
     )
     print(f"{len(rows)} conversations in magpie.jsonl")

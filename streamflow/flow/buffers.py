@@ -97,7 +97,7 @@ class BufferedStage(ABC):
         elif not requested:
             self._errors.append(add_stage_note(stray(error), self._label))
         for upstream in self._inputs if self._errors else ():
-            upstream.abort()
+            upstream.abort(self._errors[0])
         self._stop_reading()
 
     def _stop_reading(self) -> None:

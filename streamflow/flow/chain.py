@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import AsyncIterable, Awaitable, Callable, Hashable, Iterable, Sequence
 from concurrent.futures import Executor
@@ -58,6 +59,8 @@ class Flow(Chain, Generic[T_co]):
 
     def __init__(self, source: Source[T_co]) -> None:
         check_iterable("a Flow's source", source)
+        if isinstance(source, str) and "." in source and os.path.isfile(source):  # noqa: PTH113 (never raises)
+            raise TypeError(f"a Flow of {source!r} would give its letters; for its rows, pass read_prompts({source!r})")
         self._source = single_use(source)
         self._stages = ()
 

@@ -23,7 +23,7 @@ class Abortable(ABC):
     """A stage's iterator whose `aclose` must know a failure from a reader that has simply had enough."""
 
     @abstractmethod
-    def abort(self) -> None:
+    def abort(self, cause: BaseException) -> None:
         """Hear, before being closed, that a later stage has failed or that the Flow was cancelled."""
 
 
@@ -74,11 +74,11 @@ class StageOutput:
     def _mark_interrupted(self) -> None:
         self.__anext__ = partial(_read_after_cancellation, self.items)
 
-    def abort(self) -> None:
+    def abort(self, cause: BaseException) -> None:
         """Tell this stage and those before it that they are about to be closed because of a failure."""
         for each in (*self._owned, *self.inputs):
             if isinstance(each, Abortable | StageOutput):
-                each.abort()
+                each.abort(cause)
 
     async def release(self) -> list[BaseException]:
         """Close this stage, then its inputs, once each and whatever happens. Returns all that was raised."""
@@ -102,7 +102,7 @@ class StageOutput:
         """Release everything. If that fails, raise the failure, or `cause` if that came first."""
         causes = [] if cause is None or isinstance(cause, GeneratorExit) else [cause]
         if causes:
-            self.abort()
+            self.abort(causes[0])
         if errors := await self.release():
             raise_first([*causes, *errors])
 

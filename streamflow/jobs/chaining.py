@@ -10,7 +10,6 @@ from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from contextvars import ContextVar
-from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import Any, Self, Unpack
@@ -27,6 +26,7 @@ from streamflow.flow.tasks import finish, start_task
 from streamflow.jobs.budget import Budget
 from streamflow.jobs.display import StageDisplay, also
 from streamflow.jobs.errors import IncompleteError, JobStoppedError
+from streamflow.jobs.files import JobFiles
 from streamflow.jobs.job import Job
 from streamflow.jobs.pipelines.base import Pipeline
 from streamflow.jobs.progress import Progress
@@ -39,6 +39,7 @@ _AHEAD_ROUNDS, _AHEAD_SECONDS = 4, 1.0  # or this many times the next one's rows
 _MOST_BARREN = 1000
 _LOOK_SECONDS = 0.02
 _STALE_SECONDS = 5.0
+_IN_STAGE = "in the stage that writes"
 
 _decode = msgspec.json.Decoder(dict[str, Any]).decode
 
@@ -62,7 +63,11 @@ def as_stage(
     ended. `progress` on any stage shows a line for each.
     """
     call = JobCall.checked(output, pipeline, validators, options, token, drain, logger)
-    return partial(_JobStage, call, progress, on_progress)
+
+    def job(prompts: AsyncIterable[Any]) -> AsyncIterator[dict[str, Any]]:
+        return _JobStage(call, progress, on_progress, prompts)
+
+    return job
 
 
 class _Chain:
@@ -70,12 +75,14 @@ class _Chain:
 
     def __init__(self, last: "_JobStage") -> None:
         self.last, self.display = last, StageDisplay()
-        self._outputs: set[Path] = set()
+        self._claimed: set[Path] = set()
 
-    def claim(self, output: StrPath) -> None:
-        if (path := Path(output).resolve()) in self._outputs:
-            raise ConflictError(f"two stages write {output}; give each an output of its own")
-        self._outputs.add(path)
+    def claim(self, call: JobCall) -> None:
+        """Refuse a stage that would write another's output, or any of the files beside it."""
+        paths = [path.resolve() for path in JobFiles.of(call.output, call.options.get("journal")).paths]
+        if shared := [path for path in paths if path in self._claimed]:
+            raise ConflictError(f"two stages write {shared[0]}; give each an output of its own")
+        self._claimed.update(paths)
 
 
 class _JobStage(Abortable):
@@ -91,7 +98,8 @@ class _JobStage(Abortable):
         self._ready: deque[bytes] = deque()
         self._arrived, self._room = asyncio.Event(), asyncio.Event()
         self._pulled = self._taken = 0  # prompts from the source, and records by the reader
-        self._is_read = self._left_source = self._aborted = self._closed = self._has_bought = False
+        self._is_read = self._left_source = self._closed = self._has_bought = False
+        self._aborted_by: BaseException | None = None
         self._incomplete: list[IncompleteError] = []  # of the earlier stages, and then its own
         self._fruitful = (0, 0)  # the chain's output when it last grew, and this job's completed rows then
         self._pace = (monotonic(), 0, 0)  # a moment, the rows read by then, and those of the period before it
@@ -120,21 +128,23 @@ class _JobStage(Abortable):
         self._taken += 1
         return _decode(self._ready.popleft())
 
-    def abort(self) -> None:
-        self._aborted = True
+    def abort(self, cause: BaseException) -> None:
+        self._aborted_by = self._aborted_by or cause
 
     async def aclose(self) -> None:
-        """Commit if the reader has had enough. Drain if a later stage has stopped, and stop if the Flow has failed."""
+        """Commit if the reader has had enough. Drain if anything later has failed, and stop at a cancellation."""
         if self._task is None or self._closed:
             return
         self._closed, job, later = True, self._job, self._next
         self._ready.clear()
         self._room.set()
-        cut_off = self._aborted or (later is not None and later._left_source)
+        cause = self._aborted_by
+        has_failed = isinstance(cause, Exception) and not isinstance(cause, AbortedError)
+        cut_off = cause is not None or (later is not None and later._left_source)
         ended_well = not cut_off or (
             later is not None and (later._has_enough or later._pulled == later._call.reading.limit)
         )
-        if job is None or not job.journal.begun or (cut_off and later is None):
+        if job is None or not job.journal.begun or (cut_off and later is None and not has_failed):
             self._token.cancel()
         elif ended_well:
             job.finish_early()
@@ -189,7 +199,7 @@ class _JobStage(Abortable):
     def _start(self) -> asyncio.Task[None]:
         later = self._next = _next_stage.get()
         self._chain: _Chain = _Chain(self) if later is None else later._chain
-        self._chain.claim(self._call.output)
+        self._chain.claim(self._call)
         self._token: CancelToken = CancelToken.any(*filter(None, (self._call.token, later._token if later else None)))
         self._drain = CancelToken.any(*filter(None, (self._call.drain,)))
         task = start_task(self._run(), f"streamflow stage {self._call.pipeline.name}")
@@ -208,12 +218,13 @@ class _JobStage(Abortable):
             try:
                 await call.run(self._prompts(), also(show, self._on_progress), self._attach)
             except IncompleteError as error:
-                add_note(error, f"in the stage that writes {self._call.output}")
+                add_note(error, f"{_IN_STAGE} {self._call.output}")
                 self._incomplete.append(error)
             except Exception as error:
                 if self._incomplete and not self._pulled:  # it got no rows because they all failed
                     raise self._incomplete[0] from None
-                add_note(error, f"in the stage that writes {self._call.output}")
+                if not any(note.startswith(_IN_STAGE) for note in getattr(error, "__notes__", ())):
+                    add_note(error, f"{_IN_STAGE} {self._call.output}")
                 raise
         if self._has_enough:  # other rows have stood in for any that failed
             return

@@ -13,6 +13,7 @@ from msgspec import Struct
 from streamflow.errors import ConfigError
 from streamflow.jobs.inputs import PromptReader, PromptSource, read_prompts
 from streamflow.jobs.inputs.opening import listed
+from streamflow.jobs.pipelines.records import FILLED_IN
 from streamflow.jobs.prompt import InputError, Prompt
 from streamflow.jobs.rows import PlainRecord, Reason
 from streamflow.llm.messages import Message, Record, UserMessage, last_reply, text_of
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 _LEAST_NEAR = 0.3
 _EXAMPLES = 3
+_ROUTINE = FILLED_IN | {"metadata", "part", "served_model", "provider", "request_id"}  # not worth suggesting as keys
 
 
 class Duplicate(Struct, frozen=True):
@@ -166,8 +168,8 @@ class _Seen:
             if (value := key(row)) is None:
                 raise ConfigError(f"distinct's key function returned None for {place}")
         elif (value := (columns := _columns(row)).get(key)) is None:
-            others = listed(name for name, each in columns.items() if each is not None) or "no columns"
-            raise ConfigError(f"distinct finds no {key!r} in {place}, which has {others}")
+            others = listed(name for name, each in columns.items() if each is not None and name not in _ROUTINE)
+            raise ConfigError(f"distinct finds no {key!r} in {place}, which has {others or 'no columns'}")
         if (match := self._match(_as_text(value), place)) is None:
             return None
         self._checked = None

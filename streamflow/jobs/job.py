@@ -211,8 +211,7 @@ class Job:
     async def begin(self, source: str) -> None:
         """Make the journal's first change. Until an input has yielded a row, not even `overwrite` removes anything."""
         async with self._beginning:
-            while self._unprepared:
-                await self._unprepared.pop().prepare()
+            await self._prepare_filters()
             if not self.journal.begun:
                 if self._reader is not None:
                     await self._check_input(self._reader)
@@ -222,6 +221,8 @@ class Job:
 
     async def read(self, batches: AsyncIterable[PromptBatch]) -> AsyncIterator[PromptBatch]:
         """The input, once the job has begun. The wait for more ends if it has enough, and raises if it drains."""
+        async with self._beginning:
+            await self._prepare_filters()  # before an earlier stage buys anything
         async with Flow(self.scope.until_draining(batches)).open(drain=self._enough) as opened:
             async for batch in opened:
                 await self.begin(source_of(batch))
@@ -337,6 +338,10 @@ class Job:
             held_usd=self.journal.spend.held,
             calls=replace(self.scope.calls),
         )
+
+    async def _prepare_filters(self) -> None:
+        while self._unprepared:
+            await self._unprepared.pop().prepare()
 
     async def _check_input(self, reader: PromptReader) -> None:
         """Note the input's columns, and refuse more rows than the output can hold before any is bought."""

@@ -74,11 +74,10 @@ class ToolContext(Struct, frozen=True):
 
 
 class RunningTool(Struct, frozen=True):
-    """A tool call in progress. `run_id` and `prompt` are those of its run's context."""
+    """A tool call in progress. `run_id` is that of its run's context."""
 
     name: str
     run_id: str
-    prompt: str
     seconds: float
 
 
@@ -96,7 +95,7 @@ class RunningTools:
     def oldest(self) -> RunningTool | None:
         """The call that has been running for longest."""
         for context, name, started in self._calls.values():
-            return RunningTool(name, context.run_id, context.prompt, time.monotonic() - started)
+            return RunningTool(name, context.run_id, time.monotonic() - started)
         return None
 
     @contextmanager

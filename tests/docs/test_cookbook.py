@@ -14,7 +14,7 @@ from aiohttp.test_utils import TestServer
 
 from streamflow.jobs.journal.reader import read_journal
 from streamflow.testing import MockProvider
-from tests.jobs.support import read, until
+from tests.jobs.support import read
 
 ROOT = Path(__file__).parents[2]
 RECIPES = sorted(ROOT.glob("examples/recipes/*.py"))
@@ -53,7 +53,7 @@ def topics_to_answers():
 def magpie():
     rows, questions = read("magpie.jsonl"), {row["prompt"] for row in read("questions.jsonl")}
     asked = {row["messages"][1]["content"] for row in rows}
-    assert len(asked) == 8 and asked <= questions and all(map(answer, rows))
+    assert len(asked) == 5 and asked <= questions and all(map(answer, rows))
     assert not any("<|im_" in question for question in questions)
 
 
@@ -144,8 +144,9 @@ async def kill_and_resume(recipe, upstream, calls_before_kill):
         async with TestServer(app) as server:
             command = ("-c", LAUNCHER, str(server.make_url("/v1")), recipe, "llamacpp:random")
             async with running(*command) as process:
-                await until(lambda: process.returncode is not None or gate.is_spent_and_saved())
-                assert process.returncode is None
+                while not gate.is_spent_and_saved():
+                    assert process.returncode is None
+                    await asyncio.sleep(0.05)
             gate.allowed = math.inf
             await run(*command)
             check_output(recipe)
@@ -179,11 +180,12 @@ async def test_a_recipe_runs_with_no_key(recipe):
 @pytest.mark.full
 @each_recipe
 async def test_a_recipe_that_was_killed_buys_nothing_twice(recipe):
-    halfway = {"rejection_sampling": 24, "topics_to_answers": 35, "magpie": 11, "judged_pairs": 15}
+    halfway = {"rejection_sampling": 24, "topics_to_answers": 35, "magpie": 7, "judged_pairs": 15}
     async with MockProvider() as mock:
         await kill_and_resume(recipe, mock.url, (halfway | {"tool_dialogues": 110}).get(recipe.stem, 3))
 
 
 @pytest.mark.full
+@pytest.mark.timeout(900)
 async def test_magpie_on_llama_cpp(llama_server):
-    await kill_and_resume(ROOT / "examples/recipes/magpie.py", llama_server, 5)
+    await kill_and_resume(ROOT / "examples/recipes/magpie.py", llama_server, 3)

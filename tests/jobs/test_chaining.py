@@ -13,10 +13,12 @@ from streamflow import (
     ConfigError,
     ConflictError,
     Flow,
+    InputError,
     ProviderError,
     RowsFailedError,
     as_pipeline,
     as_stage,
+    distinct,
     get_model,
 )
 from streamflow.jobs.errors import JobStoppedError
@@ -129,6 +131,34 @@ async def test_a_flow_that_fails_commits_no_stage(recipe, between):
     with pytest.raises(ZeroDivisionError):
         await between(recipe.flow(endless()).map(lambda row: 1 / 0)).drain()
     assert not recipe.questions.exists() and not recipe.answers.exists()
+
+
+@pytest.mark.parametrize("between", [lambda flow: flow, lambda flow: flow.buffer(4)])
+async def test_a_failure_after_the_last_stage_loses_no_request_in_flight(recipe, between):
+    sent = []
+    recipe.before_answer = lambda prompt: sent.append(prompt) or asyncio.sleep(0 if prompt == "p0" else 0.4)
+    with pytest.raises(ConfigError, match="finds no 'question' in row 0 part 0, which has 'model', 'prompt'"):
+        await between(Flow(numbered(5)).pipe(recipe.ask())).pipe(distinct("question")).drain()
+    assert len(await Flow(numbered(5)).pipe(recipe.ask()).collect()) == 15
+    assert sorted(sent) == numbered(5)
+
+
+async def test_a_later_stages_test_set_is_read_before_any_request(recipe, tmp_path):
+    with pytest.raises(InputError, match="cannot be read"):
+        await recipe.flow(numbered(2), validators=[distinct("prompt", against=tmp_path / "none.jsonl")]).drain()
+    assert not recipe.bought
+
+
+async def test_a_stage_cannot_write_a_file_beside_anothers_output(recipe):
+    recipe.answers = f"{recipe.questions}.errors"
+    with pytest.raises(ConflictError, match=r"two stages write .*questions\.jsonl\.errors"):
+        await recipe.flow(numbered(2)).drain()
+    assert not recipe.bought
+
+
+def test_a_files_name_is_not_taken_for_prompts_of_one_letter():
+    with pytest.raises(TypeError, match="read_prompts"):
+        Flow(__file__)
 
 
 async def test_cancelling_stops_every_stage_at_once_and_loses_no_finished_row(recipe):

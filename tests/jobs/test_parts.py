@@ -1,5 +1,7 @@
 """Pipelines that yield many rows, or plain ones, and what their records carry."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from streamflow import ChatPipeline, ConfigError, InputError, RowsFailedError, accept, as_pipeline, get_model, run_loop
@@ -114,6 +116,30 @@ async def test_a_pipeline_that_reads_the_prompt_still_refuses_an_input_with_none
         await desk.run([{"topic": "a"}], pipeline)
     await desk.run(["a"], pipeline)
     assert desk.rows[0]["answer"] == "About a#1"
+
+
+async def about(context):
+    return (await context.model.generate(f"About {context.prompt}")).messages
+
+
+@pytest.mark.parametrize("helper", [about, run_loop])
+async def test_a_missing_prompt_is_not_sent_as_an_empty_one(desk, helper):
+    @as_pipeline("reads", desk.pipeline().model, system="Be brief.")
+    async def pipeline(context):
+        return await helper(context)
+
+    await desk.run([{"topic": "a"}, "b"], pipeline, on_failure="skip")
+    assert len(desk.bought) == len(desk.rows) == 1
+    assert "no 'prompt' among the columns ('topic'); use --prompt-field" in read(desk.errors)[0]["message"]
+
+
+async def test_the_prompt_of_another_object_does_not_make_the_input_need_one(desk):
+    @as_pipeline("reads")
+    async def pipeline(context):
+        return {"prompt": SimpleNamespace(prompt=context.metadata["topic"]).prompt}
+
+    await desk.run([{"topic": "a"}], pipeline)
+    assert desk.rows[0]["prompt"] == "a"
 
 
 async def test_usage_is_broken_down_by_model_and_the_judges_is_given_apart(desk):

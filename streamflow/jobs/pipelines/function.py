@@ -3,7 +3,9 @@
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import AsyncExitStack, aclosing
+from dis import get_instructions
 from inspect import isasyncgenfunction, iscoroutinefunction, isfunction, signature
+from itertools import pairwise
 from pathlib import Path
 from types import CodeType
 from typing import Any, Unpack
@@ -11,13 +13,16 @@ from typing import Any, Unpack
 from streamflow.errors import ConfigError
 from streamflow.jobs.environments import Environment
 from streamflow.jobs.errors import RecordError
+from streamflow.jobs.inputs.opening import listed
 from streamflow.jobs.pipelines.base import Pipeline
 from streamflow.jobs.pipelines.records import Made, Transcript, from_custom
+from streamflow.jobs.prompt import InputError
 from streamflow.jobs.rows import PlainRecord
 from streamflow.keywords import LoopKeywords
 from streamflow.llm.config import Approver, HookObjects, LoopConfig
 from streamflow.llm.context import RunContext, current_row
 from streamflow.llm.hooks import resolved
+from streamflow.llm.messages import SystemMessage
 from streamflow.llm.model import Listener, ManagedModel, Model, OutputShape, Reply, Request
 from streamflow.llm.options import LoopOptions
 from streamflow.llm.redaction import Redact
@@ -67,6 +72,9 @@ class FunctionPipeline(Pipeline):
     async def respond(self, context: RunContext) -> Made:
         if self.model is None:
             context.model = _NoModel()
+        prompt = context.prompt
+        if not (context.turns or any(type(message) is not SystemMessage for message in context.messages)):
+            del context.prompt  # code that read an empty one would pay for nonsense
         row_binding = current_row.set(context)
         endings: list[Ending] = []
         binding = current_endings.set(endings)
@@ -75,9 +83,17 @@ class FunctionPipeline(Pipeline):
                 return await self._parts(context, endings)
             returned = await self.function(context)
             return self._checked(context.messages if returned is None else returned, endings)
+        except AttributeError as error:
+            if error.obj is not context or error.name != "prompt":
+                raise
+            raise InputError(
+                f"the pipeline {self.name!r} uses the row's prompt, but there is no 'prompt' among the columns "
+                f"({listed(context.metadata)}); use --prompt-field or --template"
+            ) from error
         except SystemExit as error:  # it would end the whole job, and perhaps with the exit code of success
             raise RuntimeError(f"the pipeline called sys.exit({error.code!r})") from error
         finally:
+            context.prompt = prompt
             current_row.reset(row_binding)
             current_endings.reset(binding)
 
@@ -110,8 +126,11 @@ class _NoModel(ManagedModel):
 
 
 def _reads_prompt(code: CodeType) -> bool:
-    """Whether a function reads `context.prompt`, so that rows with no prompt would have it pay for nonsense."""
-    return "prompt" in code.co_names or any(_reads_prompt(each) for each in code.co_consts if type(each) is CodeType)
+    """Whether a function itself reads `context.prompt`, so that an input with none can be refused at once."""
+    return any(
+        step.opname == "LOAD_ATTR" and step.argval == "prompt" and before.argval in code.co_varnames[:1]
+        for before, step in pairwise(get_instructions(code))
+    )
 
 
 def takes_one_argument(function: Callable[..., Any]) -> bool:
