@@ -67,9 +67,9 @@ async def canned_worker() -> type:
     class Canned(Worker):
         async def receive(self, message: bytes) -> None:
             self._started_at = time.monotonic()
-            for task in map(protocol.decode_row, protocol.decode_orders(message).rows):
-                body = before + protocol.encode(task.turns[0]) + after
-                self._answers.append(protocol.Answer(task.index, body, "instant", used))
+            for row in map(protocol.decode_row, protocol.decode_orders(message).rows):
+                body = before + protocol.encode(row.prompt.turns[0]) + after
+                self._answers.append(protocol.Answer(row.index, body, "instant", used))
             self._client.news.set()
 
     return Canned
