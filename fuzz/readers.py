@@ -13,6 +13,7 @@ import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -23,7 +24,8 @@ import pyarrow.parquet
 with atheris.instrument_imports(include=["streamflow.jobs.inputs", "streamflow.jobs.tables", "streamflow.datasets"]):
     from streamflow.datasets import export_dataset, inspect_dataset, merge_shards, read_row
     from streamflow.jobs.inputs import InputOptions, arrow_rows, formats, read_prompts, sheet_rows  # noqa: F401
-    from streamflow.jobs.tables import write  # noqa: F401
+    from streamflow.jobs.tables import write
+    from streamflow.jobs.tables.rows import Results
 
 from fuzz.harness import Choices, damaged, pick, run, several
 from streamflow.errors import StreamflowError
@@ -102,11 +104,27 @@ async def odd_text_is_kept(choices: Choices) -> None:
     assert [{**prompt.metadata, "prompt": "".join(prompt.turns)} for prompt in prompts] == rows, (rows, prompts)
 
 
+async def a_csv_comes_back_as_it_was(choices: Choices) -> None:
+    texts = ["".join(several(choices, PIECES, 5)) for _ in range(6)]
+    rows = [{"note": texts[n], "prompt": f"{texts[n + 3]}?"} for n in range(3)]
+    cells = [(index, prompt.cells) for index, prompt in enumerate(await read("in.csv", table(rows, ",")))]
+    results = Results(lambda: [b'{"messages":[]}'] * len(cells), tuple, lambda: cells)
+    write.write_table([results], file := io.BytesIO(), Path("out.csv"), exact=True)
+    written = csv.DictReader(io.StringIO(file.getvalue().decode(), newline=""))
+    assert [{"note": row["note"], "prompt": row["prompt"]} for row in written] == rows, (rows, file.getvalue())
+
+
+@cache  # writing a sheet takes longer than reading it
+def sound_file(suffix: str, endings: tuple[str, ...]) -> bytes:
+    rows = [{"id": str(n), "prompt": f"ask{n} {ending}", "system": "Be brief."} for n, ending in enumerate(endings)]
+    return WRITERS[suffix](rows)
+
+
 async def damage_loses_no_row(choices: Choices) -> None:
     suffix = pick(choices, list(WRITERS))
-    rows = [{"id": str(n), "prompt": f"ask{n} " + pick(choices, ["a", "a, b", 'a "b"', "a\nb"])} for n in range(4)]
+    endings = tuple(pick(choices, ["a", "a, b", 'a "b"', "a\nb"]) for _ in range(4))
     binary = suffix in ("parquet", "xlsx", "ods")
-    data = spliced(choices, WRITERS[suffix](rows), overwrite=binary)
+    data = spliced(choices, sound_file(suffix, endings), overwrite=binary)
     packed = gzip.compress(data, mtime=0)
     saved = pick(choices, [data, data, packed, spliced(choices, packed, overwrite=True)])
     with suppress(StreamflowError):
@@ -114,7 +132,7 @@ async def damage_loses_no_row(choices: Choices) -> None:
         if any(prompt.error for prompt in prompts) or (saved != packed and saved != data):
             return
         if binary:
-            assert len(prompts) == len(rows), (data, prompts)
+            assert len(prompts) == len(endings), (data, prompts)
         elif b"\0" not in data[:4] and not data.startswith(b"\xff\xfe"):  # which would make it UTF-16
             assert all(mark.decode() in repr(prompts) for mark in re.findall(rb"ask\d", data)), (data, prompts)
 
@@ -193,19 +211,19 @@ async def merge_keeps_every_row(choices: Choices) -> None:
         assert result.errors_path is not None
 
 
-CHECKS = [
+OF_READERS = [
     odd_text_is_kept,
+    a_csv_comes_back_as_it_was,
     damage_loses_no_row,
     a_damaged_row_fails_alone,
     a_damaged_row_of_a_public_dataset_fails_alone,
     a_table_with_no_header_loses_no_row,
-    a_table_has_every_row,
-    inspect_counts_every_row,
-    export_accounts_for_every_row,
-    merge_keeps_every_row,
 ]
+OF_DATASETS = [a_table_has_every_row, inspect_counts_every_row, export_accounts_for_every_row, merge_keeps_every_row]
+CHECKS = OF_READERS * 3 + OF_DATASETS  # each of the latter takes three times as long
+IN_MEMORY = Path("/dev/shm")  # where syncing a file costs nothing
 
 if __name__ == "__main__":
-    with TemporaryDirectory() as folder, asyncio.Runner() as runner:
+    with TemporaryDirectory(dir=IN_MEMORY if IN_MEMORY.is_dir() else None) as folder, asyncio.Runner() as runner:
         FOLDER = Path(folder)
         run(lambda choices: runner.run(pick(choices, CHECKS)(choices)))
