@@ -1,7 +1,8 @@
 """Prompts from the files that people have, from standard input and from Python.
 
 `reader` runs the whole: `files` finds the files, `source` and `remote` give their bytes, `formats` picks the `*_rows`
-module that splits them into rows, and `rows` makes a `Prompt` of each. To add a format, see `formats`.
+module that splits them into rows, and `rows` makes a `Prompt` of each, from its `fields`. To add a format, see
+`formats`.
 """
 
 from streamflow.jobs.inputs.files import InputFiles

@@ -6,7 +6,7 @@ from tempfile import TemporaryFile
 from typing import IO, Any
 
 from streamflow.errors import MissingExtraError
-from streamflow.jobs.inputs.content import is_instance
+from streamflow.jobs.inputs.fields import is_instance
 from streamflow.jobs.inputs.header import check_distinct
 from streamflow.jobs.inputs.options import LINE_LIMIT
 from streamflow.jobs.inputs.rows import PromptMaker

@@ -8,8 +8,7 @@ from contextlib import suppress
 
 import msgspec
 
-from streamflow.jobs.inputs.content import is_conversation
-from streamflow.jobs.inputs.layouts import UnusableError
+from streamflow.jobs.inputs.fields import UnusableError, is_conversation
 from streamflow.jobs.inputs.opening import listed
 from streamflow.jobs.inputs.options import LINE_LIMIT, TOO_DEEP, TOO_LONG
 from streamflow.jobs.inputs.rows import PromptMaker

@@ -26,7 +26,7 @@ from streamflow.atomic import StrPath
 from streamflow.errors import ConfigError
 from streamflow.flow import Flow
 from streamflow.flow.threads import ThreadBatches
-from streamflow.jobs.inputs.content import is_instance
+from streamflow.jobs.inputs.fields import is_instance
 from streamflow.jobs.inputs.files import InputFiles, find_files
 from streamflow.jobs.inputs.opening import OPENING_ROWS, Columns, listed
 from streamflow.jobs.inputs.options import InputOptions, format_of

@@ -10,9 +10,17 @@ import msgspec
 from msgspec.structs import replace
 
 from streamflow.errors import ConfigError
-from streamflow.jobs.inputs import content, layouts
-from streamflow.jobs.inputs.content import ImageFolder, is_conversation, is_list_of, kind_of, to_messages, to_turns
-from streamflow.jobs.inputs.layouts import CONVERSATION_COLUMNS, UnusableError
+from streamflow.jobs.inputs import fields
+from streamflow.jobs.inputs.fields import (
+    CONVERSATION_COLUMNS,
+    ImageFolder,
+    UnusableError,
+    is_conversation,
+    is_list_of,
+    kind_of,
+    to_messages,
+    to_turns,
+)
 from streamflow.jobs.inputs.opening import CONVERSATION, PROMPT, SYSTEM, UNUSABLE, Columns, Opening, listed
 from streamflow.jobs.inputs.options import DEPTH_LIMIT, LINE_LIMIT, TOO_DEEP, TOO_LONG, InputOptions
 from streamflow.jobs.prompt import InputError, Prompt, date_cell, pack_cells
@@ -69,7 +77,7 @@ class PromptMaker:
 
     def serves(self, names: Collection[str]) -> bool:
         """Whether prompts can be made of columns with these names, once respelled."""
-        return not self.wanted.isdisjoint(names) or (self._unguided and len(names) > 1 and layouts.is_alpaca(names))
+        return not self.wanted.isdisjoint(names) or (self._unguided and len(names) > 1 and fields.is_alpaca(names))
 
     def respell(self, names: Iterable[str]) -> list[str]:
         """Column names, with those that matter here spelled as expected: `Prompt ` becomes `prompt`."""
@@ -154,7 +162,7 @@ class PromptMaker:
 
     def _to_json(self, value: object) -> tuple[Any, int]:
         if type(value) is dict and self.image_field and (images := value.get(self.image_field)) is not None:
-            value = {**value, self.image_field: content.inline_images(images)}
+            value = {**value, self.image_field: fields.inline_images(images)}
         elif isinstance(value, bytes):
             raise TypeError("a prompt must be text, not bytes")
         data = _encode(value)
@@ -175,9 +183,7 @@ class PromptMaker:
         prompt = self._build(row, line, given.cells, may_repeat=True)
         own, _ = self._to_json([given.system, given.tools, given.parameters])
         system = msgspec.convert(own[0], str | None) or prompt.system
-        prompt = replace(
-            prompt, system=system, tools=layouts.to_tools(own[1]), parameters=layouts.to_parameters(own[2])
-        )
+        prompt = replace(prompt, system=system, tools=fields.to_tools(own[1]), parameters=fields.to_parameters(own[2]))
         if given.source == Prompt().source:
             return prompt
         return replace(prompt, source=_printable(given.source), line=given.line)
@@ -195,24 +201,24 @@ class PromptMaker:
 
     def _build(self, columns: dict[str, Any], line: int, cells: bytes | None, may_repeat: bool = False) -> Prompt:
         rest, parameters = dict(columns), None
-        if self._unguided and self._field not in rest and layouts.is_batch_line(rest):
+        if self._unguided and self._field not in rest and fields.is_batch_line(rest):
             self.columns.add_role("the request", "body")
-            rest, parameters = layouts.read_batch_line(rest)
+            rest, parameters = fields.read_batch_line(rest)
         messages = self._take_messages(rest)
         system = self._take_system(rest, line) if self._system in rest and self._system else None
         images = self._take(rest, self.image_field, "images") if self.image_field in rest and self.image_field else None
         # A template that starts anew from a conversation leaves that conversation's tools with it.
         starts_anew = messages and self._render is not None and not self.options.follow_up
         has_tools = self._tools in rest and self._tools and not starts_anew
-        if tools := layouts.to_tools(rest[self._tools]) if has_tools else ():
+        if tools := fields.to_tools(rest[self._tools]) if has_tools else ():
             self._take(rest, self._tools, "tools")
         if self._parameters and (self._parameters in rest or self._first):
-            parameters = layouts.to_parameters(self._take(rest, self._parameters, "parameters"))
+            parameters = fields.to_parameters(self._take(rest, self._parameters, "parameters"))
         earlier: dict[str, str] = {}
         if self._render is None:
             turns = self._take_prompt(rest, messages, columns, may_repeat)
         else:
-            earlier = content.last_exchange(messages) if messages else {}
+            earlier = fields.last_exchange(messages) if messages else {}
             turns = to_turns(self._fill(columns, earlier), self._images)
             if not self.options.follow_up:
                 messages = []
@@ -221,7 +227,7 @@ class PromptMaker:
         turns = turns or self._take_questions(messages)
         if images and turns:
             parts = (TextPart(turns[0]),) if isinstance(turns[0], str) else turns[0]
-            turns = ((*parts, *content.to_images(images, self._images)), *turns[1:])
+            turns = ((*parts, *fields.to_images(images, self._images)), *turns[1:])
         elif images:
             if self.needs_prompt:
                 raise ValueError("images need a prompt to go with")
@@ -271,17 +277,17 @@ class PromptMaker:
             return ()
         if self._field in rest:
             value = self._take(rest, self._field, PROMPT)
-        elif self._unguided and layouts.is_alpaca(rest):
+        elif self._unguided and fields.is_alpaca(rest):
             for name in rest:
                 if self._first and name.lower() in ("instruction", "input"):
                     self.columns.add_role(f"the {name.lower()}", name)
-            messages[:], value = layouts.read_alpaca(rest)
+            messages[:], value = fields.read_alpaca(rest)
             may_repeat = True
         elif self.needs_prompt:
             raise UnusableError(self.no_column(columns) + _hint(rest))
         else:
             return ()
-        if messages and not may_repeat and content.repeats_first_turn(value, messages):
+        if messages and not may_repeat and fields.repeats_first_turn(value, messages):
             raise _AmbiguousError(
                 f"{self._field!r} repeats the first user turn of the row's conversation. Answer the conversation anew "
                 "with --regenerate last or --regenerate all, ask the prompt alone with --template '{{ prompt }}', or "
@@ -294,7 +300,7 @@ class PromptMaker:
 
     def _take_questions(self, messages: list[Message]) -> tuple[Content, ...]:
         """Remove from a conversation the turns to ask, and the answers that they replace."""
-        if turns := content.take_turns(messages, self.options.regenerate):
+        if turns := fields.take_turns(messages, self.options.regenerate):
             return turns
         if not self.needs_prompt or (messages and messages[-1].role == "tool"):  # the model goes on unasked
             return ()

@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from itertools import chain
 from typing import IO, cast
 
-from streamflow.jobs.inputs.content import ImageFolder
+from streamflow.jobs.inputs.fields import ImageFolder
 from streamflow.jobs.inputs.options import LINE_LIMIT, TOO_LONG
 from streamflow.jobs.prompt import InputError
 

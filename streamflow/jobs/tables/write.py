@@ -34,7 +34,7 @@ def write_table(
     parts: list[Results], file: BinaryIO, path: Path, *, exact: bool, check: Callable[[], None] = lambda: None
 ) -> TableReport:
     """Write the results of a job, or of its shards, in the format that `path` names. `check` may raise to cancel."""
-    return fill(open_writer(path, parts[0], exact), parts, file, check)
+    return fill(_open_writer(path, parts[0], exact), parts, file, check)
 
 
 def to_arrow(results: Results) -> Any:
@@ -45,7 +45,7 @@ def to_arrow(results: Results) -> Any:
     return writer.table
 
 
-def open_writer(path: Path, results: Results, exact: bool) -> Writer:
+def _open_writer(path: Path, results: Results, exact: bool) -> Writer:
     check_writable(path)
     if (suffix := table_format(path)) == ".parquet":
         from streamflow.jobs.tables.arrow import ParquetWriter
@@ -142,27 +142,17 @@ class _Layout:
         if groups.isdisjoint((ANSWER, OWN)):
             keys.append((ANSWER, "answer"))
         names: dict[Key, str] = {}
-        taken = _AnyCase()
+        spelled: set[str] = set()
+        folded: set[str] = set()
         for group, key in sorted(keys, key=lambda each: (each[0], places.get(each, len(places)))):
-            heading = self._headings.get(key) or key
-            names[group, key] = free_name(heading, taken.spelled) if group == INPUT else free_name(key, taken)
-            taken.add(names[group, key])
+            if group == INPUT:
+                name = free_name(self._headings.get(key) or key, spelled)
+            else:
+                name = key + free_name(key.casefold(), folded).removeprefix(key.casefold())
+            names[group, key] = name
+            spelled.add(name)
+            folded.add(name.strip().casefold())
         return names
-
-
-class _AnyCase:
-    """A set of names that ignores their case."""
-
-    def __init__(self) -> None:
-        self.spelled: set[str] = set()
-        self._folded: set[str] = set()
-
-    def add(self, name: str) -> None:
-        self.spelled.add(name)
-        self._folded.add(name.strip().casefold())
-
-    def __contains__(self, name: object) -> bool:
-        return str(name).casefold() in self._folded
 
 
 class _CsvWriter:
