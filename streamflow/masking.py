@@ -93,6 +93,10 @@ def forget_secret(value: str) -> None:
     _secrets = [each for each in _secrets if each.value != value]
 
 
+def has_secrets() -> bool:
+    return bool(_secrets)
+
+
 def mask_secrets(text: str) -> str:
     """Return data, such as an answer or a tool's result, without the secrets that cannot be ordinary text."""
     for secret in _secrets:

@@ -14,7 +14,7 @@ What always holds:
 
 import asyncio
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from typing import Any
 
 from msgspec import UNSET
@@ -48,7 +48,6 @@ from streamflow.llm.tool_calls import ToolCalls, check_decisions
 
 _DEFAULT: LoopConfig = LoopConfig()
 _NO_OUTPUT: tuple[Any, Any] = UNSET, UNSET
-_ALREADY_WATCHED = nullcontext()
 _NO_DECISIONS: Mapping[str, Decision] = {}
 _LIMITS = frozenset(("max_steps", "max_tool_calls"))
 _WHOLE = frozenset(("stop", "tool_calls", "pause"))
@@ -94,10 +93,10 @@ async def run_loop(
         state = replace(state, messages=(), pending=(), memory=memory or replace(state.memory))
     run = _Run(context, config, state, listen, model)
     try:
-        with _ALREADY_WATCHED if context.token is context.watched else context.token.scope():
-            if not resuming:
-                await run.begin(turns)
-            return await run.drive(decisions if resuming and decisions else _NO_DECISIONS)
+        if context.token is context.watched:
+            return await run.drive(resuming, turns, decisions)
+        with context.token.scope():
+            return await run.drive(resuming, turns, decisions)
     except Exception as error:
         await run.report(error)
         raise
@@ -121,7 +120,7 @@ class _Run:
         self._reply: Reply | None = None
         self._output = _NO_OUTPUT
 
-    async def begin(self, turns: Sequence[Content] | None) -> None:
+    async def _begin(self, turns: Sequence[Content] | None) -> None:
         """Settle what a new run starts from: its transcript, its turns and its system prompt."""
         context, config, state = self._context, self._config, self._state
         messages = context.messages
@@ -148,9 +147,14 @@ class _Run:
             if self._events:
                 await self._events.emit(events.TurnStarted)
 
-    async def drive(self, decisions: Mapping[str, Decision]) -> LoopResult:
+    async def drive(
+        self, resuming: bool, turns: Sequence[Content] | None, decisions: Mapping[str, Decision] | None
+    ) -> LoopResult:
         """Move from phase to phase until the run ends or pauses."""
         context, state, emitter = self._context, self._state, self._events
+        if not resuming:
+            decisions = None
+            await self._begin(turns)
         while True:
             ending = None
             if state.phase == "between_turns":
@@ -179,9 +183,9 @@ class _Run:
                 if emitter and not state.calls:
                     await emitter.emit(events.StepCompleted, reply.stop_reason, reply.text, reply.usage, reply.replayed)
             if state.phase == "calls":
-                if pause := await self._tool_calls().run(decisions):
+                if pause := await self._tool_calls().run(decisions or _NO_DECISIONS):
                     return self._result(pause, paused=True)
-                decisions = _NO_DECISIONS
+                decisions = None
                 if emitter:
                     text, replayed = last_text(context.messages), self._reply is not None and self._reply.replayed
                     await emitter.emit(events.StepCompleted, "tool_calls", text, state.step_usage, replayed)

@@ -190,11 +190,12 @@ def last_text(messages: Sequence[Message]) -> str:
     return text_of(reply.content) if reply else ""
 
 
-def without_opaque(message: Message) -> Message:
-    """`message` as a dataset holds it."""
-    if type(message) is AssistantMessage and message.opaque is not None:
-        return replace(message, opaque=None)
-    return message
+def without_opaque(messages: Sequence[Message]) -> tuple[Message, ...]:
+    """`messages` as a dataset holds them."""
+    for message in messages:
+        if type(message) is AssistantMessage and message.opaque is not None:
+            return tuple(replace(each, opaque=None) if type(each) is AssistantMessage else each for each in messages)
+    return tuple(messages)
 
 
 class Record(Struct, frozen=True):

@@ -5,7 +5,6 @@ from contextvars import ContextVar
 from typing import Protocol
 
 from msgspec import Struct
-from msgspec.structs import astuple
 
 from streamflow.flow import CancelToken
 
@@ -29,8 +28,17 @@ class Usage(Struct, frozen=True, omit_defaults=True, gc=False):
     def __add__(self, other: "Usage | None") -> "Usage":
         if other is None:
             return self
-        pairs = zip(astuple(self), astuple(other), strict=False)
-        return Usage(*[b if a is None else a if b is None else a + b for a, b in pairs])
+        # Written out, since every reply is added to its job's total, and a loop over the fields takes thrice as long.
+        return Usage(
+            self.prompt_tokens if (n := other.prompt_tokens) is None else n + (self.prompt_tokens or 0),
+            self.completion_tokens if (n := other.completion_tokens) is None else n + (self.completion_tokens or 0),
+            self.total_tokens if (n := other.total_tokens) is None else n + (self.total_tokens or 0),
+            self.cached_tokens if (n := other.cached_tokens) is None else n + (self.cached_tokens or 0),
+            self.cache_write_tokens if (n := other.cache_write_tokens) is None else n + (self.cache_write_tokens or 0),
+            self.reasoning_tokens if (n := other.reasoning_tokens) is None else n + (self.reasoning_tokens or 0),
+            self.cost_usd if (usd := other.cost_usd) is None else usd + (self.cost_usd or 0.0),
+            self.web_searches if (n := other.web_searches) is None else n + (self.web_searches or 0),
+        )
 
 
 class Account(Protocol):
@@ -79,6 +87,10 @@ class Meter:
     def by_model(self) -> dict[str, Usage]:
         """`usage`, by the name of each model."""
         return self._by_model or ({} if self.usage is None else {self._model: self.usage})
+
+    def has_others_than(self, model: str | None) -> bool:
+        """Whether it has heard of any other model."""
+        return self._by_model is not None or self._model != model
 
     def record(self, usage: Usage, model: str) -> None:
         self.record_replayed(usage, model)

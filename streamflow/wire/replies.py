@@ -14,7 +14,7 @@ from streamflow.llm.errors import ContextOverflowError, ProviderError
 from streamflow.llm.messages import AssistantMessage, ToolCall, text_of
 from streamflow.llm.model import OUTPUT_CAPS, Reply, Request, StopReason
 from streamflow.llm.usage import Usage
-from streamflow.masking import mask, mask_json
+from streamflow.masking import has_secrets, mask, mask_json
 from streamflow.wire.dialect import Dialect
 from streamflow.wire.errors import UNREADABLE, incomplete
 from streamflow.wire.reasoning import may_hold_reasoning, split_reasoning
@@ -146,7 +146,7 @@ class Exchange(Struct, gc=False):
         word = finish if stop == "incomplete" else None
         said: _Said = message, envelope.model or None, provider, ident or None, vendor_calls, word
         # A server may echo what it was sent, key and all, in any field.
-        if (hidden := mask_json(encoded := _encode(said))) is not encoded:
+        if has_secrets() and (hidden := mask_json(encoded := _encode(said))) is not encoded:
             said = msgspec.json.decode(hidden, type=_Said)
         clean, model, provider, ident, vendor_calls, word = said
         if masked := clean is not message and clean != message:  # tokens would spell it out, and no signature fits

@@ -18,6 +18,7 @@ from streamflow.llm.messages import Record
 
 VERSION = 2
 LINE_END = b"}}\n"
+NEWLINE = ord("\n")
 
 _PLACE = """line INTEGER, source TEXT, sample INTEGER, digest BLOB, identity BLOB, input BLOB, cells BLOB,
     status INTEGER, made INTEGER, judged INTEGER, answer INTEGER, result INTEGER, parts INTEGER, problem BLOB,
@@ -171,11 +172,12 @@ def read_place(stored: Cells) -> Place:
 
 def encode_answer(record: Record) -> bytes:
     """A record without the metadata that comes from its place, which `output_line` puts back."""
-    metadata = {"schema_version": SCHEMA_VERSION, **record.metadata}
-    metadata.pop("index", None)
-    metadata.pop("input", None)
-    if metadata.pop("sample", None) is not None:
-        metadata.pop("prompt_index", None)
+    metadata = record.metadata
+    if "index" in metadata or "input" in metadata or "sample" in metadata or "schema_version" not in metadata:
+        placed = ("index", "input", *(("sample", "prompt_index") if "sample" in metadata else ()))
+        metadata = {"schema_version": SCHEMA_VERSION, **metadata}
+        for name in placed:
+            metadata.pop(name, None)
     if type(record) is PlainRecord:
         return _encode({**record.fields, "metadata": metadata})
     return _encode(Record(record.messages, metadata))
@@ -190,7 +192,9 @@ def decode_record(body: bytes) -> Record:
 
 def split_answer(body: bytes) -> list[bytes]:
     """The records of an answer, which has a line for each."""
-    return body.split(b"\n") if body else []
+    if NEWLINE in body:  # a search is far quicker than a split that finds nothing
+        return body.split(b"\n")
+    return [body] if body else []
 
 
 def output_line(place: Place, samples: int, record: bytes, ending: bytes = LINE_END) -> bytes:

@@ -12,7 +12,6 @@ from streamflow.jobs.journal.database import insert, transaction
 from streamflow.jobs.journal.reader import JournalReader
 from streamflow.jobs.journal.schema import TABLES, Cells, DamageError, JobNote, Place, Status, answer_checksum, sealed
 
-_RECENT_BYTES = 2**22
 _OF_ONE_JOB = ("notes", "places", "shelf", "left_out")  # the tables that --overwrite sets aside
 
 
@@ -53,9 +52,9 @@ class Holdings(NamedTuple):
 class Store(JournalReader):
     def __init__(self, db: sqlite3.Connection) -> None:
         super().__init__(db)
-        # The places just committed, which the output wants next. Reading them back would cost as much as the commit.
-        self._recent: dict[int, tuple[Place, bytes]] = {}
-        self._recent_bytes = 0
+        # The places of the last two commits, which the output wants next. To read them back costs as much as a commit.
+        self._latest: dict[int, tuple[Place, bytes]] = {}
+        self._earlier: dict[int, tuple[Place, bytes]] = {}
 
     def last_answer(self) -> int:
         return self._number("SELECT max(id) FROM answers")
@@ -127,21 +126,18 @@ class Store(JournalReader):
             insert(self.db, "places", [sealed(astuple(group.places[each][0])) for each in sorted(group.places)])
             insert(self.db, "spans", group.spans)
             self._write_notes(group.notes)
-        self._recent |= group.places
-        self._recent_bytes += sum(map(_size, group.places.values()))
-        if self._recent_bytes > _RECENT_BYTES:
-            self._recent, self._recent_bytes = {}, 0
+        self._earlier, self._latest = self._latest, dict(group.places)
 
     def ended(self, positions: range) -> Iterator[tuple[Place, bytes]]:
         """These rows, all of which have ended, with their accepted records."""
         stored: Iterator[tuple[Place, bytes]] | None = None
+        latest, earlier = self._latest, self._earlier
         for position in positions:
-            if (entry := self._recent.pop(position, None)) is not None:
-                self._recent_bytes -= _size(entry)
+            if entry := latest.pop(position, None) or earlier.pop(position, None):
                 stored = None
             else:
                 if stored is None:
-                    stop = min((each for each in self._recent if each > position), default=positions.stop)
+                    stop = min((each for each in (*latest, *earlier) if each > position), default=positions.stop)
                     stored = self.places(position, min(stop, positions.stop), results=True)
                 if (entry := next(stored, None)) is None or entry[0].position != position:
                     raise DamageError(f"row {position} is missing")
@@ -160,8 +156,3 @@ class Store(JournalReader):
 
     def _number(self, query: str, *values: object) -> int:
         return int(self.db.execute(query, values).fetchall()[0][0] or 0)
-
-
-def _size(entry: tuple[Place, bytes]) -> int:
-    place, result = entry
-    return 500 + len(result) + len(place.input) + len(place.problem or b"") + len(place.cells or b"")

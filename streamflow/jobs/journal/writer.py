@@ -19,6 +19,7 @@ from streamflow.jobs.journal.database import is_damage
 from streamflow.jobs.journal.matching import Matcher, placed
 from streamflow.jobs.journal.resume import Plan
 from streamflow.jobs.journal.schema import (
+    NEWLINE,
     UNENCODABLE,
     DamageError,
     Place,
@@ -131,10 +132,9 @@ class Journal:
         self._offered[place.position] = place, answer
 
     def mark_pending(self, row: Row) -> None:
-        """Make a row pending. Rows that were found finished join the output at the commit that this brings on."""
+        """Make a row pending."""
         self._pending[row.index] = self._offered.pop(row.index, None)
         self._scheduled_upto = row.index + 1
-        self._dirty.set()
 
     def mark_finished(self, upto: int) -> None:
         """Pass over rows that earlier runs finished, up to this index. They join the output at the next commit."""
@@ -215,8 +215,8 @@ class Journal:
         if body is not plain or (outcome.record is not None and "masked" in outcome.record.metadata):
             self.masked += 1
         if saved is None and body and outcome.status == "accepted" and outcome.parts is None:  # as most rows end
-            answer = self._append(body)
-            self._put(self._new_place(row, _ACCEPTED, answer, answer), body)
+            answer, version = self._append(body), self._version
+            self._put(Place(*placed(row, self.note.source), _ACCEPTED, version, version, answer, answer), body)
         else:
             self._put(*self._ending(outcome, saved, body))
         del self._pending[row.index]
@@ -356,7 +356,7 @@ def _body(outcome: Outcome) -> bytes | None:
 
 def _masked(body: bytes) -> bytes:
     """`body` without secrets. It is the same object if it had none."""
-    if b"\n" not in body:
+    if NEWLINE not in body:
         return mask_json(body)
     masked = b"\n".join(map(mask_json, body.split(b"\n")))
     return body if masked == body else masked

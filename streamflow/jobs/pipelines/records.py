@@ -91,13 +91,11 @@ def _ending_of(record: Record, endings: Sequence[Ending]) -> dict[str, Any]:
     return {} if ending is None else {name: value for name, value in asdict(ending).items() if value and name != "text"}
 
 
-def usage_metadata(meter: Meter, model: str | None) -> dict[str, Any]:
-    """A record's `usage`. It is broken down if any of it was by another model than the record's own."""
-    described: dict[str, Any] = msgspec.to_builtins(meter.usage)
-    by_model = meter.by_model
-    if len(by_model) > (model in by_model):
-        described["by_model"] = msgspec.to_builtins(by_model)
-    return described
+def usage_metadata(meter: Meter, model: str | None) -> object:
+    """A record's `usage`, ready for msgspec. It is broken down if any was by another model than the record's own."""
+    if not meter.has_others_than(model):
+        return meter.usage
+    return {**msgspec.to_builtins(meter.usage), "by_model": meter.by_model}
 
 
 def checked(value: Any) -> Record:

@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Iterable, Sequence
 from functools import lru_cache, partial
 from itertools import count
 from operator import attrgetter
@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from streamflow.jobs.environments import CurrentDirectory, Environment, get_environment
 from streamflow.jobs.environments.leasing import leased
@@ -36,6 +36,7 @@ ROW_ERRORS = (Exception, SystemExit, asyncio.CancelledError)
 
 
 _SLOW_TOOL_SECONDS = 10.0
+_SHARED = ("parameters", "tools", "input", "usage")
 
 
 class Responder(Protocol):
@@ -141,7 +142,8 @@ class Runner:
                         made = await self._pipeline.respond(context)
                     else:
                         return await leased(self._environment, context, partial(self._answer, row, context, meter))
-                    return await self.conclude(row, context, meter, begun.at, made)
+                    outcome = self._outcome(row, context, meter, begun.at, made)
+                    return await self._after_run(context, outcome) if self._hooked else outcome
                 except ROW_ERRORS as error:
                     if calls is not None:
                         calls.save_held()
@@ -152,42 +154,38 @@ class Runner:
             calls = self._scope.saved_calls(row, self._role, kind)
 
     async def _answer(self, row: Row, context: RunContext, meter: Meter) -> Outcome:
-        return await self.conclude(row, context, meter, time.time(), await self._pipeline.respond(context))
+        outcome = self._outcome(row, context, meter, time.time(), await self._pipeline.respond(context))
+        return await self._after_run(context, outcome) if self._hooked else outcome
 
-    async def conclude(self, row: Row, context: RunContext, meter: Meter, started: float, made: Made) -> Outcome:
-        """The outcome of a run, with the standard metadata on what it has `made`. It raises what `after_run` does."""
-        timing = {
+    def _outcome(self, row: Row, context: RunContext, meter: Meter, started: float, made: Made) -> Outcome:
+        """The outcome of a run, with the standard metadata on what it has `made`."""
+        standard = {
             "run_id": context.run_id,
             "created_at": _timestamp(int(started)),
             "duration_ms": int((time.time() - started) * 1000),
         }
         if not isinstance(made, list):
-            record = self._record(row, made, timing, meter)
-            if self._hooked:
-                record = await self._after_run(context, record)
-            return Outcome(row, "accepted", record, None, meter.usage)
-        records = [
-            self._record(row, each, timing | {"part": part}, None if part else meter) for part, each in enumerate(made)
-        ]
-        if self._hooked:
-            records = [await self._after_run(context, record) for record in records]
-        return _of_parts(row, records, meter.usage)
+            return Outcome(row, "accepted", self._record(row, made, standard, meter), None, meter.usage)
+        parts = (self._record(row, each, standard | {"part": n}, None if n else meter) for n, each in enumerate(made))
+        return _of_parts(row, parts, meter.usage)
 
     def _record(self, row: Row, made: Transcript | PlainRecord, run: dict[str, Any], meter: Meter | None) -> Record:
+        """A record that only the journal will see lacks the row's position, which the output adds to each line."""
         messages, own = made if isinstance(made, tuple) else ((), made.metadata)
-        metadata = {**self._shared, **own, **row.position_metadata, **run}
+        metadata = {**self._shared, **own, **run}
         if meter is not None and meter.usage is not None:
             metadata["usage"] = usage_metadata(meter, metadata.get("model"))
-        config = self._config
-        if row.prompt.tools or row.prompt.parameters:
-            config = self._config_of(row.prompt)
+        config, prompt = self._config, row.prompt
+        if prompt.tools or prompt.parameters:
+            config = self._config_of(prompt)
             metadata |= self._row_settings(config, messages)
         if row.sample and type(seed := config.parameters.get("seed")) is int:
             metadata["parameters"] = metadata["parameters"] | {"seed": seed + row.sample}
         if self._exposed:  # other records have the same objects
-            metadata |= _copied({name: metadata[name] for name in ("parameters", "tools", "input") if name in metadata})
+            metadata |= row.position_metadata
+            metadata |= _copied({name: metadata[name] for name in _SHARED if name in metadata})
         if isinstance(made, tuple):
-            return Record(tuple(map(without_opaque, messages)), metadata)
+            return Record(without_opaque(messages), metadata)
         return PlainRecord((), metadata, made.fields)
 
     def context(self, row: Row, run_id: str) -> RunContext:
@@ -231,19 +229,23 @@ class Runner:
         settings = {"parameters": hide_credentials(config.parameters), "tools": tools}
         return {name: value for name, value in settings.items() if value}
 
-    async def _after_run(self, context: RunContext, record: Record) -> Record:
-        hooks = self._config.hooks
+    async def _after_run(self, context: RunContext, outcome: Outcome) -> Outcome:
+        hooks, records = self._config.hooks, []
         try:
-            if hooks.after_run is not None:
-                await hooks.after_run(context, record)
-            return checked(record)  # a hook may have put anything into the transcript
+            for record in outcome.records:
+                if hooks.after_run is not None:
+                    await hooks.after_run(context, record)
+                records.append(checked(record))  # a hook may have put anything into the transcript
         except Exception as error:
             if hooks.on_error is not None:
                 await hooks.on_error(context, error)
             raise
+        if outcome.parts is None:
+            return replace(outcome, record=records[0])
+        return _of_parts(outcome.row, records, outcome.usage)
 
 
-def _of_parts(row: Row, records: Sequence[Record], usage: Usage | None) -> Outcome:
+def _of_parts(row: Row, records: Iterable[Record], usage: Usage | None) -> Outcome:
     return Outcome(row, "accepted", usage=usage, parts=tuple(Outcome(row, "accepted", record) for record in records))
 
 
@@ -256,7 +258,7 @@ def failure(row: Row, context: RunContext, meter: Meter, error: BaseException) -
     """The outcome of a row that raised `error`. The task's own cancellation is raised again."""
     if is_cancellation(error):
         raise error
-    return Outcome(row, "failed", None, error, meter.usage, tuple(map(without_opaque, context.messages)))
+    return Outcome(row, "failed", None, error, meter.usage, without_opaque(context.messages))
 
 
 def is_cancellation(error: BaseException) -> bool:

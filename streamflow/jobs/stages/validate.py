@@ -130,7 +130,7 @@ def _with_usage(outcome: Outcome, meter: Meter) -> Outcome:
     for name, used in (earlier.get("by_model") or ({model or "": earlier} if earlier else {})).items():
         whole.record_replayed(msgspec.convert(used, Usage), name)
     whole.include(meter)
-    usage = usage_metadata(whole, model) | {"validators": msgspec.to_builtins(meter.usage)}
+    usage = msgspec.to_builtins(usage_metadata(whole, model)) | {"validators": msgspec.to_builtins(meter.usage)}
     return replace(outcome.with_metadata(usage=usage), usage=whole.usage)
 
 

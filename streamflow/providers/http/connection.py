@@ -8,6 +8,7 @@ A connection on which anything unusual has happened is closed, and never used ag
 import asyncio
 import zlib
 from collections.abc import Callable
+from functools import lru_cache
 from time import perf_counter
 from typing import cast
 
@@ -25,6 +26,11 @@ from streamflow.providers.http.transport import (
 
 _LARGE_REQUEST = 1 << 16
 _INFLATED_PIECE = 1 << 20
+
+
+@lru_cache(maxsize=256)  # most headers are the same in every reply
+def _decoded(header: tuple[bytes, bytes]) -> tuple[str, str]:
+    return header[0].decode("latin-1").lower(), header[1].decode("latin-1").strip()
 
 
 class Connection(asyncio.BufferedProtocol):
@@ -49,7 +55,7 @@ class Connection(asyncio.BufferedProtocol):
         self._loop = asyncio.get_running_loop()
         self._receiver: Receiver | None = None
         self._is_large = False
-        self._fields: dict[str, str] = {}
+        self._fields: dict[bytes, bytes] = {}
         self._head: dict[str, str] | None = None
         """The reply's headers, from when they are parsed until the receiver has them."""
         self._status = 0
@@ -58,7 +64,8 @@ class Connection(asyncio.BufferedProtocol):
         self._bytes_without_body = 0
         self._inflater: zlib._Decompress | None = None
         self._pieces: list[bytes] = []
-        self.on_body = self._pieces.append  # the parser then runs no Python for a chunk
+        # The parser then runs no Python for a header or a chunk.
+        self.on_header, self.on_body = self._fields.__setitem__, self._pieces.append
         self._parser = HttpResponseParser(self)
         # What servers get wrong in practice, and aiohttp lets pass too.
         self._parser.set_dangerous_leniencies(
@@ -129,19 +136,16 @@ class Connection(asyncio.BufferedProtocol):
             self._fail(stale_connection(self._target.label))  # the request could not even be written
         self._break(exc or "it was closed")
 
-    # What the parser calls, besides `on_body`.
+    # What the parser calls, besides `on_header` and `on_body`.
 
     def on_message_begin(self) -> None:
         if self._complete:
             raise ValueError("a reply that nothing asked for")
 
-    def on_header(self, name: bytes, value: bytes) -> None:
-        self._fields[name.decode("latin-1").lower()] = value.decode("latin-1").strip()
-
     def on_headers_complete(self) -> None:
         if (status := self._parser.get_status_code()) >= 200:  # any other is an interim reply, such as early hints
-            self._status, self._head = status, self._fields
-        self._fields = {}
+            self._status, self._head = status, dict(map(_decoded, self._fields.items()))
+        self._fields.clear()
 
     def on_message_complete(self) -> None:
         if self._status:
