@@ -237,12 +237,22 @@ class BenchKeywords(ModelKeywords, InputKeywords, total=False):
     """The sampling temperature."""
     top_p: int | float | None
     """Sample only from the likeliest tokens, up to this total probability."""
+    stream: bool
+    """Ask for streamed replies. Without them there is no TTFT or TPOT."""
+    server_metrics: str | None
+    """The server's Prometheus URL, for its queue and cache use. Needs the `metrics` extra."""
     endpoints: Mapping[str, Mapping[str, Any]]
     """An endpoint to compare, as NAME=JSON with its model, base_url and so on."""
-    input_tokens: int | None
-    """The length of a synthetic prompt; 512 if not given."""
-    max_tokens: int | None
-    """The most tokens in a reply; 128 for synthetic prompts."""
+    input_tokens: int | str | None
+    """A synthetic prompt's length: 512 (the default), 512±128, 100-900 or 128:3,2048:1."""
+    max_tokens: int | str | None
+    """The most tokens in a reply, in the same forms; 128 for synthetic prompts."""
+    turns: int | str
+    """The turns of a synthetic session, in the same forms."""
+    think_time: float | str
+    """Seconds between a reply and the next turn, in the same forms."""
+    embed: int | None
+    """Measure embeddings, with this many texts in each request."""
     prefix_tokens: int
     """How much of each synthetic prompt is a shared prefix."""
     reuse_prompts: bool
@@ -253,6 +263,10 @@ class BenchKeywords(ModelKeywords, InputKeywords, total=False):
     """Requests started each second, such as 5 or 5,10,20."""
     arrivals: Literal["constant", "poisson"]
     """How the starts of a --rate are spaced."""
+    trace: str | PathLike[str] | None
+    """A Mooncake trace or a job's dataset, to replay."""
+    speed: float | Sequence[float]
+    """How fast a trace's clock runs, such as 2 or 1,2,4."""
     max_concurrency: int
     """The most requests in flight under a --rate or a --sweep."""
     requests: int | None
@@ -264,13 +278,17 @@ class BenchKeywords(ModelKeywords, InputKeywords, total=False):
     rounds: int
     """The turns that compared endpoints take at each load."""
     slo: str | Sequence[str]
-    """An objective, such as ttft_p99=500ms or error_rate=1%. Repeat it for more."""
+    """An objective, such as ttft_p99=500ms, error_rate=1% or requests_per_s=20."""
     sweep: bool
     """Search for the highest load that meets the --slo."""
+    baseline: str | PathLike[str] | None
+    """An earlier --json report, to compare with."""
+    tolerance: float | str
+    """How much worse than the baseline a figure may be."""
     budget: float | None
     """A hard cap on the spend, warm-up included, in USD."""
     seed: int
-    """Seeds the Poisson arrivals."""
+    """Seeds the Poisson arrivals and the lengths."""
     json: str | PathLike[str] | None
     """Write the report, with its formulas, as JSON."""
     jsonl: str | PathLike[str] | None

@@ -43,7 +43,7 @@ def serving(tmp_path_factory, *more_flags):
     flags = {"--model": weights, "--host": "127.0.0.1", "--port": port, "--parallel": SLOTS}
     # On a busy machine, several threads spend their time spinning in wait for one another.
     flags |= {"--ctx-size": SLOTS * SLOT_CONTEXT, "--threads": 1}
-    command = [program, *(str(word) for pair in flags.items() for word in pair), *more_flags]
+    command = [program, *(str(word) for pair in flags.items() for word in pair), "--metrics", *more_flags]
     log = tmp_path_factory.mktemp("llama") / "server.log"
     with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as server:
         try:

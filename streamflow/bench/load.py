@@ -1,47 +1,116 @@
-"""Puts one load on one endpoint, a round at a time."""
+"""Puts one load on one endpoint, a round at a time, as plain requests or through the user's pipeline."""
 
 import asyncio
 import errno
 import math
 import os
 import random
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import ExitStack
-from itertools import count
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack, ExitStack
+from contextvars import ContextVar
+from copy import copy
+from itertools import count, islice
 from time import perf_counter
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from streamflow.bench.monitor import Monitor
 from streamflow.bench.options import LoadOptions
-from streamflow.bench.prompts import Prompts
+from streamflow.bench.prompts import Session, Source, Step
 from streamflow.bench.report import Run
-from streamflow.bench.rounds import Round
-from streamflow.bench.slo import parse_objectives
-from streamflow.bench.tally import Tally
-from streamflow.bench.targets import Target, Visit
-from streamflow.bench.timing import Sample
-from streamflow.bench.work import Work
+from streamflow.bench.tally import Round, Tally
+from streamflow.bench.targets import Sample, Target, TimedModel
+from streamflow.bench.verdicts import parse_objectives
 from streamflow.errors import Disposition, StreamflowError
 from streamflow.flow import CancelToken, Flow
+from streamflow.flow.tasks import background
 from streamflow.jobs.budget import BudgetAccount
-from streamflow.jobs.pipelines.runner import is_cancellation
-from streamflow.jobs.prompt import Prompt
-from streamflow.llm.errors import BudgetError, ProviderError
-from streamflow.llm.usage import Meter
+from streamflow.jobs.pipelines.base import Pipeline
+from streamflow.jobs.pipelines.runner import Runner, is_cancellation
+from streamflow.jobs.rows import Row
+from streamflow.jobs.scope import RowScope
+from streamflow.llm.errors import LoopError, ProviderError
+from streamflow.llm.messages import Message
+from streamflow.llm.model import Listener, ManagedModel, Reply, Request
+from streamflow.llm.resource import Resource
+from streamflow.llm.usage import Account, Meter
 
 _LONGEST_RAMP = 10.0
 _BACKLOG = 4096  # finished prompts that may wait to be counted, so that a slow disk holds back no request
 
 
+_current_model: ContextVar[TimedModel] = ContextVar("timed_model")
+
+
+class Work(Resource):
+    """Sends a session's steps. Any whole reply will do, even one that is cut off."""
+
+    converses = False
+    """Whether a prompt's time is worth reporting even when it makes one request."""
+
+    def __init__(self, embed: bool = False) -> None:
+        self._embed = embed
+
+    async def do(self, session: Session, model: TimedModel) -> None:
+        messages: tuple[Message, ...] = ()
+        for step in session.steps:
+            if step.pause:
+                await asyncio.sleep(step.pause)
+            messages += step.messages
+            more = step is not session.steps[-1]
+            request = Request(messages, session.prompt.tools, None, _parameters(session, step), True, more, self._embed)
+            reply = await model.complete(request)
+            messages += (step.recorded or reply.message,)
+
+
+class PipelineWork(Work):
+    """Runs a pipeline as a job would, with the endpoint under test in the place of its model."""
+
+    converses = True
+
+    def __init__(self, pipeline: Pipeline, account: Account, token: CancelToken) -> None:
+        super().__init__()
+        self._pipeline = copy(pipeline)
+        self._pipeline.model = _Switch(pipeline.model)
+        self._scope = RowScope(account=account, token=token)
+
+    async def open(self, stack: AsyncExitStack) -> None:
+        pipeline = await stack.enter_async_context(self._pipeline)
+        config = pipeline.config.replace(options=replace(pipeline.config.options, allow_truncated=True))
+        self._runner = Runner(pipeline, self._scope, config=config)
+
+    async def do(self, session: Session, model: TimedModel) -> None:
+        _current_model.set(model)
+        prompt = replace(session.prompt, parameters=_parameters(session, session.steps[0]) or None)
+        error = (await self._runner.run(Row(b"", 0, prompt))).error
+        # A reply that reached its cap may be no answer for the pipeline, but the server did as it was asked.
+        was_capped = isinstance(error, LoopError) and model.calls and model.calls[-1][0].stop_reason == "length"
+        if error is not None and not was_capped:
+            raise error
+
+
+class _Switch(ManagedModel):
+    """Passes each call to the prompt that it belongs to."""
+
+    def __init__(self, original: ManagedModel | None) -> None:
+        self.name = original.name if original else "bench"
+        self.context_window = original.context_window if original else None
+
+    async def complete(self, request: Request, listen: Listener | None = None) -> Reply:
+        return await _current_model.get().complete(request, listen)
+
+
 class Rig(Struct):
     """What all the loads of a benchmark share. Times count from `origin`.
 
+    `batch` prompts make one request for embeddings.
     Once there is a `stop`, nothing more is sent, and what is in flight finishes. `token` stops that too.
     """
 
     options: LoadOptions
-    prompts: Prompts
+    source: Source
+    batch: int | None
     work: Work
     budget: BudgetAccount
     token: CancelToken
@@ -51,38 +120,46 @@ class Rig(Struct):
 
 
 class _Ticket(Struct):
-    """A prompt to send. A warm-up has no `index`, and only a rate sets a time at which it is `due`."""
+    """A prompt to send. A warm-up has no `index`, and only a rate or a trace sets a time at which it is `due`."""
 
-    prompt: Prompt
+    session: Session
     index: int | None
     due: float | None = None
 
 
-class Load:
+class LoadGenerator:
     """Each round warms up and goes on into its measured part without a pause, so that it starts at full load."""
 
     def __init__(self, rig: Rig, target: Target, level: float, compared: bool) -> None:
         options = rig.options
         self._rig, self._target, self._compared = rig, target, compared
-        self._rate = level if options.rate else None
-        self._cap = options.max_concurrency if options.rate else int(level)
-        self._requests = options.requests_at(level)
-        # A round too short to fill every stream would not be this load.
-        most_rounds = options.rounds if options.duration else max(self._requests // (1 if self._rate else self._cap), 1)
-        self.rounds = min(options.rounds, most_rounds) if compared else 1
+        self._level = level
+        self._cap = int(level) if options.kind == "concurrency" else options.max_concurrency
         self._monitor = Monitor(rig.origin, rig.budget)
-        concurrency = None if self._rate else self._cap
-        self.tally = Tally(target.name, concurrency, self._rate, parse_objectives(options.slo), self._monitor)
-        self._warming, self._measured = rig.prompts.stream(warming=True), rig.prompts.stream(warming=False)
+        objectives = parse_objectives(options.slo)
+        self.tally = Tally(target.name, {options.kind: level}, objectives, self._monitor)
+        self._requests, self.rounds = options.requests_at(level), 1
+        self._fewest = max((objective.fewest for objective in objectives), default=1)
+        if options.keeps_clock:
+            length = rig.source.description["prompts"]
+            self._requests, self._fewest = min(options.requests or length, length), min(self._fewest, length)
+        elif compared:
+            # A round too short to fill every stream would not be this load.
+            most = (
+                self._requests if options.rate else options.rounds if options.duration else self._requests // self._cap
+            )
+            self.rounds = min(options.rounds, max(most, 1))
+        self._warming, self._measured = (_batched(rig.source.stream(each), rig.batch) for each in (True, False))
         self._random = random.Random(options.seed)
         self._indexes = count()
-        self._round = Round()
+        self._round, self._prolonged = Round(), False
 
-    def run(self, tokens_asked: int | None) -> Run:
-        """The figures so far. An endpoint's own cap on replies replaces `tokens_asked`."""
-        own = self._target.parameters.get("max_tokens")
-        asked = own if tokens_asked and isinstance(own, int) else tokens_asked
-        return self.tally.run(self._cap, asked, complete=self._rig.stop is None)
+    def run(self) -> Run:
+        """The figures so far."""
+        run = self.tally.run(self._cap, self._rig.source.sets_lengths, complete=self._rig.stop is None)
+        if self._prolonged:
+            run.warnings.append(f"measuring went on for longer, as the SLO takes {self._fewest:,} requests to judge")
+        return run
 
     async def send_round(self) -> None:
         rig, target, tally = self._rig, self._target, self.tally
@@ -90,72 +167,95 @@ class Load:
             # One goes alone, to check the endpoint and to learn how long the ramp should be.
             ((_, trial),) = await Flow([_Ticket(next(self._warming), None)]).map(self._send).collect(token=rig.token)
             target.prompt_seconds = trial.ended - trial.began
-        this = self._round = Round()
-        share = (self._requests + len(tally.rounds)) // self.rounds  # the later rounds take the remainder
-        tally.rounds.append(this)
+        # The later rounds take the remainder.
+        share, fewest = ((total + len(tally.rounds)) // self.rounds for total in (self._requests, self._fewest))
+        this = self._round = tally.start_round()
         with ExitStack() as watch:
-            flow = Flow(self._tickets(share, watch))
+            flow = Flow(self._tickets(share, fewest, watch))
             sent = flow.map(self._send, concurrency=self._cap, ordered=False, window=self._cap + _BACKLOG)
-            async with sent.open(token=rig.token) as finished:
-                async for ticket, visit in finished:
+            following = background(self._monitor.follow(target.metrics), "streamflow server metrics")
+            async with following, sent.open(token=rig.token) as finished:
+                async for ticket, model in finished:
                     if ticket.index is not None:
-                        await self._count(ticket.index, ticket.due, visit)
+                        await self._count(ticket.index, ticket.due, model)
         if this.prompts:
             target.prompt_seconds = this.busy / this.prompts
 
-    async def _tickets(self, share: int, watch: ExitStack) -> AsyncIterator[_Ticket]:
-        """The warm-up, at places below 0, and then the measured prompts, for which the monitor is put on `watch`.
+    async def _tickets(self, share: int, fewest: int, watch: ExitStack) -> AsyncIterator[_Ticket]:
+        """The warm-up, and then the measured prompts, for which the monitor is put on `watch`.
 
-        Each is made when a stream is free for it, and not before it is due. A ramp ends when the first reply does.
+        Each is sent when a stream is free for it, and not before it is due. After its `share` or its duration, a round
+        goes on to `fewest` prompts, unless the SLO is lost already.
         """
-        rig, rate, options = self._rig, self._rate, self._rig.options
-        ramp, warmup = 0.0, options.warmup
-        if warmup is None:
-            ramp = min(self._target.prompt_seconds or 0.0, _LONGEST_RAMP)
-            warmup = min(int(rate * ramp), self._cap) if rate else self._cap
-        due, deadline = perf_counter(), math.inf
-        for place in count(-warmup):
-            if place == 0:
-                watch.enter_context(self._monitor.watching())
-                if options.duration:
-                    deadline = max(due, perf_counter()) + options.duration / self.rounds
-            if place >= share and not options.duration:
-                return
-            if place > 0 and max(due, perf_counter()) >= deadline:
-                return
-            if (rate or not self._round.ends) and (early := due - perf_counter()) > 0:
+        rig, this, options = self._rig, self._round, self._rig.options
+        began = perf_counter()
+        warmup, gap = self._ramp()
+        for place in range(warmup):
+            # Streams that start together stay together, and would hit the server and the client in waves.
+            if (options.rate or not this.ends) and (early := began + place * gap - perf_counter()) > 0:
                 await asyncio.sleep(early)
             if rig.stop is not None:
                 return
-            if place < 0:
-                yield _Ticket(next(self._warming), None)
-            else:
-                yield _Ticket(next(self._measured), next(self._indexes), due if rate else None)
-            if rate:
-                due += self._random.expovariate(rate) if options.arrivals == "poisson" else 1 / rate
-            elif place < -1:
-                # Streams that start together stay together, and would hit the server and the client in waves.
-                due += ramp / warmup
+            yield _Ticket(next(self._warming), None)
+        watch.enter_context(self._monitor.watching())
+        began = max(began + warmup * gap, perf_counter()) if options.rate else perf_counter()
+        deadline = began + options.duration / self.rounds if options.duration else math.inf
+        most = math.inf if options.duration and options.kind == "concurrency" else share
+        arrivals = self._arrivals(max(share, fewest))
+        for place in count():
+            is_enough = place >= most or (place > 0 and perf_counter() >= deadline)
+            if rig.stop is not None or (is_enough and (place >= fewest or self.tally.is_lost)):
+                break
+            session, due = next(self._measured), None
+            if options.kind != "concurrency":
+                due = began + (next(arrivals) if options.rate else session.at / self._level)
+                if options.keeps_clock and due >= deadline and place >= fewest:
+                    break
+                if (early := due - perf_counter()) > 0:
+                    await asyncio.sleep(early)
+                if rig.stop is not None:
+                    break
+            if options.keeps_clock:
+                session = replace(session, steps=[replace(s, pause=s.pause / self._level) for s in session.steps])
+            self._prolonged |= is_enough
+            this.mark(perf_counter())
+            yield _Ticket(session, next(self._indexes), due)
+        this.close(perf_counter())
 
-    async def _send(self, ticket: _Ticket) -> tuple[_Ticket, Visit]:
+    def _ramp(self) -> tuple[int, float]:
+        """How many prompts warm a round up, and the seconds between them. A ramp ends when the first reply does."""
+        options, ramp = self._rig.options, min(self._target.prompt_seconds or 0.0, _LONGEST_RAMP)
+        if options.rate:
+            usual = min(int(self._level * ramp), self._cap)
+            return usual if options.warmup is None else options.warmup, 1 / self._level
+        if options.warmup is not None or options.keeps_clock:
+            return options.warmup or 0, 0.0
+        return self._cap, ramp / self._cap
+
+    def _arrivals(self, requests: int) -> Iterator[float]:
+        """When each is due. Poisson arrivals are held to their number, or chance would change the rate."""
+        whole, left = requests / self._level, 1.0
+        for place in range(requests):
+            yield whole * (1 - left) if self._rig.options.arrivals == "poisson" else place / self._level
+            left *= self._random.random() ** (1 / max(requests - place - 1, 1))
+
+    async def _send(self, ticket: _Ticket) -> tuple[_Ticket, TimedModel]:
         rig, monitor = self._rig, self._monitor
-        visit = Visit(self._target, Meter(rig.budget), rig.origin)
-        if ticket.index is not None:
-            self._round.start(visit.began)
+        model = TimedModel(self._target, Meter(rig.budget), rig.origin)
         monitor.in_flight += 1
-        self._round.peak = max(self._round.peak, monitor.in_flight)
+        self._round.start(monitor.in_flight)
         try:
-            await rig.work.do(ticket.prompt, visit)
+            await rig.work.do(ticket.session, model)
         except (Exception, asyncio.CancelledError) as error:
             if is_cancellation(error):
                 raise
-            visit.error = error
+            model.fail(error)
             rig.stop = rig.stop or self._reason_to_stop(error)
         finally:
             monitor.in_flight -= 1
-        visit.ended = perf_counter()
-        self._round.ends += 1
-        return ticket, visit
+        model.end()
+        self._round.end(model, measured=ticket.index is not None)
+        return ticket, model
 
     def _reason_to_stop(self, error: BaseException) -> StreamflowError | None:
         """What would stop a job stops a benchmark. So does a lack of sockets here, which is no fault of the server."""
@@ -170,29 +270,30 @@ class Load:
             error.args = (f"the endpoint {self._target.name!r}: {error}",)
         return error
 
-    async def _count(self, index: int, due: float | None, visit: Visit) -> None:
+    async def _count(self, index: int, due: float | None, model: TimedModel) -> None:
         rig, tally = self._rig, self.tally
-        if _is_out_of_files(visit.error):
+        if _is_out_of_files(model.error) or not model.calls:
             return
-        if not visit.calls:
-            if visit.error is None or rig.stop is not None:
-                return
-            visit.calls.append((Sample(sent_s=visit.began - rig.origin), []))  # user code failed before it asked
-        first, last = visit.calls[0][0], visit.calls[-1][0]
-        self._round.add(visit.began, visit.ended)
-        if visit.error is None:
-            if rig.work.converses or last is not first:
-                tally.values["conversation_ms"].add((visit.ended - visit.began) * 1000)
-        elif last.error is None and not isinstance(visit.error, BudgetError):
-            last.fail(visit.error)  # a tool or a check failed on this reply
-        for call, (sample, chunks) in enumerate(visit.calls):
-            sample.name, sample.concurrency, sample.rate = tally.name, tally.concurrency, tally.rate
-            sample.index, sample.call = index, call
-            if due is not None and sample is first:
-                sample.send_delay_ms = max(rig.origin + sample.sent_s - due, 0.0) * 1000
+        if model.error is None and (rig.work.converses or len(model.calls) > 1):
+            tally.values["conversation_ms"].add((model.ended - model.began) * 1000)
+        for call, (sample, chunks) in enumerate(model.calls):
+            delay = max(rig.origin + sample.sent_s - due, 0.0) * 1000 if due is not None and not call else None
+            sample = replace(sample, name=tally.name, index=index, call=call, send_delay_ms=delay, **tally.load)
             tally.add(sample, chunks)
             if rig.log is not None:
                 await rig.log(sample)
+
+
+def _parameters(session: Session, step: Step) -> dict[str, object]:
+    return (session.prompt.parameters or {}) | ({"max_tokens": step.max_tokens} if step.max_tokens else {})
+
+
+def _batched(sessions: Iterator[Session], size: int | None) -> Iterator[Session]:
+    """Each `size` sessions as one request, which holds the last message of each one's first."""
+    if size is None:
+        return sessions
+    batches = ([*islice(sessions, size)] for _ in count())
+    return (replace(batch[0], steps=[Step(tuple(s.steps[0].messages[-1] for s in batch), None)]) for batch in batches)
 
 
 def _is_out_of_files(error: BaseException | None) -> bool:

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from itertools import starmap
 
 from streamflow.bench import tables
-from streamflow.bench.findings import findings
 from streamflow.bench.report import Report, Run
 from streamflow.bench.tally import Tally
+from streamflow.bench.verdicts import parse_objectives
 from streamflow.reporting.charts import Point, lines, scatter, spread
 from streamflow.reporting.page import Html, grid, number, page, section, table, tag, tiles
 
@@ -17,7 +17,7 @@ def render(report: Report, tallies: Sequence[Tally]) -> str:
     """`tallies` are in the order of the report's runs."""
     featured = _featured(report)
     spreads = [
-        _distributions(tables.label(report, run), tally, unfolded=run is featured)
+        _distributions(report.label(run), tally, unfolded=run is featured)
         for run, tally in zip(report.runs, tallies, strict=True)
     ]
     endpoints = [
@@ -28,12 +28,14 @@ def render(report: Report, tallies: Sequence[Tally]) -> str:
         " vs ".join(report.endpoints),
         f"{_work(report)} · {report.created_at.replace('T', ' ').removesuffix('+00:00')} UTC",
         _headline(report, featured),
-        section("Findings", table(["Finding", "Detail"], list(findings(report)))),
+        section("Findings", table(["Finding", "Detail"], list(tables.findings(report)))),
+        section("Against the baseline", table(*tables.changes(report))),
         section("Runs", table(*tables.throughput(report)), table(*tables.usual_times(report))),
         section("Latency against throughput", _curves(report)),
+        section("By turn", table(*tables.turns(report))),
         section("Confidence", table(*tables.intervals(report))),
         section("Distributions", *spreads),
-        section("Timeline", _timeline(tallies)),
+        section("Timeline", _timeline(tallies), table(*tables.server(report))),
         section("Percentiles", *starmap(table, tables.times(report))),
         section("Errors", table(*tables.errors(report))),
         section("The client's check on itself", table(*tables.client(report))),
@@ -43,51 +45,80 @@ def render(report: Report, tallies: Sequence[Tally]) -> str:
 
 
 def _featured(report: Report) -> Run:
-    """The run with the most throughput, among those that met the SLO and measured the server if any did."""
-    return max(report.runs, key=lambda run: (bool(run.slo_met), not run.client.limited, run.output_tokens_per_s or 0))
+    """The run with the most throughput, of those that met the SLO, failed least and measured the server."""
+
+    def merit(run: Run) -> tuple[float, ...]:
+        answered = round(1 - (run.error_rate or 0), 2)
+        return bool(run.slo_met), answered, not run.queue_growth, not run.client.limited, _throughput(run)[1]
+
+    return max(report.runs, key=merit)
+
+
+def _throughput(run: Run) -> tuple[str, float]:
+    if run.output_tokens.count and not run.output_tokens.max:  # embeddings
+        return "Input tokens/s", run.total_tokens_per_s or 0
+    return "Output tokens/s", run.output_tokens_per_s or 0
 
 
 def _headline(report: Report, run: Run) -> Html:
     limited = sum(each.client.limited for each in report.runs)
-    best = f"Best: {run.name}" if len(report.endpoints) > 1 else "Best load"
+    best = "None met the SLO; fastest" if run.slo_met is False else "Best"
+    best += f": {run.name}" if len(report.endpoints) > 1 else " load"
+    unit, throughput = _throughput(run)
+    first = "ttft_ms" if run.ttft_ms.count else "latency_ms"
+    times = {
+        f"{tables.TIMES[first]} p50": getattr(run, first).p50,
+        f"{tables.TIMES[first]} p99": getattr(run, first).p99,
+        "TPOT p50": run.tpot_ms.p50,
+    }
     figures = {
         best if len(report.runs) > 1 else "Load": run.load,
-        "Output tokens/s": number(run.output_tokens_per_s),
-        "TTFT p50": _ms(run.ttft_ms.p50),
-        "TTFT p99": _ms(run.ttft_ms.p99),
-        "TPOT p50": _ms(run.tpot_ms.p50),
+        unit: number(throughput),
+        **{name: f"{number(value)} ms" for name, value in times.items() if value is not None},
+        "Failed": f"{run.error_rate:.1%}" if run.failed else "none",
         "Client-limited runs": f"{limited} of {len(report.runs)}" if limited else "none",
     }
     return tiles(figures)
-
-
-def _ms(value: float | None) -> str:
-    return number(value) + ("" if value is None else " ms")
 
 
 def _work(report: Report) -> str:
     work = report.settings["work"]
     asked = f"{work['prompts']:,} prompts from {work['source']}" if "source" in work else "Synthetic prompts"
     details = {
-        "{:,} tokens in": work.get("input_tokens"),
-        "{:,} of them shared": work.get("prefix_tokens"),
-        "up to {:,} out": work["max_tokens"],
+        "{} tokens in": work.get("input_tokens"),
+        "{} of them shared": work.get("prefix_tokens"),
+        "up to {} out": work["max_tokens"],
+        "{} turns": work.get("turns") != 1 and work.get("turns"),
+        "{} s of think time": work["think_time"],
+        "embedded {} at a time": work["embed"],
         "through the pipeline {}": work["pipeline"],
     }
     return ", ".join([asked, *(text.format(value) for text, value in details.items() if value)])
 
 
 def _curves(report: Report) -> Html | None:
-    def curve(name: str, percentile: str) -> Html | None:
-        series: dict[str, list[Point]] = {}
-        for run in report.runs:
-            if (value := getattr(getattr(run, name), percentile)) is not None:
-                series.setdefault(run.name, []).append((run.output_tokens_per_s or 0, value))
-        return lines(f"{tables.TIMES[name]} {percentile}", series, "output tokens a second", "ms")
+    """The SLO's own figures come first, each with its limit."""
 
-    waited = "scheduled_" if report.runs[0].rate else ""
-    first, whole = f"{waited}ttft_ms", f"{waited}latency_ms"
-    return grid(curve(first, "p50"), curve(first, "p99"), curve("tpot_ms", "p50"), curve(whole, "p99"))
+    def curve(title: str, values: Sequence[float | None], limit: float | None = None) -> Html | None:
+        series: dict[str, list[Point]] = {}
+        labels: dict[Point, str] = {}
+        for run, value in zip(report.runs, values, strict=True):
+            if value is not None:
+                series.setdefault(run.name, []).append(point := (_throughput(run)[1], value))
+                labels[point] = run.load + (f", {run.error_rate:.1%} failed" if run.failed else "")
+        unit = _throughput(_featured(report))[0].lower()
+        return lines(title, series, unit, "ms", labels=labels, limit=None if limit is None else ("SLO", limit))
+
+    charts = {}
+    for place, objective in enumerate(parse_objectives(report.settings["load"]["slo"])):
+        if objective.metric in tables.TIMES:
+            title = f"{tables.TIMES[objective.metric]} p{objective.percent:g}"
+            charts[title] = curve(title, [run.slo[place].value for run in report.runs], objective.limit_ms)
+    for name, percentile in (("ttft_ms", "p50"), ("ttft_ms", "p99"), ("tpot_ms", "p50"), ("latency_ms", "p99")):
+        if (title := f"{tables.TIMES[name]} {percentile}") not in charts:
+            shown = name if report.runs[0].concurrency or name == "tpot_ms" else f"scheduled_{name}"
+            charts[title] = curve(title, [getattr(getattr(run, shown), percentile) for run in report.runs])
+    return grid(*charts.values())
 
 
 def _distributions(title: str, tally: Tally, unfolded: bool) -> Html | None:
@@ -104,9 +135,15 @@ def _timeline(tallies: Sequence[Tally]) -> Html | None:
             series.setdefault(tally.name, []).extend(points(tally))
         return scatter(title, series, "seconds since the start", unit)
 
+    def gauge(name: str) -> Callable[[Tally], list[Point]]:
+        return lambda tally: [(at, read[name]) for at, read in tally.monitor.readings.items if name in read]
+
     return grid(
         chart("TTFT", "ms", lambda t: [(s.sent_s, s.ttft_ms) for s in t.points.items if s.ttft_ms is not None]),
         chart("Latency", "ms", lambda t: [(s.sent_s, s.latency_ms) for s in t.points.items]),
         chart("In flight", "requests", lambda t: [(at, flying) for at, flying, _ in t.monitor.timeline.items]),
+        chart("Queued at the server", "requests", gauge("queued")),
+        chart("Running at the server", "requests", gauge("running")),
+        chart("The server's KV cache in use", "%", gauge("cache_percent")),
         chart("The client's loop lag", "ms", lambda t: [(at, lag) for at, _, lag in t.monitor.timeline.items]),
     )

@@ -17,23 +17,24 @@ FORMULAS = {
     "first_answer_ms": "first chunk that is not reasoning - sent",
     "tpot_ms": "(last chunk - first chunk) / (output tokens - 1), less any reasoning tokens that were not streamed",
     "gap_ms": "each chunk - the chunk before it, pooled over all requests",
-    "latency_ms": "last chunk - sent",
-    "scheduled_ttft_ms": "first chunk of any output - the time that the request was due (rates only)",
-    "scheduled_latency_ms": "last chunk - the time that the request was due (rates only)",
+    "latency_ms": "last chunk - sent; for a reply that is not streamed, its end - sent",
+    "scheduled_ttft_ms": "first chunk of any output - the time that the request was due (rates and traces)",
+    "scheduled_latency_ms": "last chunk - the time that the request was due (rates and traces)",
     "conversation_ms": "end of a prompt's last reply - its start, tools included (follow-ups and pipelines only)",
-    "seconds": "for each round of n requests, n * pace, and at least the sum of their times / most in flight; "
-    "pace is (last end - first end) / (n - 1), or (last start - first start) / min(k, n - 1) if that is less "
-    "and k, the requests that ended between those starts, is n / 2 or more",
-    "requests_per_s": "successful requests / seconds",
-    "output_tokens_per_s": "output tokens of successful requests, reasoning included / seconds",
-    "total_tokens_per_s": "input and output tokens of successful requests / seconds",
-    "goodput_per_s": "successful requests within every time limit of the SLO / seconds",
+    "seconds": "the steady window, from the start of the first measured request until sending stops; "
+    "if that is under 1.5 times the mean request, until the last one ends",
+    "requests_per_s": "requests that succeeded within the window / seconds",
+    "output_tokens_per_s": "their output tokens, reasoning included / seconds",
+    "total_tokens_per_s": "their input and output tokens / seconds",
+    "goodput_per_s": "requests_per_s * the share of successful requests within every time limit of the SLO",
+    "queue_growth": "under a rate, the seconds by which the wait for the first chunk grew each second, "
+    "if that trend is over 0.02, over three standard errors, and over 0.1 s in all",
     "error_rate": "failed requests / requests",
     "percentiles": "nearest rank among successful requests, within 0.2%; an SLO ranks failures as the slowest",
     "ci95": "for a percentile p of n values, those at the ranks n * p ± 1.96 * sqrt(n * p * (1 - p)); "
-    "for throughput, Student's t over the rounds",
+    "for throughput, Student's t over four to eight slices of each window",
     "loop_lag_ms": "how late the client's own timer fires, sampled every 10 ms",
-    "send_delay_ms": "sent - the time that the request was due (rates only)",
+    "send_delay_ms": "sent - the time that the request was due (rates and traces)",
     "cpu": "processor time of the client's event loop / time passed",
 }
 
@@ -50,11 +51,15 @@ class Figures(Distribution, frozen=True):
 
 
 class ObjectiveResult(Struct, frozen=True):
-    """One objective at one load. `value` is None if nothing was measured, or the percentile falls among failures."""
+    """One objective at one load. `reason` says how it was missed.
+
+    `value` is None if nothing was measured, or the percentile falls among failures.
+    """
 
     objective: str
     value: float | None
     met: bool
+    reason: str | None = None
 
 
 class Client(Struct, frozen=True):
@@ -75,20 +80,44 @@ class ErrorCount(Struct):
     example: str
 
 
+class Turn(Struct, frozen=True):
+    """The successful requests that came at one place in their sessions, counted from 1."""
+
+    turn: int
+    ttft_ms: Figures
+    latency_ms: Figures
+    input_tokens: Figures
+    cached_tokens: Figures
+
+
+class Change(Struct, frozen=True):
+    """One figure beside the baseline's. `ci95` bounds `new / old - 1`, where both have samples enough."""
+
+    run: str
+    figure: str
+    old: float
+    new: float
+    ci95: Interval | None
+    regressed: bool
+
+
 class Run(Struct, frozen=True, kw_only=True):
     """One endpoint at one load, without its warm-up. `FORMULAS` defines the figures.
 
-    It is not `complete` if the benchmark stopped during it.
+    It is not `complete` if the benchmark stopped during it. `speed` is that of a trace on its own clock. `reconnects`
+    are requests that met a closed connection and were sent again. `server` is what its metrics said.
     """
 
     name: str
     concurrency: int | None
     rate: float | None
+    speed: float | None = None
     complete: bool
     rounds: int
     seconds: float
     requests: int
     failed: int
+    reconnects: int = 0
     error_rate: float | None
     errors: dict[str, ErrorCount]
     ttft_ms: Figures
@@ -106,10 +135,14 @@ class Run(Struct, frozen=True, kw_only=True):
     reasoning_tokens: int | None
     cost_usd: float | None
     requests_per_s: float | None
+    requests_per_s_ci95: Interval | None = None
     output_tokens_per_s: float | None
     output_tokens_per_s_ci95: Interval | None
     total_tokens_per_s: float | None
     goodput_per_s: float | None
+    queue_growth: float | None = None
+    turns: list[Turn] = []
+    server: dict[str, Figures] = {}
     slo: list[ObjectiveResult]
     slo_met: bool | None
     client: Client
@@ -117,20 +150,27 @@ class Run(Struct, frozen=True, kw_only=True):
 
     @property
     def level(self) -> float:
-        return self.rate or self.concurrency or 0
+        return self.speed or self.rate or self.concurrency or 0
 
     @property
     def load(self) -> str:
         """The load in words."""
+        if self.speed:
+            return f"{self.speed:g}x speed"
         return f"{self.rate:g}/s" if self.rate else f"{self.concurrency} at once"
+
+    @property
+    def overloaded(self) -> bool:
+        """Whether it missed an objective other than a floor on throughput, which more load may yet meet."""
+        return any(not each.met and "_per_s" not in each.objective for each in self.slo)
 
 
 class Report(Struct, frozen=True, kw_only=True):
     """`runs` are by endpoint and then by load. `stopped` says why the benchmark ended early, if it did.
 
-    `highest_load` is, for each endpoint, the highest that met the SLO with none below it missing. `passed` is whether
-    it ran to its end, every run had a success, and every run met the SLO; in a sweep, some run of each endpoint.
-    `cost_usd` includes the warm-up.
+    `highest_load` is, for each endpoint, the highest that met the SLO with none below it overloaded. `passed` is
+    whether it ran to its end, none of its `changes` regressed, every run had a success, and every run met the SLO; in
+    a sweep, some run of each endpoint. `cost_usd` includes the warm-up.
     """
 
     schema_version: int = 1
@@ -140,9 +180,14 @@ class Report(Struct, frozen=True, kw_only=True):
     highest_load: dict[str, float | None]
     cost_usd: float | None
     runs: list[Run]
+    changes: list[Change] = []
     endpoints: dict[str, dict[str, Any]]
     settings: dict[str, Any]
     formulas: dict[str, str]
+
+    def label(self, run: Run) -> str:
+        """What tells `run` from the others."""
+        return f"{run.name}, {run.load}" if len(self.endpoints) > 1 else run.load
 
 
 def _interval(values: Histogram, share: float) -> Interval | None:

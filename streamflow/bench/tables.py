@@ -1,4 +1,4 @@
-"""A report in tables, for the terminal and the page alike. A column with nothing in it is left out."""
+"""A report in tables and sentences, for the terminal and the page alike. A column with nothing in it is left out."""
 
 from collections.abc import Callable, Iterator
 
@@ -15,11 +15,8 @@ TIMES = {
     "scheduled_latency_ms": "Latency from schedule",
     "conversation_ms": "Conversation",
 }
+GAUGES = {"queued": "Queued", "running": "Running", "cache_percent": "KV cache %"}
 _PERCENTILES = {"p50": "p50", "p90": "p90", "p95": "p95", "p99": "p99", "p99.9": "p999", "max": "max"}
-
-
-def label(report: Report, run: Run) -> str:
-    return f"{run.name}, {run.load}" if len(report.endpoints) > 1 else run.load
 
 
 def throughput(report: Report) -> Table:
@@ -30,9 +27,10 @@ def throughput(report: Report) -> Table:
             "Failed": lambda run: run.failed,
             "Req/s": lambda run: run.requests_per_s,
             "Good/s": lambda run: run.goodput_per_s,
-            "Out tok/s": lambda run: run.output_tokens_per_s,
+            "Out tok/s": lambda run: run.output_tokens_per_s or None,
+            "All tok/s": lambda run: None if run.output_tokens_per_s else run.total_tokens_per_s,
             "Mean in": lambda run: run.input_tokens.mean,
-            "Mean out": lambda run: run.output_tokens.mean,
+            "Mean out": lambda run: run.output_tokens.mean or None,
             "Cached %": _cached_percent,
             "USD": lambda run: run.cost_usd,
             "SLO": lambda run: None if run.slo_met is None else "met" if run.slo_met else "MISSED",
@@ -66,7 +64,7 @@ def times(report: Report) -> Iterator[Table]:
         yield ["Milliseconds", *columns], _percentiles({TIMES[name]: getattr(report.runs[0], name) for name in names})
         return
     for name in names:
-        by_run = {label(report, run): getattr(run, name) for run in report.runs}
+        by_run = {report.label(run): getattr(run, name) for run in report.runs}
         yield [f"{TIMES[name]}, ms", *columns], _percentiles(by_run)
 
 
@@ -97,9 +95,42 @@ def client(report: Report) -> Table:
     )
 
 
+def turns(report: Report) -> Table:
+    rows: list[list[Cell]] = [
+        [
+            *(report.label(run), each.turn, each.latency_ms.count, each.input_tokens.mean, each.cached_tokens.mean),
+            *(each.ttft_ms.p50, each.ttft_ms.p99, each.latency_ms.p50),
+        ]
+        for run in report.runs
+        for each in run.turns
+    ]
+    return ["Run", "Turn", "Requests", "Mean in", "Cached", "TTFT p50", "TTFT p99", "Latency p50"], rows
+
+
+def server(report: Report) -> Table:
+    rows: list[list[Cell]] = [
+        [report.label(run), GAUGES[name], figures.mean, figures.max, figures.count]
+        for run in report.runs
+        for name, figures in run.server.items()
+    ]
+    return ["Run", "At the server", "Mean", "Most", "Readings"], rows
+
+
+def changes(report: Report) -> Table:
+    rows: list[list[Cell]] = [
+        [
+            *(each.run, each.figure, each.old, each.new, f"{each.new / each.old - 1:+.1%}" if each.old else "-"),
+            "{:+.1%} to {:+.1%}".format(*each.ci95) if each.ci95 else "too few samples" if each.old else "-",
+            "REGRESSED" if each.regressed else "",
+        ]
+        for each in report.changes
+    ]
+    return ["Run", "Figure", "Baseline", "Now", "Change", "95% interval", "Verdict"], rows
+
+
 def errors(report: Report) -> Table:
     rows: list[list[Cell]] = [
-        [label(report, run), kind, failure.count, failure.example[:160]]
+        [report.label(run), kind, failure.count, failure.example[:160]]
         for run in report.runs
         for kind, failure in run.errors.items()
     ]
@@ -108,7 +139,7 @@ def errors(report: Report) -> Table:
 
 def _by_run(report: Report, columns: dict[str, Callable[[Run], Cell]], heading: str = "Run") -> Table:
     filled = {title: read for title, read in columns.items() if any(read(run) is not None for run in report.runs)}
-    rows = [[label(report, run), *(read(run) for read in filled.values())] for run in report.runs]
+    rows = [[report.label(run), *(read(run) for read in filled.values())] for run in report.runs]
     return [heading, *filled], rows if filled else []
 
 
@@ -128,3 +159,36 @@ def _cached_percent(run: Run) -> float | None:
 
 def _between(interval: Interval | None) -> str | None:
     return interval and f"{number(interval[0])} to {number(interval[1])}"
+
+
+def findings(report: Report) -> Iterator[tuple[str, str]]:
+    """Each as its kind and a sentence, the gravest first. What several runs share is said once."""
+    if report.stopped:
+        yield "Stopped early", report.stopped
+    for run in report.runs:
+        yield from (("The client was the limit", f"{report.label(run)}: {why}") for why in run.client.reasons)
+    for change in report.changes:
+        if change.regressed:
+            yield "Regression", f"{change.run}: {change.figure} went from {number(change.old)} to {number(change.new)}"
+    for name, level in report.highest_load.items():
+        own = [run for run in report.runs if run.name == name]
+        if best := next((run for run in own if run.level == level), None):
+            more = "; no higher one was tried" if best is own[-1] else ""
+            yield "Highest load within the SLO", f"{name}: {best.load}, at {number(best.requests_per_s)} req/s{more}"
+        if missed := next((run for run in own if not run.slo_met and run.level > (level or 0)), None):
+            misses = (f"{each.objective}, {each.reason}" for each in missed.slo if not each.met)
+            yield "SLO missed", f"{report.label(missed)}: {'; '.join(misses)}"
+    warned: dict[str, list[Run]] = {}
+    for run in report.runs:
+        for warning in run.warnings:
+            warned.setdefault(warning, []).append(run)
+    for warning, runs in warned.items():
+        yield "Note", _where(report, runs) + warning
+
+
+def _where(report: Report, runs: list[Run]) -> str:
+    """The start of a sentence about `runs`. An endpoint's name stands for all of its own."""
+    if len(runs) == len(report.runs):
+        return ""
+    partly = {run.name for run in report.runs if run not in runs}
+    return "; ".join(dict.fromkeys(report.label(run) if run.name in partly else run.name for run in runs)) + ": "

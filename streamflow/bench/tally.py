@@ -1,29 +1,107 @@
 """Adds up one run as its requests end, in memory that does not grow with their number."""
 
+import math
+from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from statistics import linear_regression, median_high, pvariance
+from typing import Any, NamedTuple
 
-from streamflow.bench.checks import check_client, warnings_for
-from streamflow.bench.monitor import Monitor
-from streamflow.bench.report import ErrorCount, Figures, Run
-from streamflow.bench.rounds import Round, throughput_interval
-from streamflow.bench.slo import Objective
-from streamflow.bench.timing import Sample
+from streamflow.bench.monitor import Monitor, check_client, warnings_for
+from streamflow.bench.report import ErrorCount, Figures, Interval, ObjectiveResult, Run, Turn
+from streamflow.bench.targets import Sample, TimedModel
+from streamflow.bench.verdicts import Objective
 from streamflow.reporting.histogram import Histogram, Thinned
+from streamflow.reporting.page import number
 
 _OF_SAMPLES = ("ttft_ms", "first_answer_ms", "tpot_ms", "latency_ms", "input_tokens", "output_tokens")
 _DERIVED = ("gap_ms", "scheduled_ttft_ms", "scheduled_latency_ms", "conversation_ms")
 _SUMMED = ("cached_tokens", "reasoning_tokens", "cost_usd")
-_MOST_KINDS = 50
+_BY_TURN = ("ttft_ms", "latency_ms", "input_tokens", "cached_tokens")
+_MOST_KINDS, _MOST_TURNS = 50, 50
+_STUDENT_95 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26)  # by degrees of freedom
+_SHORTEST_WINDOW = 1.5  # mean requests
+_LEAST_GROWTH, _LEAST_RISE_SECONDS = 0.02, 0.1
+
+
+class Totals(NamedTuple):
+    """The successful requests and their tokens, up to a time or in that many seconds."""
+
+    seconds: float = 0.0
+    requests: int = 0
+    output_tokens: int = 0
+    total_tokens: int = 0
+
+    def plus(self, sample: Sample) -> "Totals":
+        written = sample.output_tokens or 0
+        total = written + (sample.input_tokens or 0)
+        return Totals(self.seconds, self.requests + 1, self.output_tokens + written, self.total_tokens + total)
+
+
+class Round:
+    """An unbroken stretch of load. `peak` is the most prompts in flight, and `ends` how many have ended.
+
+    `busy` is the sum of the seconds that its measured `prompts` took. Each of `waits` is when a request was due, and
+    how many seconds later its first output came.
+    """
+
+    def __init__(self) -> None:
+        self.peak = self.ends = self.prompts = 0
+        self.busy = 0.0
+        self.waits = Thinned[tuple[float, float]]()
+        self._all = self._measured = Totals()
+        self._marks = Thinned[Totals](8)
+        self._closed: Totals | None = None
+        self._last_end = 0.0
+
+    def start(self, in_flight: int) -> None:
+        self.peak = max(self.peak, in_flight)
+
+    def mark(self, at: float) -> None:
+        """Note that a measured prompt is leaving. The first opens the steady window."""
+        self._marks.add_some(1, lambda _: self._all._replace(seconds=at))
+
+    def close(self, at: float) -> None:
+        """Note that sending has stopped, which closes the window."""
+        self._closed = self._all._replace(seconds=at)
+
+    def end(self, model: TimedModel, measured: bool) -> None:
+        self.ends += 1
+        for sample, _ in model.calls:
+            if sample.error is None:
+                self._all = self._all.plus(sample)
+                self._measured = self._measured.plus(sample) if measured else self._measured
+        if measured:
+            self.prompts += 1
+            self.busy += model.ended - model.began
+            self._last_end = model.ended
+
+    def slices(self) -> list[Totals]:
+        """What succeeded in each part of the window; or in the whole round, if that was too short to be steady."""
+        if not self.prompts:
+            return []
+        marks, closed = self._marks.items, self._closed or self._all._replace(seconds=self._last_end)
+        if closed.seconds - marks[0].seconds < _SHORTEST_WINDOW * self.busy / self.prompts:
+            return [self._measured._replace(seconds=self._last_end - marks[0].seconds)]
+        bounds = pairwise([*marks, closed])
+        return [Totals._make(b - a for a, b in zip(before, after, strict=True)) for before, after in bounds]
+
+    def queue_growth(self) -> float:
+        """By how many seconds the wait grew each second, or 0 if it shows no clear trend."""
+        times, waits = ([each[place] for each in self.waits.items] for place in (0, 1))
+        if len(set(times)) < 10:
+            return 0.0
+        slope, start = linear_regression(times, waits)
+        scatter = pvariance([wait - start - slope * time for time, wait in self.waits.items])
+        error = math.sqrt(scatter / pvariance(times) / (len(times) - 2))
+        return slope if slope > max(_LEAST_GROWTH, 3 * error, _LEAST_RISE_SECONDS / (max(times) - min(times))) else 0.0
 
 
 class Tally:
-    """`points` are a spread of its successful samples, for the timeline."""
+    """`load` is the run's concurrency, rate or speed, by that name. `points` are a spread of its successful samples."""
 
-    def __init__(
-        self, name: str, concurrency: int | None, rate: float | None, objectives: list[Objective], monitor: Monitor
-    ) -> None:
-        self.name, self.concurrency, self.rate = name, concurrency, rate
+    def __init__(self, name: str, load: dict[str, Any], objectives: list[Objective], monitor: Monitor) -> None:
+        self.name = name
+        self.load: dict[str, Any] = {"concurrency": None, "rate": None} | load
         self.monitor = monitor
         self.values = {name: Histogram() for name in (*_OF_SAMPLES, *_DERIVED)}
         self.points = Thinned[Sample]()
@@ -33,14 +111,26 @@ class Tally:
         self._delays = Histogram()
         self._errors: dict[str, ErrorCount] = {}
         self._sums: dict[str, Any] = {}
-        self._good = self._estimated = 0
+        self._turns: dict[int, dict[str, Histogram]] = {}
+        self._good = self._estimated = self._reconnects = self._asked = 0
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether measuring for longer could not meet the SLO."""
+        return any(objective.is_lost for objective in self._objectives)
+
+    def start_round(self) -> Round:
+        self.rounds.append(Round())
+        return self.rounds[-1]
 
     def add(self, sample: Sample, chunks: list[float]) -> None:
         """Count a request toward the latest round."""
         values, delay = self.values, sample.send_delay_ms
         self.requests += 1
+        self._reconnects += sample.reconnects
         if self._objectives:
-            self._good += all([objective.judge(sample) for objective in self._objectives])  # noqa: C419 (each counts it)
+            within = [objective.judge(sample) for objective in self._objectives]
+            self._good += sample.error is None and all(within)
         if delay is not None:
             self._delays.add(delay)
         for name in _SUMMED:
@@ -53,6 +143,12 @@ class Tally:
         for name in _OF_SAMPLES:
             if (value := getattr(sample, name)) is not None:
                 values[name].add(value)
+        if sample.call < _MOST_TURNS:
+            if sample.call not in self._turns:
+                self._turns[sample.call] = {name: Histogram() for name in _BY_TURN}
+            for name, of_turn in self._turns[sample.call].items():
+                if (value := getattr(sample, name)) is not None:
+                    of_turn.add(value)
         add_gap = values["gap_ms"].add
         for earlier, later in pairwise(chunks):
             add_gap((later - earlier) * 1000)
@@ -60,32 +156,44 @@ class Tally:
             values["scheduled_latency_ms"].add(sample.latency_ms + delay)
             if sample.ttft_ms is not None:
                 values["scheduled_ttft_ms"].add(sample.ttft_ms + delay)
+            wait = delay + (sample.latency_ms if sample.ttft_ms is None else sample.ttft_ms)
+            self.rounds[-1].waits.add((sample.sent_s - delay / 1000, wait / 1000))
         self._estimated += sample.tokens_estimated
-        self.rounds[-1].output_tokens += sample.output_tokens or 0
+        self._asked += sample.max_tokens or 0
         self.points.add(sample)
 
-    def run(self, cap: int, tokens_asked: int | None, complete: bool) -> Run:
-        """`cap` is the limit on prompts in flight, and `tokens_asked` the length set for replies."""
-        figures = {name: Figures.of(values) for name, values in self.values.items()}
-        rounds = [each for each in self.rounds if each.seconds]
-        seconds = sum(each.seconds for each in rounds)
+    def run(self, cap: int, sets_lengths: bool, complete: bool) -> Run:
+        """`cap` is the limit on prompts in flight, and `sets_lengths` whether replies were meant to reach theirs."""
+        figures: dict[str, Any] = {name: Figures.of(values) for name, values in self.values.items()}
         succeeded = self.values["latency_ms"].count
-        read, written = (self.values[name].total for name in ("input_tokens", "output_tokens"))
-        verdicts = [objective.verdict() for objective in self._objectives]
+        slices = [each for stretch in self.rounds for each in stretch.slices()]
+        requests_per_s, requests_interval = _rate(slices, "requests")
+        tokens_per_s, tokens_interval = _rate(slices, "output_tokens")
+        good = round((requests_per_s or 0) * self._good / (succeeded or 1), 3)
+        rates: dict[str, Any] = {
+            "requests_per_s": requests_per_s,
+            "output_tokens_per_s": tokens_per_s,
+            "total_tokens_per_s": _rate(slices, "total_tokens")[0],
+            "goodput_per_s": good if self._objectives else None,
+        }
+        growth = (
+            round(median_high([each.queue_growth() for each in self.rounds] or [0]), 4) if self.load["rate"] else None
+        )
+        verdicts = [objective.verdict(self.requests, rates) for objective in self._objectives]
+        if verdicts and growth:
+            reason = f"as the wait grew by {number(growth * 1000)} ms each second"
+            verdicts.append(ObjectiveResult("a steady queue", growth, False, reason))
         peak = max((each.peak for each in self.rounds), default=0)
-
-        def per_second(amount: float) -> float | None:
-            return round(amount / seconds, 3) if seconds else None
-
+        turns = [Turn(call + 1, *map(Figures.of, values.values())) for call, values in sorted(self._turns.items())]
         run = Run(
             name=self.name,
-            concurrency=self.concurrency,
-            rate=self.rate,
+            **self.load,
             complete=complete,
-            rounds=len(rounds),
-            seconds=round(seconds, 6),
+            rounds=sum(bool(each.prompts) for each in self.rounds),
+            seconds=round(sum(each.seconds for each in slices), 6),
             requests=self.requests,
             failed=self.requests - succeeded,
+            reconnects=self._reconnects,
             error_rate=(self.requests - succeeded) / self.requests if self.requests else None,
             errors=dict(sorted(self._errors.items(), key=lambda item: -item[1].count)),
             **figures,
@@ -93,15 +201,30 @@ class Tally:
             cached_tokens=self._sums.get("cached_tokens"),
             reasoning_tokens=self._sums.get("reasoning_tokens"),
             cost_usd=self._sums.get("cost_usd"),
-            requests_per_s=per_second(succeeded),
-            output_tokens_per_s=per_second(written),
-            output_tokens_per_s_ci95=throughput_interval(rounds),
-            total_tokens_per_s=per_second(read + written),
-            goodput_per_s=per_second(self._good) if verdicts else None,
+            **rates,
+            requests_per_s_ci95=requests_interval,
+            output_tokens_per_s_ci95=tokens_interval,
+            queue_growth=growth,
+            turns=turns if len(turns) > 1 else [],
+            server={name: Figures.of(values) for name, values in self.monitor.gauges.items()},
             slo=verdicts,
             slo_met=all(verdict.met for verdict in verdicts) if verdicts else None,
             client=check_client(self.monitor, figures, Figures.of(self._delays), peak, cap),
             warnings=[],
         )
-        run.warnings.extend(warnings_for(run, tokens_asked))
+        run.warnings.extend(
+            warnings_for(run, self.monitor, self._asked / succeeded if sets_lengths and succeeded else None)
+        )
         return run
+
+
+def _rate(slices: Sequence[Totals], name: str) -> tuple[float | None, Interval | None]:
+    """How many of `name` there were each second, and the 95% interval of that."""
+    if not (seconds := sum(each.seconds for each in slices)):
+        return None, None
+    rate = sum(getattr(each, name) for each in slices) / seconds
+    if (freedom := len(slices) - 1) < 1:
+        return round(rate, 3), None
+    scatter = sum((getattr(each, name) - rate * each.seconds) ** 2 for each in slices)
+    margin = _STUDENT_95[min(freedom, len(_STUDENT_95)) - 1] * math.sqrt(scatter * len(slices) / freedom) / seconds
+    return round(rate, 3), (round(max(rate - margin, 0.0), 3), round(rate + margin, 3))

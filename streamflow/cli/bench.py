@@ -9,7 +9,6 @@ from typing import Annotated
 from msgspec.structs import asdict
 
 from streamflow.bench import tables
-from streamflow.bench.findings import findings
 from streamflow.bench.options import FileOptions, LoadOptions, TargetOptions, WorkOptions
 from streamflow.bench.report import Report, Run
 from streamflow.bench.run import run_bench
@@ -40,7 +39,7 @@ class WorkChoice(WorkOptions, frozen=True, kw_only=True):
 async def bench(
     *, load: LoadOptions, work: WorkChoice, output: FileOptions, model: TargetOptions, input_: InputOptions
 ) -> int:
-    """Measure a provider's latency and throughput. It exits with 3 if an SLO is missed or a run has no success.
+    """Measure a provider's latency and throughput. It exits with 3 on a missed SLO, a regression or no success.
 
     Example: streamflow bench --model my-model --base-url http://localhost:8000/v1 --concurrency 1,8,64 --html out.html
     """
@@ -71,11 +70,12 @@ def _announce(run: Run) -> None:
 
 def _lines(report: Report, width: int) -> Iterator[str]:
     compared = [tables.intervals(report)] if len(report.endpoints) > 1 else []
-    for content in (*tables.times(report), tables.throughput(report), *compared):
+    optional = [make(report) for make in (tables.turns, tables.server, tables.changes)]
+    for content in (*tables.times(report), tables.throughput(report), *compared, *optional):
         yield from _fitted(content, width)
     _, errors = tables.errors(report)
     closing = [f"Errors: {run}: {count:,} of {kind}, such as: {example}" for run, kind, count, example in errors]
-    closing += [f"{kind}: {text}." for kind, text in findings(report)]
+    closing += [f"{kind}: {text}." for kind, text in tables.findings(report)]
     if report.cost_usd is not None:
         closing.append(f"Spent {money(report.cost_usd)}, warm-up included.")
     if closing:

@@ -35,6 +35,7 @@ class Flag:
 
         kinds = _alternatives(self._sequence.item_type) if self._sequence else kinds
         self._takes_number = any(isinstance(kind, types.IntType | types.FloatType) for kind in kinds)
+        self._takes_text = any(isinstance(kind, types.StrType) for kind in kinds)
         self._choices = [str(value) for kind in kinds if isinstance(kind, types.LiteralType) for value in kind.values]
 
     def parameter(self, group: Group) -> inspect.Parameter:
@@ -70,7 +71,8 @@ class Flag:
         if isinstance(text, str) and re.fullmatch(r"--[a-z][a-z-]*", text):  # as in `--system $UNSET --dry-run`
             raise ConfigError(f"{self.spellings[0]} needs a value before {text}")
         value = _number_or_text(text) if self._takes_number else text
-        if isinstance(value, str) and (self._takes_number or self._choices) and value not in self._choices:
+        is_limited = self._choices or (self._takes_number and not self._takes_text)
+        if isinstance(value, str) and is_limited and value not in self._choices:
             wanted = ["a number"] * self._takes_number + self._choices
             raise ConfigError(f"{self.spellings[0]} takes {_either(wanted)}, not {value!r}")
         return value

@@ -1,7 +1,7 @@
 """Charts as inline SVG, for `page`. Each is a captioned figure, or None if it has nothing to show."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from streamflow.reporting.histogram import Histogram
 from streamflow.reporting.page import Html, number, tag
@@ -11,6 +11,7 @@ Series = Mapping[str, Sequence[Point]]
 
 _WIDTH, _HEIGHT = 520, 250
 _LEFT, _RIGHT, _TOP, _BOTTOM = 54, 498, 30, 206
+_LETTER, _LINE = 6.6, 12  # the size of text
 _COLOURS = 6
 _BINS = 48
 _MOST_POINTS = 2000
@@ -90,9 +91,17 @@ def spread(title: str, values: Histogram, x_label: str, y_label: str = "rows") -
     return _figure(title, marks)
 
 
-def lines(title: str, series: Series, x_label: str, y_label: str) -> Html | None:
-    """A line through each series' points, in the order given."""
-    return _plot(title, series, x_label, y_label, joined=True)
+def lines(
+    title: str,
+    series: Series,
+    x_label: str,
+    y_label: str,
+    *,
+    labels: Mapping[Point, str] | None = None,
+    limit: tuple[str, float] | None = None,
+) -> Html | None:
+    """A line through each series' points, in the order given. `limit` is a named level, drawn across the chart."""
+    return _plot(title, series, x_label, y_label, joined=True, labels=labels, limit=limit)
 
 
 def scatter(title: str, series: Series, x_label: str, y_label: str) -> Html | None:
@@ -100,13 +109,22 @@ def scatter(title: str, series: Series, x_label: str, y_label: str) -> Html | No
     return _plot(title, series, x_label, y_label, joined=False)
 
 
-def _plot(title: str, series: Series, x_label: str, y_label: str, *, joined: bool) -> Html | None:
+def _plot(
+    title: str,
+    series: Series,
+    x_label: str,
+    y_label: str,
+    *,
+    joined: bool,
+    labels: Mapping[Point, str] | None = None,
+    limit: tuple[str, float] | None = None,
+) -> Html | None:
     everything = [point for points in series.values() for point in points]
     if not everything:
         return None
     xs, ys = zip(*everything, strict=True)
     x = _Axis(min(xs), max(xs), _LEFT, _RIGHT)
-    y = _Axis(min(0, *ys), max(ys), _BOTTOM, _TOP)
+    y = _Axis(min(0, *ys), max(*ys, limit[1] if limit else ys[0]), _BOTTOM, _TOP)
     marks, legend = _frame(x, y, x_label, y_label), []
     for place, (name, points) in enumerate(series.items()):
         colour = f"s{place % _COLOURS}"
@@ -119,7 +137,23 @@ def _plot(title: str, series: Series, x_label: str, y_label: str, *, joined: boo
             marks.append(tag("g", *dots, class_=f"{colour} cloud"))
         if len(series) > 1:
             legend.append(tag("span", name, class_=colour))
+    if limit:
+        marks.append(tag("line", x1=_LEFT, x2=_RIGHT, y1=y(limit[1]), y2=y(limit[1]), class_="mark"))
+        marks.append(tag("text", f"{limit[0]}: {number(limit[1])} {y_label}", x=_LEFT + 4, y=y(limit[1]) - 5))
+    marks += _labels([(x(a), y(b), text) for (a, b), text in (labels or {}).items()])
     return _figure(title, marks, legend)
+
+
+def _labels(points: list[tuple[float, float, str]]) -> Iterator[Html]:
+    """Each stands above its point, and moves up past any that it would cover."""
+    taken: list[tuple[float, float, float]] = []
+    for x, y, text in sorted(points, key=lambda point: -point[1]):
+        half = len(text) * _LETTER / 2
+        x, y = min(max(x, _LEFT + half), _WIDTH - half), y - 7
+        while y > _LINE and any(abs(x - a) < half + other and abs(y - b) < _LINE for a, b, other in taken):
+            y -= 2
+        taken.append((x, y, half))
+        yield tag("text", text, x=x, y=y, text_anchor="middle")
 
 
 def _frame(x: _Axis, y: _Axis, x_label: str, y_label: str) -> list[Html]:

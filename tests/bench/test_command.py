@@ -33,7 +33,7 @@ def test_it_prints_tables_and_writes_its_files(tmp_path, capsys):
 
 def test_a_missed_slo_exits_with_3(capsys):
     assert bench("--model", "mock:echo", "--slo", "ttft_p99=100s") == 0
-    assert bench("--model", "mock:echo", "--slo", "ttft_p99=100s", "--slo", "latency_p50=0ms") == 3
+    assert bench("--model", "mock:echo", "--slo", "ttft_p50=100s", "--slo", "latency_p50=0ms") == 3
     assert "SLO missed: 1 at once: latency_p50=0ms" in capsys.readouterr().out
 
 
@@ -88,3 +88,13 @@ def test_only_a_benchmarks_own_file_is_replaced(tmp_path, capsys, kind):
 def test_a_blank_objective_does_not_pass(capsys):
     assert bench("--model", "mock:echo", "--slo", "") == 2
     assert "ttft_p99=500ms" in capsys.readouterr().err
+
+
+def test_a_regression_exits_with_3(tmp_path, capsys):
+    old, flags = tmp_path / "old.json", ["--model", "mock:echo", "--requests", "30", "--input-tokens", "50±9"]
+    assert run(["bench", *flags, "--json", str(old)]) == 0
+    stored = json.loads(old.read_text())
+    stored["runs"][0]["latency_ms"] |= {"p50": -9, "ci95": {"p50": [-9, -9]}}
+    old.write_text(json.dumps(stored))
+    assert run(["bench", *flags, "--baseline", str(old)]) == 3
+    assert "REGRESSED" in capsys.readouterr().out

@@ -8,13 +8,13 @@ import pytest
 
 from streamflow.bench import run_bench
 from streamflow.bench.report import Figures
-from streamflow.bench.rounds import Round
 from streamflow.llm.messages import AssistantMessage
 from streamflow.llm.model import Reply
 from streamflow.llm.usage import Usage
 from streamflow.reporting.histogram import Histogram
 from streamflow.testing import MockProvider
-from tests.flow.clock import now, virtual
+from tests.bench.support import Slotted
+from tests.flow.clock import virtual
 
 
 class Timed:
@@ -84,21 +84,22 @@ async def test_short_replies_and_large_chunks_are_noted():
 
 
 @pytest.mark.parametrize(
-    ("spans", "peak", "per_second"),
+    ("load", "slots", "per_second"),
     [
-        pytest.param([(i // 4, i // 4 + 1) for i in range(8)], 4, 4, id="in waves"),
-        pytest.param([(i / 4, i / 4 + 1) for i in range(8)], 4, 4, id="staggered"),
-        pytest.param([(0, i + 1) for i in range(8)], 8, 1, id="queued for one slot"),
-        pytest.param([(i / 2, i + 1) for i in range(100)], 50, 1, id="a rate past capacity"),
-        pytest.param([(0, 0.5)], 1, 2, id="alone"),
+        pytest.param({"concurrency": 4, "warmup": 4}, 99, 4, id="in waves"),
+        pytest.param({"concurrency": 4}, 99, 4, id="staggered"),
+        pytest.param({"concurrency": 8}, 1, 1, id="queued for one slot"),
+        pytest.param({"rate": 2, "requests": 100}, 1, 1, id="a rate past capacity"),
+        pytest.param({"rate": 10, "duration": 5, "arrivals": "constant"}, 99, 10, id="a short rate"),
+        pytest.param({"requests": 1}, 1, 1, id="alone"),
+        pytest.param({"concurrency": 8, "requests": 2, "warmup": 8}, 99, 2, id="too short to be steady"),
     ],
 )
-def test_throughput_leaves_out_filling_and_draining(spans, peak, per_second):
-    stretch = Round()
-    stretch.peak = peak
-    for span in spans:
-        stretch.add(*span)
-    assert len(spans) / stretch.seconds == pytest.approx(per_second)
+@virtual
+async def test_throughput_is_what_ended_within_the_steady_window(jumping_clock, load, slots, per_second):
+    (run,) = (await run_bench(Slotted(slots, 1.0), **load)).runs
+    assert run.requests_per_s == pytest.approx(per_second, rel=0.03)
+    assert run.output_tokens_per_s == pytest.approx(run.requests_per_s * 10, rel=0.001)
 
 
 def test_an_interval_is_given_only_where_there_are_enough_values():
@@ -123,7 +124,7 @@ async def test_a_reply_with_no_token_at_all_is_a_failure():
     ("load", "per_second"), [({"concurrency": 16}, 16), ({"rate": 20, "arrivals": "constant"}, 20)]
 )
 @virtual
-async def test_the_wait_for_the_last_slow_replies_does_not_lower_throughput(monkeypatch, load, per_second):
+async def test_the_wait_for_the_last_slow_replies_does_not_lower_throughput(jumping_clock, load, per_second):
     """Replies take a second on average, and one in ten takes most of that time."""
     seconds = cycle([*[0.2] * 9, 8.2])
 
@@ -132,9 +133,7 @@ async def test_the_wait_for_the_last_slow_replies_does_not_lower_throughput(monk
             await asyncio.sleep(next(seconds))
             return Reply(AssistantMessage("a"))
 
-    for module in ("run", "load", "monitor", "targets", "timing"):
-        monkeypatch.setattr(f"streamflow.bench.{module}.perf_counter", now)
-    (run,) = (await run_bench(Uneven(), requests=160, warmup=160, **load)).runs
+    (run,) = (await run_bench(Uneven(), requests=800, warmup=160, **load)).runs
     assert run.requests_per_s == pytest.approx(per_second, rel=0.05)
 
 

@@ -7,6 +7,7 @@ from aiohttp.test_utils import RawTestServer
 from msgspec.json import decode
 
 from streamflow.bench import run_bench
+from tests.llama import SLOTS
 
 pytestmark = pytest.mark.full
 
@@ -34,3 +35,25 @@ async def test_the_token_rate_agrees_with_the_servers_timings(llama_server):
     assert (run.failed, run.estimated_requests, run.output_tokens.mean) == (0, 0, 64)
     assert 64 < run.input_tokens.mean < 64 + 40  # the chat template adds some
     assert run.cached_tokens < 3 * 40
+
+
+@pytest.mark.parametrize("options", [{}, {"api": "completions"}, {"stream": False}, {"turns": 2}], ids=str)
+async def test_no_request_fails_though_the_server_hangs_up_after_each_stream(llama_server, options):
+    work = {"input_tokens": 4, "max_tokens": 2, "parameters": {"ignore_eos": True}, **options}
+    report = await run_bench("m", base_url=llama_server, concurrency=[1, 4], requests=16, **work)
+    assert [(run.errors, run.estimated_requests) for run in report.runs] == [({}, 0)] * 2
+
+
+async def test_embeddings(llama_embedder):
+    (run,) = (await run_bench("m", base_url=llama_embedder, embed=2, input_tokens=8, requests=3)).runs
+    assert (run.errors, run.estimated_requests, 16 <= run.input_tokens.mean <= 20) == ({}, 0, True)
+
+
+async def test_its_metrics_show_the_requests_that_wait_for_a_slot(llama_server, tmp_path):
+    work = {"input_tokens": 4, "max_tokens": 16, "parameters": {"ignore_eos": True}, "html": tmp_path / "out.html"}
+    url = llama_server.removesuffix("v1") + "metrics"
+    load = {"concurrency": SLOTS + 3, "duration": 2, "warmup": SLOTS + 3}
+    (run,) = (await run_bench("m", base_url=llama_server, server_metrics=url, **load, **work)).runs
+    assert (run.errors, run.server["running"].max) == ({}, SLOTS)
+    assert run.server["queued"].max >= 3
+    assert "Queued at the server" in work["html"].read_text()

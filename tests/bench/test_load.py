@@ -1,10 +1,11 @@
 import asyncio
-import json
 import time
 from itertools import cycle, groupby, pairwise
 from statistics import fmean, stdev
 
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 
 from streamflow import CancelToken, ConfigError, ProviderError
 from streamflow.bench import run_bench
@@ -12,12 +13,19 @@ from streamflow.llm.errors import BudgetError
 from streamflow.llm.messages import AssistantMessage
 from streamflow.llm.model import Reply
 from streamflow.masking import register_secret
+from streamflow.providers.http.transport import stale_connection
 from streamflow.testing import MockProvider, ScriptedModel
+from tests.bench.support import read_lines
 from tests.jobs.support import cli
 
-
-def read_lines(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
+VLLM_METRICS = """# TYPE vllm:num_requests_waiting gauge
+vllm:num_requests_waiting{engine="0",model_name="a b"} 3.0
+vllm:num_requests_waiting{engine="1",model_name="a b"} 4.0
+vllm:num_requests_waiting_by_reason{engine="0",reason="capacity"} 3.0
+vllm:num_requests_running{engine="0"} NaN
+vllm:kv_cache_usage_perc{engine="0"} 0.25
+vllm:kv_cache_usage_perc{engine="1"} 0.5
+"""
 
 
 @pytest.mark.parametrize("api", ["chat", "messages", "responses"])
@@ -53,6 +61,43 @@ async def test_an_error_event_after_a_token_is_a_failure():
         url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1"
         report = await run_bench("m", base_url=url, requests=2, warmup=0)
     assert (report.passed, report.runs[0].failed, report.runs[0].ttft_ms.p50) == (False, 2, None)
+
+
+async def test_a_request_that_met_a_closed_connection_is_sent_again_and_timed_from_then():
+    stale = cycle([True, False])
+
+    class Closing:
+        async def complete(self, request, listen=None):
+            if next(stale):
+                listen.sent(time.perf_counter() - 100)
+                raise stale_connection("the server")
+            listen.sent(time.perf_counter())
+            return Reply(AssistantMessage("a"))
+
+    (run,) = (await run_bench(Closing(), requests=3)).runs
+    assert (run.requests, run.failed, run.reconnects) == (3, 0, 3)
+    assert run.latency_ms.max < 100_000
+    (run,) = (await run_bench(ScriptedModel(lambda request: stale_connection("it")), requests=1, warmup=0)).runs
+    assert run.failed == 1
+
+
+async def test_a_servers_gauges_are_read_and_drawn(tmp_path):
+    pages = iter([VLLM_METRICS, VLLM_METRICS])
+
+    async def metrics(request):
+        return web.Response(text=next(pages, "gone"))
+
+    async def slow(request):
+        await asyncio.sleep(0.2)
+        return "two words"
+
+    async with RawTestServer(metrics) as server:
+        options = {"server_metrics": str(server.make_url("/metrics")), "html": tmp_path / "out.html", "requests": 2}
+        (run,) = (await run_bench(ScriptedModel(slow), **options)).runs
+        with pytest.raises(ConfigError, match="no gauge of vLLM"):
+            await run_bench(ScriptedModel([]), **options)
+    assert {name: figures.max for name, figures in run.server.items()} == {"queued": 7, "cache_percent": 50}
+    assert all(title in options["html"].read_text() for title in ("Queued at the server", "KV cache in use"))
 
 
 async def test_a_backlog_shows_in_the_scheduled_figures():
@@ -183,6 +228,17 @@ async def test_cancelling_keeps_the_runs_so_far():
         ({"prompts": []}, "no prompts"),
         ({"endpoints": {"a": {"modle": "x"}}}, "the endpoint 'a': unknown option"),
         ({"endpoints": {"a": {}}, "api_key_env": "KEY"}, "inside each one"),
+        *(({"input_tokens": bad}, "512±128") for bad in (0, "", "9-3", "1,2", "5:0", "nan", "1e3", "5±-1", 10**8)),
+        ({"think_time": -1}, "--think-time"),
+        ({"speed": 2}, "--trace"),
+        ({"trace": "a.jsonl", "prompts": ["a"]}, "whole work"),
+        ({"trace": "no-such.jsonl"}, "no-such"),
+        ({"embed": 1, "max_tokens": 5}, "no replies"),
+        ({"stream": False, "slo": "ttft_p50=1s"}, "only a streamed"),
+        ({"prompts": [{"prompt": "a", "max_tokens": "many"}]}, ":1: max_tokens"),
+        ({"baseline": "no-such.json"}, "cannot be read"),
+        ({"baseline": "old.json", "tolerance": 5}, "5% or 0.05"),
+        ({"server_metrics": "metrics"}, "takes a URL"),
         ({"budget": 1}, "--price"),
         ({"json": "no/such/folder/out.json"}, "cannot be written"),
     ],

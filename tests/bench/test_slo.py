@@ -1,23 +1,26 @@
 import asyncio
+import json
+from itertools import count
 from types import SimpleNamespace
 
 import pytest
 
 from streamflow.bench import run_bench
 from streamflow.bench.options import LoadOptions
-from streamflow.bench.slo import Objective
-from streamflow.bench.sweep import highest_met, next_level
-from streamflow.bench.timing import Sample
+from streamflow.bench.targets import Sample
+from streamflow.bench.verdicts import Objective, highest_met, next_level
 from streamflow.errors import ConfigError
 from streamflow.llm.errors import ProviderError
 from streamflow.testing import ScriptedModel
+from tests.bench.support import Slotted
+from tests.flow.clock import virtual
 
 
 def verdict(text, samples):
     objective = Objective.parse(text)
     for sample in samples:
         objective.judge(sample)
-    found = objective.verdict()
+    found = objective.verdict(objective.fewest, {})
     return found.value, found.met
 
 
@@ -47,7 +50,8 @@ def search(capacity, client_limit=1e9, **options):
     plan, done = LoadOptions.parse({"sweep": True, "slo": "ttft_p99=1s", **options}), []
     while level := next_level(plan, done):
         client = SimpleNamespace(limited=level > client_limit)
-        done.append(SimpleNamespace(level=level, slo_met=level <= capacity, client=client, complete=True))
+        met = level <= capacity
+        done.append(SimpleNamespace(level=level, slo_met=met, overloaded=not met, client=client, complete=True))
     assert len(done) < 20
     return highest_met(done)
 
@@ -82,3 +86,93 @@ async def test_a_sweep_finds_where_a_server_starts_refusing():
     assert (report.highest_load, report.passed) == ({"scripted": 5}, True)
     assert [(run.concurrency, run.slo_met) for run in report.runs] == [(4, True), (5, True), (6, False), (8, False)]
     assert report.runs[-1].goodput_per_s == report.runs[-1].requests_per_s
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("slo", ["ttft_p99=500ms", "ttft_p99=100s"])
+@virtual
+async def test_a_rate_sweep_names_a_load_that_can_be_sustained(jumping_clock, slo, seed):
+    report = await run_bench(Slotted(6, 0.206), rate=8, sweep=True, duration=5, slo=slo, seed=seed)
+    assert 22 <= report.highest_load["Slotted"] <= 6 / 0.206
+    assert all(run.requests >= 299 for run in report.runs if run.slo_met)
+
+
+@virtual
+async def test_a_growing_queue_is_a_miss_though_every_request_was_quick_enough(jumping_clock):
+    steady, growing = (await run_bench(Slotted(1, 0.1), rate=[5, 12], slo="ttft_p50=100s")).runs
+    assert (steady.queue_growth, steady.slo_met, growing.slo_met) == (0, True, False)
+    assert [each.objective for each in growing.slo if not each.met] == ["a steady queue"]
+    assert growing.queue_growth == pytest.approx(0.2, abs=0.08)
+
+
+@virtual
+async def test_a_percentile_is_measured_for_longer_unless_it_is_lost_already(jumping_clock):
+    (met,) = (await run_bench(Slotted(1, 1), requests=5, slo="latency_p90=2s")).runs
+    (lost,) = (await run_bench(Slotted(1, 1), requests=5, slo="latency_p90=0.5s")).runs
+    assert (met.requests, met.slo_met, lost.requests, lost.slo_met) == (29, True, 5, False)
+    assert any("longer" in warning for warning in met.warnings)
+
+
+@virtual
+async def test_a_sweep_rises_past_loads_that_are_short_of_a_floor_on_throughput(jumping_clock):
+    report = await run_bench(Slotted(8, 1), sweep=True, slo=["requests_per_s=6", "latency_p90=1.1s"])
+    assert (report.highest_load, report.runs[0].slo[0].reason) == ({"Slotted": 8}, "at 1")
+    assert not (await run_bench(Slotted(8, 1), concurrency=8, slo="output_tokens_per_s>=81")).passed
+
+
+class Failing(Slotted):
+    """One request in ten fails."""
+
+    numbers = count()
+
+    async def complete(self, request, listen=None):
+        if not next(self.numbers) % 10:
+            raise ProviderError("oops", status=500)
+        return await super().complete(request, listen)
+
+
+@virtual
+async def test_the_page_prefers_the_endpoint_that_did_not_fail_and_draws_the_slo(jumping_clock, tmp_path):
+    endpoints = {"flaky": {"model": Failing(9, 1)}, "sound": {"model": Slotted(9, 2)}}
+    await run_bench(endpoints=endpoints, concurrency=[1, 4], slo="ttft_p75=3s", html=tmp_path / "out.html")
+    page = (tmp_path / "out.html").read_text()
+    assert all(text in page for text in ("Best: sound", "TTFT p75", "SLO: 3,000 ms", ">4 at once</text>", "% failed<"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "seconds", "options", "regressed"),
+    [
+        (Slotted, 1.03, {}, set()),
+        (Slotted, 0.5, {}, set()),
+        (Slotted, 1.2, {}, {"ttft_ms p50", "tpot_ms p50", "latency_ms p50", "requests_per_s", "output_tokens_per_s"}),
+        (Slotted, 1.2, {"tolerance": "25%"}, set()),
+        (Failing, 1.0, {}, {"error_rate"}),
+    ],
+)
+@virtual
+async def test_a_regression_is_a_change_past_the_tolerance(jumping_clock, tmp_path, kind, seconds, options, regressed):
+    load, old = {"concurrency": 4, "requests": 200}, tmp_path / "old.json"
+    await run_bench(Slotted(4, 1), json=old, **load)
+    report = await run_bench(kind(4, seconds), baseline=old, **load, **options)
+    assert ({each.figure for each in report.changes if each.regressed}, report.passed) == (regressed, not regressed)
+    assert report.changes[0].ci95 == pytest.approx((seconds - 1, seconds - 1), abs=0.01)
+
+
+@virtual
+async def test_a_sweep_is_compared_by_its_highest_load(jumping_clock, tmp_path):
+    options, old = {"sweep": True, "slo": "latency_p90=1.1s"}, tmp_path / "old.json"
+    await run_bench(Slotted(8, 1), json=old, **options)
+    same, worse = [await run_bench(Slotted(slots, 1), baseline=old, **options) for slots in (8, 5)]
+    assert (same.passed, worse.passed, [(each.old, each.new) for each in worse.changes]) == (True, False, [(8, 5)])
+
+
+async def test_a_baseline_of_other_loads_is_refused_and_one_of_other_work_is_noted(tmp_path):
+    await run_bench("mock:echo", json=(old := tmp_path / "old.json"))
+    stored = json.loads(old.read_text())
+    for name in ("speed", "reconnects", "turns", "server", "queue_growth", "requests_per_s_ci95"):  # not in 0.1.0
+        del stored["runs"][0][name]
+    old.write_text(json.dumps(stored))
+    with pytest.raises(ConfigError, match="1 at once"):
+        await run_bench(ScriptedModel([]), baseline=old, rate=1)
+    (run,) = (await run_bench("mock:echo", baseline=old, input_tokens=9)).runs
+    assert "input_tokens" in run.warnings[-1]

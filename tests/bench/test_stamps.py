@@ -97,7 +97,8 @@ async def test_reads_may_hold_any_part_of_the_chunks(chunked):
     """Some lines look like chunks, and without chunked encoding they must be left as they are."""
     rng = random.Random(1)
     events = [rng.choice([WORD.replace(b"word", b"%d" % n), b"4\r\n:x\n\n\r\n"]) for n in range(300)]
-    frames = [b"%x\r\n%b\r\n" % (len(each), each) if chunked else each for each in [*events, b"data: [DONE]\n\n"]]
+    end = b'data: {"choices":[{"delta":{},"finish_reason":"stop"}]}\n\ndata: [DONE]\n\n'
+    frames = [b"%x\r\n%b\r\n" % (len(each), each) if chunked else each for each in [*events, end]]
 
     async def answer(reader, writer):
         await reader.readuntil(b"}")

@@ -1,9 +1,14 @@
+from collections import Counter
+from statistics import fmean, stdev
+
 import pytest
 
 from streamflow import ChatPipeline, ConfigError, as_pipeline, get_model, tool
 from streamflow.bench import run_bench
 from streamflow.providers.scripted import last_prompt, make_up
 from streamflow.testing import MockProvider, ScriptedModel
+from tests.bench.support import Slotted
+from tests.flow.clock import virtual
 
 
 @tool
@@ -89,3 +94,61 @@ async def test_an_exception_in_a_pipeline_is_a_failure(asks):
 
     report = await run_bench(pipeline=pipeline, requests=2)
     assert (report.passed, report.runs[0].errors["exception"].count) == (False, 2)
+
+
+@pytest.mark.parametrize("tools", [[], [lookup]])
+async def test_a_pipelines_reply_that_reaches_its_own_cap_is_no_failure(tools):
+    async with MockProvider(answer_tokens=50) as mock:
+        pipeline = ChatPipeline(get_model("m", base_url=mock.url), max_tokens=2, tools=tools)
+        (run,) = (await run_bench(pipeline=pipeline, requests=3)).runs
+    assert (run.failed, run.output_tokens.max) == (0, 2)
+
+
+@pytest.mark.parametrize("piped", [False, True])
+async def test_a_prompts_own_cap_holds_within_that_of_the_flag(tmp_path, piped):
+    (path := tmp_path / "prompts.csv").write_text("prompt,max_tokens\na,7\nb,\nc,90\n")
+    for flag, caps in ((None, [7, None, 90]), (50, [7, 50, 50])):
+        model, pipeline = ScriptedModel(make_up), ChatPipeline("mock:echo") if piped else None
+        await run_bench(model, prompts=path, pipeline=pipeline, max_tokens=flag, requests=3, warmup=0)
+        assert [request.parameters.get("max_tokens") for request in model.requests] == caps
+
+
+async def test_lengths_follow_their_distribution_and_are_the_same_in_every_run():
+    async def lengths(amount):
+        return [len(text.split()) for text in await prompts_sent(input_tokens=amount, requests=300, warmup=0)]
+
+    normal = await lengths("100±20")
+    assert (fmean(normal), stdev(normal)) == pytest.approx((100, 20), abs=3)
+    assert await lengths("100 +- 20") == normal
+    assert set(await lengths("3-6")) == {3, 4, 5, 6}
+    assert min(await lengths("2±50")) == 1
+    assert Counter(await lengths("10:75%,40:25%")) == pytest.approx({10: 225, 40: 75}, abs=20)
+
+
+@virtual
+async def test_a_session_thinks_between_its_turns_and_is_reported_by_turn(jumping_clock):
+    model = Slotted(1, 1)
+    (run,) = (await run_bench(model, turns=3, think_time=5, max_tokens="10-90", requests=2, warmup=0)).runs
+    assert model.times == pytest.approx([0, 6, 12, 13, 19, 25], abs=0.01)
+    assert [len(request.messages) for request in model.requests] == [1, 3, 5] * 2
+    assert len({request.parameters["max_tokens"] for request in model.requests}) > 3
+    assert [(each.turn, each.ttft_ms.count) for each in run.turns] == [(1, 2), (2, 2), (3, 2)]
+
+
+@pytest.mark.parametrize(
+    ("options", "path", "streamed"),
+    [
+        ({"api": "completions"}, "/v1/completions", True),
+        ({"api": "completions", "stream": False}, "/v1/completions", False),
+        ({"stream": False}, "/v1/chat/completions", False),
+        ({"embed": 3}, "/v1/embeddings", False),
+    ],
+)
+async def test_other_kinds_of_request(tmp_path, options, path, streamed):
+    async with MockProvider(log=True, answer_tokens=128) as mock:
+        report = await run_bench("m", base_url=mock.url, input_tokens=20, html=tmp_path / "out.html", **options)
+    (run,), texts = report.runs, options.get("embed", 1)
+    assert {(each.path, each.body.get("stream", False)) for each in mock.log} == {(path, streamed)}
+    assert (run.failed, run.estimated_requests, run.latency_ms.count, run.ttft_ms.count) == (0, 0, 20, 20 * streamed)
+    assert 20 * texts <= run.input_tokens.mean < 40 * texts
+    assert run.total_tokens_per_s
