@@ -5,6 +5,7 @@ Run as `python -m benchmarks.bench [CASE ...]`. Each client has one core, and th
 
 import argparse
 import json
+import random
 import subprocess
 import sys
 import tempfile
@@ -141,21 +142,94 @@ def overload(table: Table, options: argparse.Namespace) -> None:
             table.row(case, f"TTFT {run['ttft_ms']['p50']:.0f} ms, set by {blamed}", wanted, said == limited)
 
 
+def witnessed(server: Server, streams: int) -> tuple[dict[str, Any], Run, float]:
+    """A run, and the median TTFT that one more stream saw meanwhile from an idle process: what the mock really gave."""
+    with ThreadPoolExecutor() as pool, closing(HTTPConnection(urlsplit(server.url).netloc)) as connection:
+        before = server.stats()["requests"]
+        loading = pool.submit(bench, server, "--concurrency", streams, "--requests", 3 * streams, *LENGTHS)
+        seen, own = [], 0
+        while not loading.done():
+            ttft_ms, own = time_first_token(connection), own + 1
+            if streams < server.stats()["requests"] - before - own <= 4 * streams:  # measured requests are starting
+                seen.append(ttft_ms)
+        return *loading.result(), median(seen)
+
+
 def witness(table: Table, options: argparse.Namespace) -> None:
-    """With both sides busy, one stream in an idle process shows what the server really gives."""
-    with mock_server(**PACED) as server, ThreadPoolExecutor() as pool:
-        loading = pool.submit(bench, server, "--concurrency", 3000, "--requests", 6000, *LENGTHS)
-        with closing(HTTPConnection(urlsplit(server.url).netloc)) as connection:
-            seen = []
-            while not loading.done():
-                ttft_ms = time_first_token(connection)
-                if server.stats()["in_flight"] > 1000:
-                    seen.append(ttft_ms)
-        run, process = loading.result()
-    ours, real, blamed = run["ttft_ms"]["p50"], median(seen), run["client"]["limited"]
+    """With both sides busy, the client must blame itself or be right."""
+    with mock_server(**PACED) as server:
+        run, process, real = witnessed(server, 3000)
+    ours, blamed = run["ttft_ms"]["p50"], run["client"]["limited"]
     figure = f"TTFT {ours:.0f} ms, set by the {'client' if blamed else 'server'}; the witness saw {real:.0f} ms"
     busy = f"CPU: client {run['client']['cpu']:.0%}, mock {process.server_share:.0%}"
     table.row("3,000 streams", f"{figure}; {busy}", "the client, or within 25%", blamed or abs(ours / real - 1) < 0.25)
+
+
+def crowd(table: Table, options: argparse.Namespace) -> None:
+    """The error is taken from the witness, since the mock too runs late with this many streams."""
+    for streams in options.crowds:
+        with mock_server(**PACED | {"token_rate": 40}) as server:
+            run, process, real = witnessed(server, streams)
+        ours, cpu = run["ttft_ms"]["p50"], process.cpu * 1e6 / (4 * streams * OUTPUT_TOKENS)
+        figure = (
+            f"{ours - real:+.1f} ms: {ours:.1f} against the witness's {real:.1f}; TPOT {run['tpot_ms']['p50']:.1f} ms"
+        )
+        busy = f"CPU: client {run['client']['cpu']:.0%} ({cpu:.1f} µs a token), mock {process.server_share:.0%}"
+        # A mock that fell behind would have sent fewer tokens a second than the case names.
+        met = abs(ours - real) <= 10 and run["tpot_ms"]["p50"] <= 25 * 1.05 and not run["failed"]
+        target = ("within 10 ms", met) if streams <= 2000 else ()
+        table.row(f"{streams:,} streams, 25 ms between tokens: error in the median TTFT", f"{figure}; {busy}", *target)
+
+
+def trace(table: Table, options: argparse.Namespace) -> None:
+    """The long trace is read and checked whole, and then replayed for as long as the short one."""
+    sizes, peaks = (200 * options.seconds, 200_000), []
+    with mock_server(latency=0.1, token_rate=40, answer_tokens=16) as server, tempfile.TemporaryDirectory() as folder:
+        for lines in sizes:
+            write_trace(path := Path(folder, "trace.jsonl"), lines)
+            run, process = bench(server, "--trace", path, "--duration", options.seconds)
+            delay, tokens = run["client"]["send_delay_ms"]["p99"], run["input_tokens"]
+            figure = f"{delay:.1f} ms; {tokens['mean']:,.0f} tokens on average, {tokens['max']:,.0f} at most"
+            busy = f"CPU: client {run['client']['cpu']:.0%}; {run['failed']} failed"
+            case = f"a trace of {lines:,} lines at 200 requests a second: p99 send delay"
+            table.row(case, f"{figure}; {busy}", "under 10 ms", delay < 10 and not run["failed"])
+            peaks.append(process.rss)
+    case = "memory for {:,} and {:,} lines".format(*sizes)
+    table.row(case, "{:.0f} and {:.0f} MB".format(*peaks), "within 10%", peaks[1] <= 1.1 * peaks[0])
+
+
+def write_trace(path: Path, lines: int) -> None:
+    """Ten lines share each timestamp. Lengths are log-normal like Mooncake's, and half of each is a shared prefix."""
+    chance = random.Random(0)
+    with path.open("w") as file:
+        for line in range(lines):
+            tokens = min(int(chance.lognormvariate(8.9, 1.1)) + 1, 100_000)
+            blocks, family = -(-tokens // 512), chance.randrange(50)
+            ids = [(family if block < blocks // 2 else 50 + line) * 200 + block for block in range(blocks)]
+            entry = {"timestamp": line // 10 * 50, "input_length": tokens, "output_length": 16, "hash_ids": ids}
+            print(json.dumps(entry), file=file)
+
+
+def gate(table: Table, options: argparse.Namespace) -> None:
+    """Each pair of runs has a baseline of its own. The mock's latency is random, as a real server's is."""
+    timing = {"latency": 0.05, "latency_sigma": 0.3, "token_rate": 500, "answer_tokens": 16}
+    with mock_server(**timing) as server, tempfile.TemporaryDirectory() as folder:
+        old, new = Path(folder, "old.json"), Path(folder, "new.json")
+        command = [STREAMFLOW, "bench", "--model", "mock", "--base-url", server.url, "--concurrency", 32]
+
+        def passes() -> bool:
+            run_client([*command, "--json", new, "--baseline", old], server, ok=(0, 3))
+            return json.loads(new.read_text())["passed"]
+
+        passed = 0
+        for _ in range(options.pairs):
+            run_client([*command, "--json", old], server)
+            passed += passes()
+        met = passed >= 0.95 * options.pairs
+        table.row("an unchanged mock passes its baseline", f"{passed} times in {options.pairs}", "19 in 20", met)
+        server.configure(latency=0.0625, token_rate=400)
+        caught = not passes()
+        table.row("a mock that is 25% slower", "regressed" if caught else "passed", "regressed", caught)
 
 
 def time_first_token(connection: HTTPConnection) -> float:
@@ -207,7 +281,7 @@ def prepare_aiperf() -> None:
         run_client([python, "-c", fetch.format(TOKENIZER_MODEL, str(TOKENIZER))])
 
 
-CASES = {case.__name__: case for case in (accuracy, streams, overload, witness, shapes, memory)}
+CASES = {case.__name__: case for case in (accuracy, streams, overload, witness, crowd, trace, gate, shapes, memory)}
 
 
 def main() -> int:
@@ -217,6 +291,9 @@ def main() -> int:
     parser.add_argument("--steps", type=int, nargs="+", default=OUR_STEPS, help="the numbers of streams to try")
     parser.add_argument("--peer-steps", type=int, nargs="+", default=PEER_STEPS, help="the same, for aiperf")
     parser.add_argument("--requests", type=int, default=1_000_000, help="how many the memory case sends")
+    parser.add_argument("--crowds", type=int, nargs="+", default=(2000, 3000, 4000), help="the crowd case's streams")
+    parser.add_argument("--seconds", type=int, default=15, help="for how long the trace case replays")
+    parser.add_argument("--pairs", type=int, default=20, help="how many pairs of runs the gate case compares")
     options = parser.parse_args()
     chosen = options.cases or list(CASES)
     if unknown := set(chosen) - CASES.keys():

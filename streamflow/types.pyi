@@ -23,6 +23,7 @@ from streamflow.llm.replay import CallCounts as CallCounts
 from streamflow.llm.events import CallInvalid as CallInvalid
 from streamflow.flow.cancel import CancelToken as CancelToken
 from streamflow.flow.running import Chain as Chain
+from streamflow.bench.report import Change as Change
 from streamflow.flow.channel import Channel as Channel
 from streamflow.flow.channel import ChannelClosedError as ChannelClosedError
 from streamflow.keywords import ChatKeywords as ChatKeywords
@@ -179,6 +180,7 @@ from streamflow.llm.tools import ToolResult as ToolResult
 from streamflow.llm.model import ToolSpec as ToolSpec
 from streamflow.keywords import TraceKeywords as TraceKeywords
 from streamflow.providers.http.transport import Transport as Transport
+from streamflow.bench.report import Turn as Turn
 from streamflow.llm.events import TurnEnded as TurnEnded
 from streamflow.llm.events import TurnStarted as TurnStarted
 from streamflow.llm.usage import Usage as Usage

@@ -51,7 +51,9 @@ def search(capacity, client_limit=1e9, **options):
     while level := next_level(plan, done):
         client = SimpleNamespace(limited=level > client_limit)
         met = level <= capacity
-        done.append(SimpleNamespace(level=level, slo_met=met, overloaded=not met, client=client, complete=True))
+        done.append(
+            SimpleNamespace(level=level, slo_met=met, overloaded=not met, client=client, complete=True, queue_growth=0)
+        )
     assert len(done) < 20
     return highest_met(done)
 
