@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from streamflow.bench.options import WorkOptions
 from streamflow.bench.prompts import BLOCK_TOKENS, Session, Shape, Step, passage, with_tag
 from streamflow.jobs.inputs import InputOptions, read_prompts
-from streamflow.jobs.inputs.layouts import to_tools
+from streamflow.jobs.inputs.fields import to_tools
 from streamflow.jobs.prompt import InputError, Prompt
 from streamflow.llm.messages import AssistantMessage, Message, ToolMessage, UserMessage
 from streamflow.llm.tokens import estimate_message
