@@ -200,6 +200,9 @@ class _JobStage(Abortable):
         later = self._next = _next_stage.get()
         self._chain: _Chain = _Chain(self) if later is None else later._chain
         self._chain.claim(self._call)
+        self._has_later_target: bool = later is not None and (
+            later._has_later_target or later._call.options.get("target") is not None
+        )
         self._token: CancelToken = CancelToken.any(*filter(None, (self._call.token, later._token if later else None)))
         self._drain = CancelToken.any(*filter(None, (self._call.drain,)))
         task = start_task(self._run(), f"streamflow stage {self._call.pipeline.name}")
@@ -292,7 +295,7 @@ class _JobStage(Abortable):
 
     def _covers_a_target(self, job: Job) -> bool:
         """Whether the rows that are on their way should be enough for a later stage's target."""
-        return any(
+        return self._has_later_target and any(
             rows > 0 and later.options.target and _records_expected(later, rows) >= later.options.target
             for _, later, rows in self._on_their_way(job)
         )

@@ -99,7 +99,7 @@ class PromptMaker:
     def from_json(self, row: Any, line: int, size: int = 0, exact: list[Any] | None = None) -> Prompt:
         """The prompt of a row that holds only JSON's types. The row may be changed, and kept.
 
-        `size` is the length of the JSON, if it came from any. A short row cannot be deep, so it is not searched.
+        `size` is the length of its JSON, or only of the brackets. A short row cannot be deep, so it is not searched.
         `exact` are the row's values as the input has them, if those of `row` have lost something.
         """
         if type(row) is str:
@@ -161,6 +161,7 @@ class PromptMaker:
         return "; ".join(uses)
 
     def _to_json(self, value: object) -> tuple[Any, int]:
+        """`value` in JSON's types, and the number of its brackets."""
         if type(value) is dict and self.image_field and (images := value.get(self.image_field)) is not None:
             value = {**value, self.image_field: fields.inline_images(images)}
         elif isinstance(value, bytes):
@@ -168,7 +169,7 @@ class PromptMaker:
         data = _encode(value)
         if len(data) > LINE_LIMIT:
             raise ValueError(TOO_LONG)
-        return msgspec.json.decode(data), len(data)
+        return msgspec.json.decode(data), 2 * (data.count(b"{") + data.count(b"["))
 
     def _from_prompt(self, given: Prompt, line: int) -> Prompt:
         row: dict[str, Any] = {"metadata": given.metadata}
