@@ -32,7 +32,7 @@ from streamflow.jobs.pipelines.base import Pipeline
 from streamflow.jobs.progress import Counts, JobResult, Progress, Tally
 from streamflow.jobs.rows import Outcome, Row
 from streamflow.jobs.scope import RowScope
-from streamflow.jobs.tables.formats import SHEET_ROWS, table_format, too_large
+from streamflow.jobs.tables.formats import SHEET_COLUMNS, SHEET_ROWS, table_format, too_large
 from streamflow.llm.saved_calls import forget_versions
 from streamflow.llm.usage import Meter, current_meter
 
@@ -344,11 +344,15 @@ class Job:
             await self._unprepared.pop().prepare()
 
     async def _check_input(self, reader: PromptReader) -> None:
-        """Note the input's columns, and refuse more rows than the output can hold before any is bought."""
+        """Note the input's columns, and refuse more than a sheet can hold before any row is bought."""
         self._columns_used = reader.describe()
         self.journal.save_columns(reader.columns)
-        may_overflow = self._rows_expected(reader.total or 0) > SHEET_ROWS // 2  # the total may be an estimate
-        if may_overflow and table_format(self._files.output) == ".xlsx":
+        if table_format(self._files.output) != ".xlsx":
+            return
+        columns = 2 + sum(map(bool, list(reader.columns.headings.values())))  # with an answer and an error
+        if columns > SHEET_COLUMNS:
+            raise too_large(columns, SHEET_COLUMNS, "columns")
+        if self._rows_expected(reader.total or 0) > SHEET_ROWS // 2:  # the total may be an estimate
             rows = self._rows_expected(await reader.count() or 0)
             if rows > SHEET_ROWS:
                 raise too_large(rows, SHEET_ROWS, "rows")

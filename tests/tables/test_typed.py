@@ -174,3 +174,11 @@ async def test_a_sheet_with_a_system_column_gives_a_table(tmp_path):
     (source := tmp_path / "in.xlsx").write_bytes(xlsx({"Sheet": rows}))
     await run_job(source, tmp_path / "out.csv", ECHO)
     assert [row[:2] for row in cells(tmp_path / "out.csv")] == rows
+
+
+async def test_more_columns_than_a_sheet_holds_are_refused_before_any_row_is_bought(tmp_path):
+    asked = []
+    row = {"prompt": "a"} | {f"c{n}": 1 for n in range(2**14)}
+    with pytest.raises(ConfigError, match="16,384 columns"):
+        await run_job([row], tmp_path / "out.xlsx", ChatPipeline(ScriptedModel(asked.append)))
+    assert not asked
