@@ -19,6 +19,7 @@ from streamflow.llm.errors import BudgetError
 from streamflow.llm.usage import Usage, money
 
 _AHEAD_SECONDS = 0.25  # how much spending is journalled before it happens
+_AHEAD_SHARE = 0.02  # and the most of what is left, since a kill is charged it
 _MOST_GROWTH = 4
 
 
@@ -268,7 +269,7 @@ class JobBudget(BudgetAccount):
         ahead = max(0.0, spend.charged - charged) * min(_MOST_GROWTH, _AHEAD_SECONDS / max(now - then, 1e-6))
         others = self._budget.reserved - spend.reserved
         most = spend.charged + self.in_batches + self._budget._most_in_flight() - others
-        self._ahead = max(0.0, min(max(ahead, self._ahead / 2), most - needed))
+        self._ahead = max(0.0, min(max(ahead, self._ahead / 2), most - needed, _AHEAD_SHARE * self._budget.remaining))
         if needed + self._ahead <= spend.ceiling:
             return False
         spend.ceiling, self._raised = needed + self._ahead, (now, spend.charged)
