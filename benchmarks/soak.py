@@ -118,12 +118,9 @@ async def resume(table: Table, folder: Path, rows: int) -> None:
         if model.calls != 1:
             raise SystemExit(f"the resume bought {model.calls:,} rows")
         first, whole = model.first - began, time.perf_counter() - began
-        figure = f"first request after {first:.1f} s, dataset after {whole:.1f} s"
-        table.row(
-            f"a resume at {rows:,} rows, {case}",
-            figure,
-            *(() if top else (f"within {RESUME_SECONDS} s", first <= RESUME_SECONDS)),
-        )
+        figure = f"first request after {first:.2f} s, dataset after {whole:.1f} s"
+        most = RESUME_SECONDS * rows / 1_000_000
+        table.row(f"a resume at {rows:,} rows, {case}", figure, *(() if top else (f"within {most:g} s", first <= most)))
     rss = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
     table.row("peak RSS, of the job and both resumes", f"{rss:.0f} MB", "under 100 MB", rss < 100)
 

@@ -249,7 +249,8 @@ class Job:
                         tally.count_admitted()
                         yield step
                     else:
-                        journal.mark_finished(step.upto)
+                        # Copying whole spans to the output would slow the search for the first unfinished row.
+                        journal.mark_finished(step.upto, commit=step.rows == 1 or consumer is not None)
                         tally.count_saved(step.rows, step.written, step.rejected, step.failed)
                     if has_target and await self._target_reached():
                         self._enough.cancel()

@@ -18,7 +18,7 @@ class InputError(StreamflowError):
     code = "bad_input"
 
 
-class Prompt(Struct, frozen=True):
+class Prompt(Struct, frozen=True, omit_defaults=True):
     """What to ask: `turns` are the user's messages, the first and its follow-ups, sent after any `messages`.
 
     A line that could not be read is a prompt with an `error`, so that it fails one row and keeps its place.

@@ -13,6 +13,7 @@ from streamflow.jobs.prompt import Prompt
 from streamflow.jobs.rows import Row
 
 BATCH_ROWS, BATCH_BYTES = 1024, 2**21
+_BYTES_PER_ROW = BATCH_BYTES // BATCH_ROWS
 _BATCH_SECONDS = 0.005
 
 # What a job fills into a record's metadata that differs when the same answer is written again.
@@ -22,7 +23,8 @@ _PASSING = frozenset(
 )
 
 _encode = msgspec.json.Encoder().encode
-pack_prompt = msgspec.json.Encoder(enc_hook=str).encode  # MessagePack has no integer past 64 bits
+_prompt_encoder = msgspec.json.Encoder(enc_hook=str)  # MessagePack has no integer past 64 bits
+_encode_prompt, encode_prompts = _prompt_encoder.encode, _prompt_encoder.encode_lines
 
 PromptBatch = list[Prompt]
 
@@ -38,7 +40,7 @@ def source_of(batch: PromptBatch) -> str:
 
 def _weight(prompt: Prompt) -> int:
     """A long prompt counts as several."""
-    return 1 + len(pack_prompt(prompt)) // (BATCH_BYTES // BATCH_ROWS)
+    return 1 + len(_encode_prompt(prompt)) // _BYTES_PER_ROW
 
 
 def own_columns(metadata_json: bytes) -> bytes:

@@ -9,7 +9,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from streamflow.errors import ConflictError
-from streamflow.jobs.journal.numbering import BATCH_BYTES, BATCH_ROWS, Numbering, PromptBatch, pack_prompt, prompt_key
+from streamflow.jobs.journal.numbering import (
+    BATCH_BYTES,
+    BATCH_ROWS,
+    Numbering,
+    PromptBatch,
+    encode_prompts,
+    prompt_key,
+)
 from streamflow.jobs.journal.schema import Place, Status, decode_record, split_answer
 from streamflow.jobs.journal.writer import Journal
 from streamflow.jobs.options import JobOptions
@@ -101,7 +108,7 @@ class Scheduler:
                 piece, prompts = prompts[: _SPAN_PROMPTS - count], prompts[_SPAN_PROMPTS - count :]
                 count = (count + len(piece)) % _SPAN_PROMPTS
                 held += piece
-                if size <= BATCH_BYTES and (size := size + len(packed := _packed(piece))) <= BATCH_BYTES:
+                if size <= BATCH_BYTES and (size := size + len(packed := encode_prompts(piece))) <= BATCH_BYTES:
                     digest.update(packed)
                     if known and count:
                         continue
@@ -159,10 +166,6 @@ class Scheduler:
         if records and (plain := note.versions[place.made].plain) is not None:
             return replace(row, earlier=(records[0], plain))
         return row
-
-
-def _packed(prompts: PromptBatch) -> bytes:
-    return b"".join(map(pack_prompt, prompts))
 
 
 def _finished(place: Place) -> Finished:

@@ -136,10 +136,11 @@ class Journal:
         self._pending[row.index] = self._offered.pop(row.index, None)
         self._scheduled_upto = row.index + 1
 
-    def mark_finished(self, upto: int) -> None:
+    def mark_finished(self, upto: int, *, commit: bool) -> None:
         """Pass over rows that earlier runs finished, up to this index. They join the output at the next commit."""
         self._scheduled_upto = upto
-        self._dirty.set()
+        if commit:
+            self._dirty.set()
 
     def mark_input_ended(self, rows: int, shard: Shard | None) -> None:
         self.note.rows = self._scheduled_upto = rows
