@@ -52,9 +52,9 @@ class Bench:
             raise SystemExit(f"{bought:,} requests were bought, not {requests:,}")
         return run
 
-    def one_call(self, program: list[object], rows: int) -> Run:
+    def one_call(self, program: list[object], rows: int, *flags: str) -> Run:
         model = ["--model", "m", "--base-url", self.server.url, "--price", "1,1"]
-        return self.job([*program, "generate", self.prompts(rows), *model], rows)
+        return self.job([*program, "generate", self.prompts(rows), *model, *flags], rows)
 
     def ten_calls(self, program: list[object], rows: int, *, replay: bool = False) -> Run:
         """A `replay` is of the job that ran last, after an edit of its code that changes no request."""
@@ -78,7 +78,7 @@ def main() -> int:
     parser.add_argument("--before", help="without it, only this code is measured, with and without saving")
     parser.add_argument("--scale", type=float, default=1.0, help="a share of the full numbers of rows")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--only", choices=["one-call", "ten-calls", "memory"])
+    parser.add_argument("--only", choices=["one-call", "ten-calls", "disk", "memory", "batch-memory"])
     arguments = parser.parse_args()
     isolate()
     programs = {"with saving switched off": UNSAVED} | ({"before": [arguments.before]} if arguments.before else {})
@@ -92,17 +92,21 @@ def main() -> int:
         if arguments.only in (None, "ten-calls"):
             jobs = {name: partial(bench.ten_calls, program) for name, program in everyone.items()}
             jobs["replay"] = partial(bench.ten_calls, [STREAMFLOW], replay=True)
-            rate = rates(jobs, rows := int(3000 * arguments.scale), arguments.repeats)
+            rate = rates(jobs, int(3000 * arguments.scale), arguments.repeats)
             for name in programs:
                 bench.compare(f"rows of 10 calls, against {name}", rate["now"], rate[name], 0.85)
             bench.compare("replay, against buying from an instant server", rate["replay"], rate["now"], 3)
-            bench.ten_calls([STREAMFLOW], rows)
-            share = bench.journal.stat().st_size / bench.out.stat().st_size
-            case = f"journal of rows of 10 answers of {ANSWER_TOKENS} tokens"
-            bench.table.row(case, f"{share:.2f}x the dataset", "under 3x", share < 3)
-        if arguments.only in (None, "memory"):
-            run = bench.one_call([STREAMFLOW], rows := int(1_000_000 * arguments.scale))
-            bench.table.row(f"{rows:,} one-call rows: peak RSS", f"{run.rss:.0f} MB", "under 100 MB", run.rss < 100)
+        if arguments.only in (None, "disk"):
+            for case, job in {"one-call rows": bench.one_call, "rows of 10 calls": bench.ten_calls}.items():
+                job([STREAMFLOW], 1000)
+                share = 1 + bench.journal.stat().st_size / bench.out.stat().st_size
+                bench.table.row(f"{case}: dataset and journal", f"{share:.2f}x the dataset", "under 3x", share < 3)
+        rows = int(1_000_000 * arguments.scale)
+        for name, flags, most in (("memory", [], 100), ("batch-memory", ["--batch-api"], 200)):
+            if arguments.only in (None, name):
+                rss = bench.one_call([STREAMFLOW], rows, *flags).rss
+                case = f"{rows:,} one-call rows{' in batches' * bool(flags)}: peak RSS"
+                bench.table.row(case, f"{rss:.0f} MB", f"under {most} MB", rss < most)
         return bench.table.missed
 
 
