@@ -2,39 +2,141 @@
 
 import argparse
 import json
+import math
 import sys
 import tempfile
 import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 from benchmarks.harness import STREAMFLOW, Run, Server, Table, interleave, isolate, mock_server, run_client
 
 SLOTS = 200
+NOBODY = "http://127.0.0.1:1/v1"  # in the benchmark's own network, where nothing else listens
 
 
-def generate(servers: list[Server], rows: int, *flags: object) -> Run:
+def generate(servers: list[Server], rows: int, *flags: object, samples: int = 1) -> Run:
     """Run a job, and end the benchmark unless it wrote every row in order."""
     with tempfile.TemporaryDirectory() as folder:
         prompts, out = Path(folder, "prompts.jsonl"), Path(folder, "out.jsonl")
         prompts.write_text("".join(json.dumps({"prompt": f"Question {n}"}) + "\n" for n in range(rows)))
         urls = [word for server in servers for word in ("--base-url", server.url)]
+        flags += ("--samples", samples) if samples > 1 else ()
         run = run_client([STREAMFLOW, "generate", prompts, "-o", out, "--model", "m", *urls, *flags], servers[0])
         with out.open() as lines:
-            if [json.loads(line)["metadata"]["index"] for line in lines] != list(range(rows)):
+            if [json.loads(line)["metadata"]["index"] for line in lines] != list(range(rows * samples)):
                 raise SystemExit("rows are missing or out of order")
     return run
 
 
-def unannounced_limit(table: Table, rate: int, rows: int) -> None:
-    with mock_server(latency=0.05, rate_limit=rate) as server:
+@contextmanager
+def mock_servers(*each: dict[str, object]) -> Iterator[list[Server]]:
+    with ExitStack() as running:
+        yield [running.enter_context(mock_server(**options)) for options in each]
+
+
+class Progress:
+    """A job's answers over time, as `servers` count them, from its first request."""
+
+    def __init__(self, servers: list[Server], rows: int, *flags: object) -> None:
+        self.counts = [(0.0, 0)]
+        with ThreadPoolExecutor() as threads:
+            job = threads.submit(generate, servers, rows, *flags)
+            while not (job.done() or any(server.stats()["requests"] for server in servers)):
+                time.sleep(0.01)
+            began = time.perf_counter()
+            while self.counts[-1][1] < rows and not (job.done() and job.exception()):
+                time.sleep(0.05)
+                answered = sum(server.stats()["answered"] for server in servers)
+                self.counts.append((time.perf_counter() - began, answered))
+            job.result()
+        self.seconds = self.counts[-1][0]
+
+    def rate(self, start: float, end: float) -> float:
+        """Answers a second between two times."""
+        before, after = (max(count for at, count in self.counts if at <= limit) for limit in (start, end))
+        return (after - before) / (end - start)
+
+
+def places(log: Path) -> dict[str, list[str]]:
+    """The URL of each request in a request log, by its conversation's first message."""
+    found = defaultdict(list)
+    for line in log.read_text().splitlines():
+        request = json.loads(line)["request"]
+        found[request["body"]["messages"][0]["content"]].append(request["url"])
+    return found
+
+
+def follow_ups(table: Table, rows: int = 300) -> None:
+    def run(routing: str) -> tuple[float, float, float]:
+        replica = {"latency": 0.05, "slots": 8, "prefill_rate": 5000, "prefix_cache": 10**7, "answer_tokens": 20}
+        with mock_servers(*[replica] * 4) as servers, tempfile.TemporaryDirectory() as folder:
+            log, urls = Path(folder, "log"), [server.url for server in servers]
+            client = [sys.executable, "benchmarks/clients/conversations.py", rows, log, routing, *urls]
+            seconds = float(run_client(client).stdout)
+            stayed = sum(first == then for each in places(log).values() for first, then in pairwise(each))
+            tokens = sum((Counter(server.stats()) for server in servers), Counter())
+        return rows / seconds, stayed / (7 * rows), tokens["cached_tokens"] / tokens["prompt_tokens"]
+
+    (rate, stayed, cached), (load_rate, load_stayed, load_cached) = run("sticky"), run("load")
+    table.row(
+        "four replicas with prefix caches, rows of 8 turns with pauses",
+        f"{stayed:.0%} of follow-ups stay and {cached:.0%} of prompt tokens are cached, at {rate / load_rate:.1f}x the "
+        f"rate of routing by load alone ({load_stayed:.0%} and {load_cached:.0%})",
+        "95% stay, 2x",
+        stayed >= 0.95 and rate >= 2 * load_rate,
+    )
+
+
+def samples(table: Table, prompts: int = 150, each: int = 8) -> None:
+    replica = {"latency": 0.5, "latency_sigma": 0.3, "slots": 16}
+    with mock_servers(*[replica] * 4) as servers, tempfile.TemporaryDirectory() as folder:
+        generate(servers, prompts, "--log-requests", log := Path(folder, "log"), samples=each)
+        share = sum(max(Counter(urls).values()) for urls in places(log).values()) / (prompts * each)
+    table.row(f"four replicas, {each} samples a prompt", f"{share:.0%} at their prompt's replica", "95%", share >= 0.95)
+
+
+def stray_refusal(table: Table, rows: int = 1000) -> None:
+    seconds = []
+    for outage in (0, 1e-6):
+        with mock_server(latency=0.5, slots=50, outage=outage, outage_after=20, outage_fault="429") as server:
+            seconds.append(Progress([server], rows).seconds)
+            refused = server.stats()["failed"]
+    ratio = seconds[1] / seconds[0]
+    table.row(f"{refused} stray 429 early in a job", f"{ratio:.2f}x as long", "1.1x", refused == 1 and ratio <= 1.1)
+
+
+def ramp(table: Table, case: str, latencies: Sequence[float], slots: int, dead: bool = False) -> None:
+    """The rate is that of the seventh to tenth round trips of the slowest endpoint, which takes a second."""
+    capacity = sum(slots / latency for latency in latencies)
+    with mock_servers(*({"latency": latency, "slots": slots} for latency in latencies)) as servers:
+        progress = Progress(servers, int(20 * capacity), *(("--base-url", NOBODY) if dead else ()))
+    reached, overall = progress.rate(6.5, 10.5) / capacity, progress.rate(0, 15.5) / capacity
+    figure = f"{reached:.0%} of capacity by the tenth round trip, and {overall:.0%} over the first 15 s"
+    table.row(case, figure, "85% within ten round trips", reached >= 0.85)
+
+
+def batching(table: Table, rows: int = 10_000, latency: float = 0.25, slowdown: int = 6, sigma: float = 0.3) -> None:
+    with mock_server(latency=latency, latency_sigma=sigma, saturation=512, slowdown=slowdown) as server:
+        progress = Progress([server], rows)
+    peak = 512 / (latency * slowdown * math.exp(sigma**2 / 2))
+    settled, overall = progress.rate(progress.seconds / 3, progress.seconds * 0.9), rows / progress.seconds
+    figure = f"{settled / peak:.0%} of its peak once settled, and {overall / peak:.0%} over {progress.seconds:.0f} s"
+    table.row("a server whose throughput rises to 512 in flight", figure, "90%", settled >= 0.9 * peak)
+
+
+def unannounced_limit(table: Table, rate: int, rows: int, burst: int | None = None) -> None:
+    with mock_server(latency=0.05, rate_limit=rate, burst=burst) as server:
         share = rows / generate([server], rows).wall / rate
         stats = server.stats()
     refused = stats["throttled"] / stats["requests"]
     table.row(
-        f"unannounced limit of {rate} requests/s, {rows:,} rows",
+        f"unannounced limit of {rate} requests/s{' with no burst' if burst == 1 else ''}, {rows:,} rows",
         f"{share:.0%} of the limit, {refused:.1%} refused",
         "90% of the limit, under 10% refused",
         share >= 0.9 and refused < 0.1,
@@ -106,6 +208,14 @@ def money(table: Table, rows: int = 25_000) -> None:
 CASES = {
     "limit": partial(unannounced_limit, rate=300, rows=5000),
     "low-limit": partial(unannounced_limit, rate=5, rows=300),
+    "no-burst": partial(unannounced_limit, rate=20, rows=1000, burst=1),
+    "follow-ups": follow_ups,
+    "samples": samples,
+    "stray": stray_refusal,
+    "slow-and-fast": partial(ramp, case="endpoints of 0.25 s and 1 s", latencies=(0.25, 1), slots=32),
+    "dead-and-live": partial(ramp, case="a dead endpoint and one of 1 s", latencies=(1,), slots=200, dead=True),
+    "far": partial(ramp, case="1 s latency, 500 slots", latencies=(1,), slots=500),
+    "batching": batching,
     "queue": queue,
     "unequal": partial(queue, sigma=0.7),
     "one-slot": one_slot,

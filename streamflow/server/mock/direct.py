@@ -131,7 +131,7 @@ class DirectService:
         if fault == "reset":
             self._stats.failed += 1
             return reset(transport)
-        if fault in ("500", "503"):
+        if fault in ("429", "500", "503"):
             raise ProviderError("the mock was set to fail", status=int(fault))
         admitted, headers = conditions.admit(now, api is messages)
         if not admitted:

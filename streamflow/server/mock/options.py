@@ -7,7 +7,7 @@ from msgspec import Meta
 from streamflow.options import Count, Natural, Options, Positive, about
 
 Port = Annotated[int, Meta(ge=0, le=65535), about("The port to listen on, or 0 for any free one.")]
-Fault = Literal["500", "503", "reset", "cut"]
+Fault = Literal["429", "500", "503", "reset", "cut"]
 _NotNegative = Annotated[float, Meta(ge=0)]
 
 
