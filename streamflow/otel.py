@@ -2,8 +2,10 @@
 
 import os
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from functools import lru_cache
+from contextlib import AbstractContextManager, ExitStack
+from contextvars import Token
+from functools import lru_cache, partial
+from operator import attrgetter
 from time import perf_counter
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -11,6 +13,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from streamflow.errors import ConfigError, MissingExtraError, StreamflowError
+from streamflow.flow.contexts import contextmanager
 from streamflow.llm.messages import AssistantMessage, Message, ToolMessage, text_of
 from streamflow.llm.model import OUTPUT_CAPS, Reply, Request
 from streamflow.llm.tracing import use_tracer
@@ -19,13 +22,13 @@ from streamflow.providers.vendors import VENDORS
 
 try:
     from opentelemetry import context, metrics, trace
-    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 except ImportError:
     raise MissingExtraError("tracing", "otel") from None
 
 __all__ = ["exporting", "instrument", "uninstrument"]
 
 T = TypeVar("T")
+_Attributes = dict[str, Any]
 
 _CAPTURE_VARIABLE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 _SECONDS_BUCKETS = [0.01 * 2**power for power in range(14)]
@@ -36,6 +39,16 @@ _PARAMETERS = {
     **{name: f"gen_ai.request.{name}" for name in ("frequency_penalty", "presence_penalty")},
     **dict.fromkeys(OUTPUT_CAPS, "gen_ai.request.max_tokens"),
 }
+_USAGE = {
+    "prompt_tokens": "gen_ai.usage.input_tokens",
+    "completion_tokens": "gen_ai.usage.output_tokens",
+    "cached_tokens": "gen_ai.usage.cache_read.input_tokens",
+    "cache_write_tokens": "gen_ai.usage.cache_creation.input_tokens",
+    "reasoning_tokens": "gen_ai.usage.reasoning.output_tokens",
+}
+_counts = attrgetter(*_USAGE)
+_INPUT, _OUTPUT = {"gen_ai.token.type": "input"}, {"gen_ai.token.type": "output"}
+_INTERNAL, _CLIENT = trace.SpanKind.INTERNAL, trace.SpanKind.CLIENT
 
 
 def instrument(
@@ -49,10 +62,7 @@ def instrument(
     Prompts, answers, tools' arguments and results, and errors' messages are left out unless `capture_content` is true.
     Its default is the variable OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT.
     """
-    if capture_content is None:
-        capture_content = os.environ.get(_CAPTURE_VARIABLE, "").lower() in ("true", "span_only", "span_and_event")
-    tracer = trace.get_tracer("streamflow", tracer_provider=tracer_provider)
-    use_tracer(_Tracer(tracer, metrics.get_meter("streamflow", meter_provider=meter_provider), capture_content))
+    use_tracer(_Tracer(tracer_provider, meter_provider, capture_content))
 
 
 def uninstrument() -> None:
@@ -82,16 +92,30 @@ def exporting() -> Iterator[None]:
         wanted = os.environ.get("OTEL_METRICS_EXPORTER") != "none"
         meters = MeterProvider([PeriodicExportingMetricReader(OTLPMetricExporter())] if wanted else [], resource)
         stack.callback(meters.shutdown)
-        instrument(tracer_provider=spans, meter_provider=meters)
+        variables = {name: value for name, value in os.environ.items() if name.startswith("OTEL_")}
+        use_tracer(_Tracer(spans, meters, elsewhere=partial(_exporting_by, variables)))
         stack.callback(uninstrument)
         yield
 
 
+def _exporting_by(variables: Mapping[str, str]) -> AbstractContextManager[None]:
+    os.environ.update(variables)
+    return exporting()
+
+
 class _Tracer:
-    def __init__(self, tracer: trace.Tracer, meter: metrics.Meter, capture_content: bool) -> None:
-        self._tracer, self._captures = tracer, capture_content
-        # Not the global propagator, whose baggage is the application's own business and no provider's.
-        self._propagator = TraceContextTextMapPropagator()
+    def __init__(
+        self,
+        tracer_provider: trace.TracerProvider | None,
+        meter_provider: metrics.MeterProvider | None,
+        capture_content: bool | None = None,
+        elsewhere: Callable[[], AbstractContextManager[None]] | None = None,
+    ) -> None:
+        if capture_content is None:
+            capture_content = os.environ.get(_CAPTURE_VARIABLE, "").lower() in ("true", "span_only", "span_and_event")
+        self.elsewhere, self._captures = elsewhere, capture_content
+        self._tracer = trace.get_tracer("streamflow", tracer_provider=tracer_provider)
+        meter = metrics.get_meter("streamflow", meter_provider=meter_provider)
         self._seconds = meter.create_histogram(
             "gen_ai.client.operation.duration", "s", explicit_bucket_boundaries_advisory=_SECONDS_BUCKETS
         )
@@ -101,62 +125,11 @@ class _Tracer:
 
     async def row(self, pipeline: str, index: int, work: Awaitable[T], error_of: Callable[[T], object]) -> T:
         known = {"gen_ai.operation.name": "invoke_workflow", "gen_ai.workflow.name": pipeline, "streamflow.row": index}
-        with self._span(f"invoke_workflow {pipeline}", trace.SpanKind.INTERNAL, known) as span:
-            if isinstance(error := error_of(outcome := await work), BaseException):
-                self._mark_failed(span, error)
-            return outcome
-
-    async def model_call(
-        self, model: str, operation: str, url: str | None, request: Request, work: Awaitable[Reply]
-    ) -> Reply:
-        labels, started = dict(_model_labels(model, operation, url)), perf_counter()
-        given = request.parameters.items()
-        asked = {_PARAMETERS[name]: value for name, value in given if name in _PARAMETERS and value is not None}
-        name = f"{operation} {labels['gen_ai.request.model']}"
-        with self._span(name, trace.SpanKind.CLIENT, labels | asked) as span:
-            if self._captures:
-                span.set_attribute("gen_ai.input.messages", _json([*map(_message, request.messages)]))
-            try:
-                reply = await work
-                if reply.replayed:
-                    span.set_attribute("streamflow.replayed", True)
-                    return reply
-            except BaseException as error:
-                self._seconds.record(perf_counter() - started, labels | {"error.type": _error_type(error)})
-                raise
-            if reply.model:
-                labels["gen_ai.response.model"] = mask_secrets(reply.model)
-            self._seconds.record(perf_counter() - started, labels)
-            if reply.usage is not None:
-                for kind, count in (("input", reply.usage.prompt_tokens), ("output", reply.usage.completion_tokens)):
-                    if count is not None:
-                        self._tokens.record(count, labels | {"gen_ai.token.type": kind})
-            if span.is_recording():
-                span.set_attributes({key: value for key, value in self._described(reply).items() if value is not None})
-            return reply
-
-    async def tool_call(self, name: str, call_id: str, arguments: object, work: Awaitable[T]) -> T:
-        known = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": name, "gen_ai.tool.call.id": call_id}
-        with self._span(f"execute_tool {name}", trace.SpanKind.INTERNAL, known) as span:
-            if self._captures:
-                span.set_attribute("gen_ai.tool.call.arguments", _json(arguments))
-            result = await work
-            if self._captures:
-                span.set_attribute("gen_ai.tool.call.result", _json(result))
-            return result
-
-    def headers(self) -> Mapping[str, str]:
-        headers: dict[str, str] = {}
-        self._propagator.inject(headers)
-        return headers
-
-    @contextmanager
-    def _span(self, name: str, kind: trace.SpanKind, attributes: Mapping[str, Any]) -> Iterator[trace.Span]:
-        # Not start_as_current_span, which takes twice as long and records an exception's text unmasked.
-        span = self._tracer.start_span(name, kind=kind, attributes=attributes)
-        outer = context.attach(trace.set_span_in_context(span))
+        span, outer = self._begin(f"invoke_workflow {pipeline}", _INTERNAL, known)
         try:
-            yield span
+            if isinstance(failure := error_of(outcome := await work), BaseException):
+                self._mark_failed(span, failure)
+            return outcome
         except BaseException as error:
             self._mark_failed(span, error)
             raise
@@ -164,35 +137,99 @@ class _Tracer:
             context.detach(outer)
             span.end()
 
+    async def model_call(
+        self, model: str, operation: str, url: str | None, request: Request, work: Awaitable[Reply]
+    ) -> Reply:
+        name, labels = _call_labels(model, operation, url)
+        known, started = labels, perf_counter()
+        if given := request.parameters:
+            known = labels | {_PARAMETERS[key]: given[key] for key in _PARAMETERS if given.get(key) is not None}
+        span, outer = self._begin(name, _CLIENT, known)
+        try:
+            if self._captures:
+                span.set_attribute("gen_ai.input.messages", _json([*map(_message, request.messages)]))
+            reply = await work
+        except BaseException as error:
+            self._mark_failed(span, error)
+            self._seconds.record(perf_counter() - started, labels | {"error.type": _error_type(error)})
+            raise
+        else:
+            if reply.replayed:
+                span.set_attribute("streamflow.replayed", True)
+            else:
+                self._record(span, labels, reply, perf_counter() - started)
+            return reply
+        finally:
+            context.detach(outer)
+            span.end()
+
+    async def tool_call(self, name: str, call_id: str, arguments: object, work: Awaitable[T]) -> T:
+        known = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": name, "gen_ai.tool.call.id": call_id}
+        span, outer = self._begin(f"execute_tool {name}", _INTERNAL, known)
+        try:
+            if self._captures:
+                span.set_attribute("gen_ai.tool.call.arguments", _json(arguments))
+            result = await work
+            if self._captures:
+                span.set_attribute("gen_ai.tool.call.result", _json(result))
+            return result
+        except BaseException as error:
+            self._mark_failed(span, error)
+            raise
+        finally:
+            context.detach(outer)
+            span.end()
+
+    def headers(self) -> Mapping[str, str]:
+        # Not the global propagator, whose baggage is the application's own business and no provider's.
+        span = trace.get_current_span().get_span_context()
+        if not span.is_valid:
+            return {}
+        headers = {"traceparent": f"00-{span.trace_id:032x}-{span.span_id:016x}-{span.trace_flags:02x}"}
+        return headers | {"tracestate": span.trace_state.to_header()} if span.trace_state else headers
+
+    def _begin(self, name: str, kind: trace.SpanKind, attributes: _Attributes) -> tuple[trace.Span, Token[Any]]:
+        """Start a span and make it the current one. The token restores the one before."""
+        # Not start_as_current_span, which takes twice as long and records an exception's text unmasked.
+        parent = context.get_current()
+        span = self._tracer.start_span(name, parent, kind, attributes)
+        return span, context.attach(trace.set_span_in_context(span, parent))
+
     def _mark_failed(self, span: trace.Span, error: BaseException) -> None:
         span.set_attribute("error.type", _error_type(error))
         span.set_status(trace.StatusCode.ERROR, mask(str(error)) if self._captures else None)  # it may quote a prompt
 
-    def _described(self, reply: Reply) -> dict[str, Any]:
-        described: dict[str, Any] = {
-            "gen_ai.response.model": reply.model and mask_secrets(reply.model),
-            "gen_ai.response.id": reply.request_id and mask_secrets(reply.request_id),
-            "gen_ai.response.finish_reasons": (reply.stop_reason,),
-        }
+    def _record(self, span: trace.Span, labels: _Attributes, reply: Reply, seconds: float) -> None:
+        """Add a reply that was bought to the metrics and to its span."""
+        described: _Attributes = {"gen_ai.response.model": mask_secrets(reply.model)} if reply.model else {}
+        labels = labels | described
+        self._seconds.record(seconds, labels)
         if (usage := reply.usage) is not None:
-            described["gen_ai.usage.input_tokens"] = usage.prompt_tokens
-            described["gen_ai.usage.output_tokens"] = usage.completion_tokens
-            described["gen_ai.usage.cache_read.input_tokens"] = usage.cached_tokens
-            described["gen_ai.usage.cache_creation.input_tokens"] = usage.cache_write_tokens
-            described["gen_ai.usage.reasoning.output_tokens"] = usage.reasoning_tokens
+            if usage.prompt_tokens is not None:
+                self._tokens.record(usage.prompt_tokens, labels | _INPUT)
+            if usage.completion_tokens is not None:
+                self._tokens.record(usage.completion_tokens, labels | _OUTPUT)
+        if not span.is_recording():
+            return
+        described["gen_ai.response.finish_reasons"] = (reply.stop_reason,)
+        if reply.request_id:
+            described["gen_ai.response.id"] = mask_secrets(reply.request_id)
+        for name, count in zip(_USAGE.values(), _counts(usage), strict=True) if usage else ():
+            if count is not None:
+                described[name] = count
         if self._captures:
             answer = _message(reply.message) | {"finish_reason": reply.stop_reason}
             described["gen_ai.output.messages"] = _json([answer])
-        return described
+        span.set_attributes(described)
 
 
 @lru_cache(256)
-def _model_labels(model: str, operation: str, url: str | None) -> Mapping[str, str | int]:
-    """The attributes that a call's span shares with its metrics. A server with no vendor speaks OpenAI's format."""
+def _call_labels(model: str, operation: str, url: str | None) -> tuple[str, _Attributes]:
+    """A span's name, and the attributes that it shares with the metrics. A server with no vendor counts as OpenAI."""
     prefix, _, name = model.partition(":")
     if not name or (url is not None and prefix not in VENDORS):
         prefix, name = "openai" if url else "streamflow", model
-    labels: dict[str, str | int] = {
+    labels: _Attributes = {
         "gen_ai.operation.name": operation,
         "gen_ai.provider.name": _PROVIDER_NAMES.get(prefix, prefix),
         "gen_ai.request.model": name,
@@ -200,7 +237,7 @@ def _model_labels(model: str, operation: str, url: str | None) -> Mapping[str, s
     if url is not None and (parts := urlsplit(url)).hostname:
         labels["server.address"] = parts.hostname
         labels["server.port"] = parts.port or (443 if parts.scheme == "https" else 80)
-    return labels
+    return f"{operation} {name}", labels
 
 
 def _message(message: Message) -> dict[str, Any]:

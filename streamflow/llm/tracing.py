@@ -1,6 +1,7 @@
 """Where a tracer, such as `streamflow.otel`, is plugged in. With none, each call site costs one comparison."""
 
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
 if TYPE_CHECKING:
@@ -11,6 +12,9 @@ T = TypeVar("T")
 
 class Tracer(Protocol):
     """Each method awaits the work that it is given inside a span, and passes its result or error on."""
+
+    elsewhere: Callable[[], AbstractContextManager[None]] | None
+    """Can be pickled, and traces a block of another process in the same way. None if that cannot be done."""
 
     async def row(self, pipeline: str, index: int, work: Awaitable[T], error_of: Callable[[T], object]) -> T:
         """A row's failure is a value, from which `error_of` takes the error."""

@@ -24,6 +24,7 @@ from streamflow.providers.http.transport import HTTPTarget, Receiver, Response, 
 KeyFunction = Callable[[], str | Awaitable[str]]
 
 REFUSALS = (401, 403)  # Bedrock's answer to an expired key is 403
+_FAILED = "could not get a key: "
 _FETCH_SECONDS = 60.0
 _ASSUMED_LIFE = 600.0  # seconds, of a key that does not state its own
 _SECONDS_AFTER_FAILURE = 10.0
@@ -92,7 +93,7 @@ class ExpiringKey(Resource):
             async with asyncio.timeout(_FETCH_SECONDS):
                 key = _checked(await without_blocking(self._function))
         except Exception as error:
-            why = mask(f"could not get a key: {str(error) or type(error).__name__}")
+            why = mask(_FAILED + (str(error).removeprefix(_FAILED) or type(error).__name__))
             if self._key is None:
                 return ProviderError(why)
             logger.warning("%s; the one before is used meanwhile", why)

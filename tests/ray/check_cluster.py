@@ -14,7 +14,7 @@ import pytest
 import ray
 from ray.cluster_utils import Cluster
 
-from streamflow import CancelToken, ChatPipeline, Prompt, as_pipeline, get_model, run_job, run_loop, tool
+from streamflow import CancelToken, ChatPipeline, Prompt, as_pipeline, get_model, otel, run_job, run_loop, tool
 from streamflow.errors import AbortedError, ConfigError
 from streamflow.jobs.errors import JobStoppedError
 from streamflow.jobs.usercode import load_pipeline
@@ -22,7 +22,9 @@ from streamflow.llm.errors import BudgetError, ProviderError
 from streamflow.providers.scripted import last_prompt
 from streamflow.testing import MockProvider
 from tests.jobs.support import numbered, read, until
+from tests.providers.raw_server import http, raw_server
 from tests.providers.test_ephemeral_key import CREATE, DELETE, openrouter, routes
+from tests.providers.test_expiring_key import guarded
 
 
 @pytest.fixture(scope="module")
@@ -188,6 +190,29 @@ async def test_one_ephemeral_key_serves_every_worker(run):
         model = get_model(bare.name, base_url=bare.url, api_key="sk-or-manager-1", ephemeral_key=True, price="1,1")
         await run(numbered(200), ChatPipeline(model, max_tokens=100), budget=3.0)
     assert (routes(managed), json.loads(managed[0].body)["limit"]) == ([CREATE, DELETE], 3.0)
+
+
+async def test_workers_get_a_key_that_expires_from_the_driver(run, out):
+    async with guarded() as (issuer, server):
+
+        async def prompts():
+            for number in range(60):
+                yield f"Question {number}"
+                if number == 29:
+                    await until(lambda: len(server.requests) == 30)
+                    issuer.revoke()
+
+        await run(prompts(), ChatPipeline(get_model("m", base_url=server.url, api_key=issuer, max_retries=0)))
+    assert (len(read(out)), issuer.calls) == (60, 2)
+
+
+async def test_workers_export_their_spans_as_the_driver_does(run, monkeypatch):
+    async with raw_server(http(b"")) as collector:
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.origin)
+        monkeypatch.setenv("OTEL_METRICS_EXPORTER", "none")
+        with otel.exporting():
+            await run(numbered(20), ChatPipeline("mock:echo"))
+    assert sum(request.body.count(b"invoke_workflow chat") for request in collector.requests) == 20
 
 
 async def test_a_drain_finishes_the_rows_under_way_and_a_cancel_releases_their_workspaces(run, out, caplog):

@@ -1,4 +1,4 @@
-"""The budget and the rate limiters stay with the driver, and a worker asks before each request that draws on them."""
+"""The budget, the rate limiters and keys that expire stay with the driver, and a worker asks for what it needs."""
 
 import asyncio
 import math
@@ -12,12 +12,13 @@ from streamflow.errors import AbortedError
 from streamflow.flow import CancelToken
 from streamflow.flow.tasks import cancel_all, start_task
 from streamflow.jobs.budget import JobBudget
-from streamflow.jobs.executors.ray.protocol import BUDGET, Orders, RemoteError, Report, WorkerConfig
+from streamflow.jobs.executors.ray.protocol import BUDGET, Grant, Orders, RemoteError, Report, WorkerConfig
 from streamflow.llm.usage import Usage
 
 
 class Limiter(Protocol):
-    async def acquire(self, cost: float) -> None: ...
+    async def acquire(self, cost: float, /) -> str | None:
+        """What it returns goes to the worker."""
 
     def refund(self, cost: float) -> None: ...
 
@@ -31,7 +32,7 @@ class BudgetClient:
         self.draining = CancelToken()
         self.report, self.news = Report(), asyncio.Event()
         self._numbers, self._requests = count(), 0
-        self._asked: dict[int, asyncio.Future[RemoteError | None]] = {}
+        self._asked: dict[int, asyncio.Future[Grant]] = {}
 
     async def reserve(self, usd: float) -> None:
         await self.ask(BUDGET, usd, lambda: self._release(usd, 0.0))
@@ -52,27 +53,28 @@ class BudgetClient:
     def record(self, usage: Usage) -> None:
         self.report.usage = usage + self.report.usage
 
-    async def ask(self, what: int, amount: float, undo: Callable[[], None]) -> None:
+    async def ask(self, what: int, amount: float, undo: Callable[[], None]) -> str | None:
         """Wait for the driver's grant. If this is cancelled and the grant comes all the same, `undo` is called."""
         number = next(self._numbers)
         answer = self._asked[number] = asyncio.get_running_loop().create_future()
         self.report.asks.append((number, what, amount))
         self.news.set()
         try:
-            refusal = await asyncio.shield(answer)
+            grant: Grant = await asyncio.shield(answer)
         except asyncio.CancelledError:
             self.report.withdrawn.append(number)
             self.news.set()
             answer.add_done_callback(lambda done: undo() if done.result() is None else None)
             raise
-        if refusal is not None:
-            raise refusal.error()
+        if isinstance(grant, RemoteError):
+            raise grant.error()
+        return grant
 
     def hear(self, orders: Orders) -> None:
         if orders.remaining is not None:
             self.remaining = orders.remaining
-        for number, refusal in orders.grants.items():
-            self._asked.pop(number).set_result(refusal)
+        for number, grant in orders.grants.items():
+            self._asked.pop(number).set_result(grant)
         if orders.draining:
             self.draining.cancel()
             self.news.set()
@@ -85,11 +87,9 @@ class BudgetClient:
 class BudgetServer:
     """The driver's side of one worker's `BudgetClient`. All workers' asks are granted in order of arrival."""
 
-    def __init__(
-        self, budget: JobBudget, shared: Sequence[Limiter], answer: Callable[[int, RemoteError | None], None]
-    ) -> None:
+    def __init__(self, budget: JobBudget, shared: Sequence[Limiter], answer: Callable[[int, Grant], None]) -> None:
         self._budget, self._limiters, self._answer = budget, shared, answer
-        self._granting: dict[int, asyncio.Task[None]] = {}
+        self._granting: dict[int, asyncio.Task[str | None]] = {}
         self._reserved: Counter[float] = Counter()
 
     def hear(self, report: Report) -> None:
@@ -117,17 +117,17 @@ class BudgetServer:
                 self._budget.settle(usd, 0.0 if accounted else usd)
             self._reserved.clear()
 
-    async def _grant(self, what: int, amount: float) -> None:
-        if what == BUDGET:
-            await self._budget.reserve(amount)
-            self._reserved[amount] += 1
-        else:
-            await self._limiters[what].acquire(amount)
+    async def _grant(self, what: int, amount: float) -> str | None:
+        if what != BUDGET:
+            return await self._limiters[what].acquire(amount)
+        await self._budget.reserve(amount)
+        self._reserved[amount] += 1
+        return None
 
-    def _granted(self, number: int, task: asyncio.Task[None]) -> None:
+    def _granted(self, number: int, task: asyncio.Task[str | None]) -> None:
         del self._granting[number]
         error = AbortedError() if task.cancelled() else task.exception()
-        self._answer(number, None if error is None else RemoteError.of(error))
+        self._answer(number, task.result() if error is None else RemoteError.of(error))
 
 
 class RemoteLimiter:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 from itertools import count
+from zlib import crc32
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -23,12 +24,13 @@ from streamflow.llm.errors import ProviderError
 from streamflow.llm.usage import Meter, current_meter
 from streamflow.providers.base import Endpoint
 from streamflow.providers.credentials import Credentials
+from streamflow.providers.expiring import ExpiringKey
 from streamflow.providers.pacing.limiter import REFUSAL_SECONDS, EndpointLimiter
 from streamflow.providers.pacing.rate_limit import AdaptiveRateLimit
 from streamflow.providers.retrying_model import RetryingModel
 
-Keys = dict[int, list[Credentials]]
-"""For each model that is shared, by its place in the bundle, how to reach each of its HTTP endpoints."""
+Keys = dict[int, list[tuple[Credentials, bool]]]
+"""For each shared model, by its place in the bundle: how to reach each HTTP endpoint, and whether its key expires."""
 
 _KEY_ATTEMPTS = 5
 _ROUND_TRIP_SECONDS = 0.1  # from a report to the orders that answer it
@@ -127,6 +129,35 @@ class RemoteLimits:
         return _ROUND_TRIP_SECONDS if is_run and self.limiter is None else 0.0
 
 
+class SharedKey:
+    """On the driver: a key that expires, for which workers ask as they do of a limiter."""
+
+    def __init__(self, key: ExpiringKey) -> None:
+        self._key = key
+
+    async def acquire(self, refused: float) -> str:
+        """`refused` is the checksum of a key that the worker has seen refused, or else 0."""
+        key = await self._key.current()
+        return await self._key.after_refusal(math.inf) if crc32(key.encode()) == refused else key
+
+    def refund(self, cost: float) -> None:
+        pass
+
+
+class RemoteKey(ExpiringKey):
+    """On a worker: a key that is fetched from the driver, so that the user's function runs there alone."""
+
+    def __init__(self, first: str, client: BudgetClient, what: int) -> None:
+        super().__init__(self._ask)
+        self._client, self._what, self._latest = client, what, first
+        self.use(first)
+
+    async def _ask(self) -> str:
+        refused = crc32(self._latest.encode()) if self._key is None else 0
+        self._latest = await self._client.ask(self._what, refused, lambda: None) or ""
+        return self._latest
+
+
 def part(total: int, place: int, workers: int) -> int:
     """One worker's part of `total`. The parts differ by one at most, and add up to it."""
     return len(range(place, total, workers))
@@ -152,7 +183,13 @@ async def lend(models: Sequence[RetryingModel], main: object, budget: JobBudget,
             if model is main:
                 raise
             continue  # a file may define a model that the job never calls
-        shared.keys[number] = [await _with_key(endpoint, budget) for endpoint in _http(model)]
+        shared.keys[number] = []
+        for endpoint in _http(model):
+            credentials = await _with_key(endpoint, budget)
+            if (expiring := credentials.expiring) is not None:
+                shared.limiters.append(SharedKey(expiring))
+                credentials = replace(credentials, key=await expiring.current(), expiring=None)
+            shared.keys[number].append((credentials, expiring is not None))
         for gate in model.limiters:
             shared.paces.append(pace := SharedLimits(gate))
             shared.limiters += filter(None, (gate.rpm, gate.tpm, pace))
@@ -163,9 +200,12 @@ async def borrow(
     models: Sequence[RetryingModel], keys: Keys, client: BudgetClient, stack: AsyncExitStack
 ) -> list[RemoteLimits]:
     """On a worker: open the same models, with stand-ins for what `lend` listed, in the same order."""
-    paces, limiters = [], map(partial(RemoteLimiter, client), count())
+    paces, places = [], count()
+    limiters = map(partial(RemoteLimiter, client), places)
     for number, accesses in keys.items():
-        for endpoint, access in zip(_http(models[number]), accesses, strict=True):
+        for endpoint, (access, expires) in zip(_http(models[number]), accesses, strict=True):
+            if expires:
+                access = replace(access, key=None, expiring=RemoteKey(access.key or "", client, next(places)))
             endpoint.use_credentials(access)
         await stack.enter_async_context(models[number])
         for gate in models[number].limiters:

@@ -25,8 +25,8 @@ from streamflow.jobs.executors.ray.pace import Keys, SharedModels, lend, part
 from streamflow.jobs.executors.ray.protocol import (
     Advice,
     Division,
+    Grant,
     Orders,
-    RemoteError,
     Report,
     WorkerConfig,
     decode_report,
@@ -36,6 +36,7 @@ from streamflow.jobs.executors.ray.worker import Worker
 from streamflow.jobs.journal.writer import Journal
 from streamflow.jobs.rows import Row
 from streamflow.jobs.scope import RowScope
+from streamflow.llm import tracing
 from streamflow.llm.model import Load
 from streamflow.masking import MASK, mask, mask_secrets
 from streamflow.providers.retrying_model import RetryingModel
@@ -147,8 +148,8 @@ class WorkerHandle:
             await cancel_all(*calls)
             await self._server.close(accounted=accounted)
 
-    def _grant(self, number: int, refusal: RemoteError | None) -> None:
-        self._orders.grants[number] = refusal
+    def _grant(self, number: int, grant: Grant) -> None:
+        self._orders.grants[number] = grant
         self._due.set()
 
 
@@ -198,8 +199,17 @@ class WorkerPool:
             secret = tuple(name for name, value in os.environ.items() if mask_secrets(value.strip()) == MASK)
             for place in range(count):
                 concurrency, level = fixed and part(fixed, place, count), scope.logger.getEffectiveLevel()
+                traced = None if tracing.tracer is None else tracing.tracer.elsewhere
                 config = WorkerConfig(
-                    scope.job_id or "", count, concurrency, budget.stall_timeout, remaining, events, level, secret
+                    scope.job_id or "",
+                    count,
+                    concurrency,
+                    budget.stall_timeout,
+                    remaining,
+                    events,
+                    level,
+                    secret,
+                    traced,
                 )
                 duties.append(partial(self._keep_worker, config, cpus))
             await Flow(duties).map(lambda duty: duty(), concurrency=len(duties), ordered=False).drain()

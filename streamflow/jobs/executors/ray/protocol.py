@@ -5,7 +5,8 @@ Orders are JSON, as prompts' metadata is. Reports are MessagePack, which carries
 
 # mypy: allow-untyped-calls
 
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
 
 import msgspec
 from msgspec import Raw, Struct, field
@@ -31,6 +32,7 @@ class WorkerConfig(Struct, frozen=True):
 
     `remaining` is its share of the budget, which says how many rows it starts: the driver decides on each request.
     `secret_variables` hold secrets on the driver, such as a validator's key, which a tool here might give away.
+    `traced` traces the worker as the driver is.
     """
 
     job_id: str
@@ -41,6 +43,7 @@ class WorkerConfig(Struct, frozen=True):
     events: bool
     log_level: int
     secret_variables: tuple[str, ...] = ()
+    traced: Callable[[], AbstractContextManager[None]] | None = None
 
     def pause(self, *, urgent: bool) -> float:
         """The least time until the next order or report, since a call through Ray costs as much as dozens of rows.
@@ -145,15 +148,19 @@ class Division(Struct, frozen=True):
     workers: int
 
 
+Grant = RemoteError | str | None
+"""The driver's answer to an ask: why not, the key that was asked for, or a plain yes."""
+
+
 class Orders(Struct, omit_defaults=True):
-    """From the driver. `grants` answer a worker's asks by their numbers, each with None or with why not.
+    """From the driver. `grants` answer a worker's asks by their numbers.
 
     `rows` are encoded one by one, which tells the driver their size. `remaining` is the worker's share of the budget.
     """
 
     rows: list[Raw] = []
     remaining: float | None = None
-    grants: dict[int, RemoteError | None] = {}
+    grants: dict[int, Grant] = {}
     division: Division | None = None
     draining: bool = False
 

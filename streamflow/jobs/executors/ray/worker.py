@@ -144,6 +144,8 @@ class Worker:
         config, client = self._config, self._client
         try:
             async with AsyncExitStack() as stack:
+                if config.traced is not None:
+                    stack.enter_context(config.traced())
                 scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="streamflow-")))
                 pipeline, environment, models = bundle.unpack(scratch)
                 self._paces = await borrow(models, keys, client, stack)
