@@ -19,7 +19,7 @@ from streamflow.flow.failures import StageGuard
 from streamflow.flow.limiters import ConcurrencyLimiter
 from streamflow.flow.stage_output import EMPTY, StageOutput
 from streamflow.flow.tasks import Checkpoint
-from streamflow.flow.threads import ExecutorCalls
+from streamflow.flow.threads import ExecutorCalls, is_async
 
 Call = Callable[[Any], Any]
 ErrorTypes = type[Exception] | tuple[type[Exception], ...]
@@ -70,6 +70,8 @@ class MapSpec:
         for name, function in (("key", self.key), ("follow", self.follow)):
             if function is not None:
                 check_function(name, function)
+                if is_async(function):
+                    raise TypeError(f"{name} takes a plain function: do what must be awaited in the stage's own")
         if self.follow is not None and self.kind is not Kind.MAP:
             raise ConfigError(f"follow is given the results of a map, and a {self.kind.value} has none")
         if self.window is not None:
@@ -219,7 +221,9 @@ class Frontier:
         async def following(item: Any) -> Any:
             result = await _awaited(call, item)
             if result is not DROPPED:
-                self._stack.append(iter(self._follow(result)))
+                if isinstance(more := self._follow(result), str | bytes) or not isinstance(more, Iterable):
+                    raise TypeError(f"follow must return an iterable of items, not {type(more).__name__}")
+                self._stack.append(iter(more))
             self._finish_one()
             return result
 

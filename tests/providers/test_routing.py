@@ -6,10 +6,12 @@ from collections import defaultdict
 
 import pytest
 
+from streamflow import ChatPipeline, Prompt, get_model, run_job
 from streamflow.llm.messages import UserMessage
 from streamflow.llm.model import Request
 from streamflow.providers.pacing import load_balancer
 from tests.flow.clock import now, virtual
+from tests.llama import serving
 from tests.providers.simulated import Account, Replica, Server, ask, job, no_connection, row, stacked
 
 TURNS = 8
@@ -80,3 +82,27 @@ async def test_a_conversation_leaves_a_replica_that_is_down():
 async def test_a_fixed_concurrency_is_not_spent_on_waiting_for_a_slow_endpoint():
     await job(stacked(Server(0.1), Server(2)), 4000, concurrency=32)
     assert 4000 / now() > 0.75 * 32 / 0.1
+
+
+@pytest.fixture
+def second_llama_server(tmp_path_factory):
+    yield from serving(tmp_path_factory)
+
+
+@pytest.mark.full
+@pytest.mark.timeout(600)
+async def test_two_real_servers_read_each_conversation_once(llama_server, second_llama_server, tmp_path, monkeypatch):
+    async def usage(name):
+        chance = random.Random(name)
+        documents = (" ".join(chance.choices(["red", "green", "blue", "black"], k=80)) for _ in range(6))
+        prompts = [Prompt((document, "And?", "Why?", "So?")) for document in documents]
+        model = get_model("llamacpp:m", base_url=[llama_server, second_llama_server])
+        pipeline = ChatPipeline(model, max_tokens=2, temperature=0)
+        result = await run_job(prompts, tmp_path / f"{name}.jsonl", pipeline, concurrency=6)
+        print(name, result.usage)
+        return result.usage
+
+    sticky = await usage("sticky")
+    monkeypatch.setattr(load_balancer, "_is_overloaded", lambda home, best, times: True)
+    spread = await usage("spread")
+    assert sticky.cached_tokens > 0.7 * sticky.prompt_tokens
