@@ -7,9 +7,10 @@ import asyncio
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import Annotated
 
 import anyio
-from fastapi import FastAPI
+from fastapi import FastAPI, Query
 from fastapi.responses import StreamingResponse
 
 from streamflow import CancelToken, ChatSession, Flow, get_model
@@ -54,7 +55,8 @@ app = FastAPI(lifespan=lifespan)
 
 
 @app.get("/embed")
-async def embed(text: str) -> list[float]:
+async def embed(text: Annotated[str, Query(min_length=1, max_length=8000)]) -> list[float]:
+    # A text that the provider refuses would fail the other requests of its batch too.
     reply: asyncio.Future[list[float]] = asyncio.get_running_loop().create_future()
     await waiting.send((text, reply))
     return await reply

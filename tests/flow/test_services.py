@@ -147,6 +147,15 @@ async def test_a_failure_ends_a_crawl():
         Flow([1]).tap(print, follow=list)
 
 
+async def test_a_key_or_follow_that_would_mislead_is_refused():
+    for name in ("key", "follow"):
+        with pytest.raises(TypeError, match=f"{name} takes a plain function"):
+            Flow([1]).map(str, concurrency=2, **{name: asyncio.sleep})
+    for found in (None, "https://one/link"):
+        with pytest.raises(TypeError, match="follow must return an iterable of items"):
+            await Flow([1]).map(str, follow=lambda _, found=found: found).drain()
+
+
 def test_an_executor_with_no_concurrency_is_remarked_on():
     with ThreadPoolExecutor(4) as pool:
         with pytest.warns(UserWarning, match="one item at a time") as warned:
