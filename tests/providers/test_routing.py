@@ -6,7 +6,7 @@ from collections import defaultdict
 
 import pytest
 
-from streamflow import ChatPipeline, Prompt, get_model, run_job
+from streamflow import as_pipeline, get_model, run_job, run_loop
 from streamflow.llm.messages import UserMessage
 from streamflow.llm.model import Request
 from streamflow.providers.pacing import load_balancer
@@ -91,18 +91,25 @@ def second_llama_server(tmp_path_factory):
 
 @pytest.mark.full
 @pytest.mark.timeout(600)
-async def test_two_real_servers_read_each_conversation_once(llama_server, second_llama_server, tmp_path, monkeypatch):
-    async def usage(name):
-        chance = random.Random(name)
-        documents = (" ".join(chance.choices(["red", "green", "blue", "black"], k=80)) for _ in range(6))
-        prompts = [Prompt((document, "And?", "Why?", "So?")) for document in documents]
+async def test_two_real_servers_read_less_than_by_load_alone(llama_server, second_llama_server, tmp_path, monkeypatch):
+    async def tokens_read(name):
+        """By the servers' own counts. Rows pause until each has had its turn, and go on in any order."""
+        chance, pause = random.Random(name), asyncio.Barrier(4)
         model = get_model("llamacpp:m", base_url=[llama_server, second_llama_server])
-        pipeline = ChatPipeline(model, max_tokens=2, temperature=0)
-        result = await run_job(prompts, tmp_path / f"{name}.jsonl", pipeline, concurrency=6)
-        print(name, result.usage)
-        return result.usage
 
-    sticky = await usage("sticky")
+        @as_pipeline(name, model, max_tokens=2, allow_truncated=True)
+        async def pipeline(context):
+            await run_loop(context)
+            for _ in range(3):
+                await pause.wait()
+                await asyncio.sleep(chance.uniform(0, 0.05))
+                await run_loop(context, turns=["And?"])
+
+        documents = [" ".join(chance.choices(["red", "green", "blue", "black"], k=100)) for _ in range(4)]
+        usage = (await run_job(documents, tmp_path / f"{name}.jsonl", pipeline, concurrency=4)).usage
+        print(name, usage)
+        return usage.prompt_tokens - usage.cached_tokens
+
+    sticky = await tokens_read("sticky")
     monkeypatch.setattr(load_balancer, "_is_overloaded", lambda home, best, times: True)
-    spread = await usage("spread")
-    assert sticky.cached_tokens > 0.7 * sticky.prompt_tokens
+    assert await tokens_read("spread") > 1.1 * sticky
