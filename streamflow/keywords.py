@@ -338,7 +338,7 @@ class MockKeywords(TypedDict, total=False):
     """Announce the rate limit in the headers of every reply."""
     fault_rate: float
     """The share of requests that meet a fault."""
-    faults: Sequence[Literal["500", "503", "cut", "reset"]]
+    faults: Sequence[Literal["429", "500", "503", "cut", "reset"]]
     """The faults to draw from."""
     seed: int
     """Seeds the faults and the spread of latency."""
@@ -346,7 +346,7 @@ class MockKeywords(TypedDict, total=False):
     """Seconds for which every request fails, once."""
     outage_after: int
     """Requests that come before the outage."""
-    outage_fault: Literal["500", "503", "cut", "reset"]
+    outage_fault: Literal["429", "500", "503", "cut", "reset"]
     """How requests fail in the outage."""
     fail_prompts: Sequence[str]
     """A prompt that contains this text always fails."""
