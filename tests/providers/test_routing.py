@@ -91,25 +91,19 @@ def second_llama_server(tmp_path_factory):
 
 @pytest.mark.full
 @pytest.mark.timeout(600)
-async def test_two_real_servers_read_less_than_by_load_alone(llama_server, second_llama_server, tmp_path, monkeypatch):
-    async def tokens_read(name):
-        """By the servers' own counts. Rows pause until each has had its turn, and go on in any order."""
-        chance, pause = random.Random(name), asyncio.Barrier(4)
-        model = get_model("llamacpp:m", base_url=[llama_server, second_llama_server])
+async def test_two_real_servers_read_each_conversation_only_once(llama_server, second_llama_server, tmp_path):
+    """Rows pause until each has had its turn, and go on in any order. One that moved would cost 6% of the hits."""
+    chance, pause = random.Random(0), asyncio.Barrier(4)
+    model = get_model("llamacpp:m", base_url=[llama_server, second_llama_server])
 
-        @as_pipeline(name, model, max_tokens=2, allow_truncated=True)
-        async def pipeline(context):
-            await run_loop(context)
-            for _ in range(3):
-                await pause.wait()
-                await asyncio.sleep(chance.uniform(0, 0.05))
-                await run_loop(context, turns=["And?"])
+    @as_pipeline("turns", model, max_tokens=2, allow_truncated=True)
+    async def pipeline(context):
+        await run_loop(context)
+        for _ in range(3):
+            await pause.wait()
+            await asyncio.sleep(chance.uniform(0, 0.05))
+            await run_loop(context, turns=["And?"])
 
-        documents = [" ".join(chance.choices(["red", "green", "blue", "black"], k=100)) for _ in range(4)]
-        usage = (await run_job(documents, tmp_path / f"{name}.jsonl", pipeline, concurrency=4)).usage
-        print(name, usage)
-        return usage.prompt_tokens - usage.cached_tokens
-
-    sticky = await tokens_read("sticky")
-    monkeypatch.setattr(load_balancer, "_is_overloaded", lambda home, best, times: True)
-    assert await tokens_read("spread") > 1.1 * sticky
+    documents = [" ".join(chance.choices(["red", "green", "blue", "black"], k=100)) for _ in range(4)]
+    usage = (await run_job(documents, tmp_path / "out.jsonl", pipeline, concurrency=4)).usage
+    assert usage.cached_tokens > 0.68 * usage.prompt_tokens
