@@ -110,10 +110,11 @@ class TaskSet:
         self._on_finished = on_finished
         self._finished = asyncio.Event()
 
-    def start(self, coroutine: Coroutine[Any, Any, None]) -> None:
+    def start(self, coroutine: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         task = start_task(coroutine, self._name)
         self.tasks[task] = None
         task.add_done_callback(self._forget)
+        return task
 
     async def join(self) -> None:
         if self.tasks:

@@ -1,13 +1,12 @@
 """One call's attempts. A row is judged by its own attempts, and an endpoint by all rows (see `CircuitBreaker`).
 
 In a job:
-1. A failure that may have been billed spends a retry. A refusal, or a failure to connect, spends none.
+1. A failure that may have been billed spends a retry. A refusal (throttling, a 503, no connection) spends none.
 2. A call with no retry left fails, once its endpoint is shown to have worked. If the endpoint was bad, the call moves
    once to one that works, which may be the same after its recovery.
 3. A refusal is the row's own, and fails it, if the test request passes where the row does not: at once for a firewall's
-   block, and for throttling after a minute in which the row had the endpoint to itself.
-4. The job stops when no request is in flight and nothing has been answered for the stall timeout, or every endpoint is
-   hopeless or has never been reached.
+   block, and for any other after a minute in which the row had the endpoint to itself.
+4. While a call waits, `LoadBalancer.check_progress` may stop the job.
 
 Outside a job somebody is waiting for the answer. So every failure spends a retry, and no wait is long.
 """
@@ -18,22 +17,20 @@ from contextlib import AsyncExitStack, contextmanager, nullcontext
 
 from streamflow.errors import Disposition
 from streamflow.flow import Backoff
-from streamflow.llm.errors import ProviderError, StalledError
+from streamflow.llm.errors import ProviderError
 from streamflow.llm.model import Listener, Reply, Request
 from streamflow.llm.resource import logger
-from streamflow.llm.usage import Meter
+from streamflow.llm.usage import Account, Meter
 from streamflow.providers.metering import abortable
-from streamflow.providers.pacing.circuit_breaker import State
 from streamflow.providers.pacing.limiter import EndpointLimiter
 from streamflow.providers.pacing.load_balancer import OUTAGE, RATE_LIMIT, RETRY, LoadBalancer
-from streamflow.wire.errors import blocked, may_be_blocked, timed_out
+from streamflow.wire.errors import blocked, is_refusal, may_be_blocked, timed_out
 
 _BACKOFF = Backoff(0.2, 4.0)
 _FREE_RECONNECTS = 5
 _LONGEST_WAIT = 120.0
 _MOMENT = 0.25  # in which other rows may show for free that an endpoint works
-# Most limits are kept by the minute. One test may pass by luck, and a crowd of refused rows is not at fault.
-_LIMIT_SECONDS, _OWN_REFUSALS, _CROWD = 60.0, 2, 8
+_LIMIT_SECONDS, _OWN_REFUSALS = 60.0, 2  # most limits are kept by the minute, and one test may pass by luck
 
 
 class RetryState:
@@ -48,10 +45,9 @@ class RetryState:
         self._retries_left = balancer.max_retries
         self._troubled_at = self._sent_at = began
         self._attempts = self._reconnects = self._own_refusals = 0
-        self._tried: set[EndpointLimiter] = set()
-        self._failed_at: set[EndpointLimiter] = set()
-        self._avoid = self._failed_at  # by the next attempt
+        self._avoid: set[EndpointLimiter] = set()
         self._moving_since: float | None = None
+        self._needs_room = False
 
     async def finish(self) -> Reply:
         while True:
@@ -68,118 +64,88 @@ class RetryState:
 
     async def recover(self, limiter: EndpointLimiter, error: ProviderError) -> None:
         """Return when it is time for another attempt, or raise."""
-        if limiter not in self._tried:
-            self._tried.add(limiter)
-            self._troubled_at = self._sent_at
+        account, is_throttle = self._account, error.disposition is Disposition.THROTTLE
         self._attempts += 1
         if error.code == "stale_connection" and self._reconnects < _FREE_RECONNECTS:
             self._reconnects += 1
-            await self._back_off("reconnects", error, 0.0, RETRY)
-        elif error.disposition is Disposition.THROTTLE:
-            await self._after_refusal(limiter, error)
-        elif error.disposition is Disposition.RETRY:
-            await self._after_failure(limiter, error)
-        elif self._account is not None and may_be_blocked(error) and await self._is_own_fault(limiter):
-            raise blocked(error)
-        else:
-            raise error
-
-    async def _admit(self) -> tuple[EndpointLimiter, float]:
-        """Wait for an endpoint. The one move of rule 2 is not spent on an endpoint that may be bad."""
-        while True:
-            limiter, tokens = await self._balancer.admit(self._request, self._account, self._avoid, self._check)
-            if self._moving_since is None:
-                return limiter, tokens
-            with self._waiting(OUTAGE):
-                if await self._works(limiter, self._balancer.clock(), self._moving_since):
-                    return limiter, tokens
-            self._avoid = self._avoid | {limiter}
-            if not self._balancer.has_idle_besides(limiter):
-                self._check(0.0)
-
-    async def _after_failure(self, limiter: EndpointLimiter, error: ProviderError) -> None:
-        self._avoid = self._failed_at = self._failed_at | {limiter}
-        delay = self._delay(error)
-        if self._account is None:
-            self._spend_retry(error, delay)
-        elif await self._is_excused(limiter, error):
-            pass
-        elif self._retries_left:
+            return await self._back_off("reconnects", error, 0.0, RETRY)
+        if limiter not in self._avoid:
+            self._avoid.add(limiter)
+            self._troubled_at = self._sent_at
+        backoff = _BACKOFF.delay(self._attempts - self._reconnects)
+        delay = (error.retry_after or backoff) if is_throttle else max(backoff, error.retry_after or 0.0)
+        if not (is_throttle or error.disposition is Disposition.RETRY):
+            is_blocked = account is not None and may_be_blocked(error) and await self._is_own_fault(limiter, account)
+            raise blocked(error) if is_blocked else error
+        if account is None:
+            if not self._retries_left or delay > _LONGEST_WAIT:
+                raise error
             self._retries_left -= 1
-        elif self._moving_since is not None:
-            if not await self._is_own_fault(limiter):
-                await self._admit()  # the row stays pending if the job stops meanwhile
-            raise error
-        elif await self._is_own_fault(limiter) and not self._balancer.has_better_than(limiter):
-            raise error
         else:
+            delay = min(delay, account.stall_timeout)
+            await (self._after_refusal if is_refusal(error) else self._after_failure)(limiter, error, account)
+        if is_throttle and self._attempts == 1 and self._balancer.has_idle_besides(limiter):
+            delay = 0.0
+        reason = RATE_LIMIT if is_throttle and limiter.is_paced else RETRY
+        return await self._back_off("throttled" if is_throttle else "retries", error, delay, reason)
+
+    async def _after_failure(self, limiter: EndpointLimiter, error: ProviderError, account: Account) -> None:
+        self._needs_room = timed_out(error) and account.concurrency is None  # or it would join the same queue again
+        if self._retries_left:
+            self._retries_left -= 1
+            return
+        is_own = await self._is_own_fault(limiter, account)
+        if self._moving_since is None and (not is_own or self._balancer.has_better_than(limiter, self._avoid)):
             self._moving_since = self._balancer.clock()
-        await self._back_off("retries", error, delay, RETRY)
+            return
+        if not is_own:
+            await self._admit()  # the row stays pending if the job stops meanwhile
+        raise error
 
-    async def _is_excused(self, limiter: EndpointLimiter, error: ProviderError) -> bool:
-        """A 503 is not billed, but a server may keep giving one to a prompt that it cannot handle."""
-        if error.status == 503 and not (limiter.breaker.is_up and self._retries_left):
-            return not await self._is_own_fault(limiter)
-        return error.code == "connect"
-
-    async def _after_refusal(self, limiter: EndpointLimiter, error: ProviderError) -> None:
-        delay, self._avoid = self._delay(error), self._failed_at
-        if self._account is None:
-            self._spend_retry(error, delay)
-        else:
-            delay = min(delay, self._account.stall_timeout)
-            alone_for = self._balancer.clock() - max(self._troubled_at, limiter.breaker.served_at)
-            is_odd = alone_for >= min(_LIMIT_SECONDS, self._account.stall_timeout / 2) and not limiter.in_flight
-            is_own = is_odd and limiter.breaker.streak < _CROWD and await self._is_refused_alone(limiter)
+    async def _after_refusal(self, limiter: EndpointLimiter, error: ProviderError, account: Account) -> None:
+        breaker, now = limiter.breaker, self._balancer.clock()
+        is_long = now - max(self._troubled_at, breaker.served_at) >= min(_LIMIT_SECONDS, account.stall_timeout / 2)
+        is_odd = is_long and not (limiter.in_flight or breaker.refuses_all or error.code == "connect")
+        with self._waiting(RATE_LIMIT if breaker.is_up else OUTAGE):
+            is_own = is_odd and await self._works(limiter, self._sent_at, now, patience=0.0)
             self._own_refusals = self._own_refusals + 1 if is_own else 0
             if self._own_refusals >= _OWN_REFUSALS:
                 raise blocked(error)
-            with self._waiting(RATE_LIMIT):
-                while self._check(0.0):
-                    await self._balancer.changed()
-        if self._attempts == 1 and self._balancer.has_idle_besides(limiter):
-            delay, self._avoid = 0.0, {limiter}
-        await self._back_off("throttled", error, delay, RATE_LIMIT if limiter.is_paced else RETRY)
-
-    async def _is_refused_alone(self, limiter: EndpointLimiter) -> bool:
-        """Whether a test that follows the refusal at once is answered."""
-        breaker, refused_at = limiter.breaker, self._balancer.clock()
-        with self._waiting(RATE_LIMIT):
-            breaker.poll(self._account)
-            while breaker.is_undecided:
+            while self._check(0.0):
                 await self._balancer.changed()
-                if breaker.is_undecided:
-                    breaker.poll(self._account)
-        return bool(breaker.verdict(self._sent_at, refused_at))
 
-    async def _is_own_fault(self, limiter: EndpointLimiter) -> bool:
+    async def _admit(self) -> tuple[EndpointLimiter, float]:
+        """Wait for an endpoint. The one move of rule 2 is not spent on an endpoint that may be bad."""
+        balancer, account = self._balancer, self._account
+        while True:
+            limiter, tokens = await balancer.admit(self._request, account, self._avoid, self._check, self._needs_room)
+            if self._moving_since is None or account is None:
+                return limiter, tokens
+            with self._waiting(OUTAGE):
+                if await self._works(limiter, balancer.clock(), self._moving_since, account.stall_timeout):
+                    return limiter, tokens
+            self._avoid.add(limiter)
+            if not balancer.has_idle_besides(limiter):
+                self._check(0.0)
+
+    async def _is_own_fault(self, limiter: EndpointLimiter, account: Account) -> bool:
         """Whether `limiter`'s endpoint worked when the latest attempt failed."""
         failed_at = self._balancer.clock()
         with self._waiting(OUTAGE):
             if limiter.in_flight and limiter.breaker.is_up:
                 await asyncio.sleep(_MOMENT)
             async with self._slots:  # for the test, which counts toward a fixed concurrency
-                return await self._works(limiter, self._sent_at, failed_at)
+                return await self._works(limiter, self._sent_at, failed_at, account.stall_timeout)
 
-    async def _works(self, limiter: EndpointLimiter, sent_at: float, failed_at: float) -> bool:
-        """The endpoint's verdict. One that throttles every test for the stall timeout does not work."""
-        assert self._account is not None
-        breaker, until = limiter.breaker, self._balancer.clock() + self._account.stall_timeout
-        while breaker.verdict(sent_at, failed_at) is None and (breaker.is_undecided or self._balancer.clock() < until):
+    async def _works(self, limiter: EndpointLimiter, sent_at: float, failed_at: float, patience: float) -> bool:
+        """The endpoint's verdict. One that throttles every test for `patience` seconds does not work."""
+        breaker, until = limiter.breaker, self._balancer.clock() + patience
+        while (verdict := breaker.verdict(sent_at, failed_at)) is None:
             breaker.poll(self._account)
+            if not breaker.is_undecided and self._balancer.clock() >= until:
+                return False
             await self._balancer.changed()
-        return bool(breaker.verdict(sent_at, failed_at))
-
-    def _delay(self, error: ProviderError) -> float:
-        backoff = _BACKOFF.delay(self._attempts - self._reconnects)
-        if error.disposition is Disposition.THROTTLE:
-            return error.retry_after or backoff
-        return max(backoff, error.retry_after or 0.0)
-
-    def _spend_retry(self, error: ProviderError, delay: float) -> None:
-        if not self._retries_left or delay > _LONGEST_WAIT:
-            raise error
-        self._retries_left -= 1
+        return verdict
 
     async def _back_off(self, total: str, error: ProviderError, delay: float, reason: str) -> None:
         self._balancer.count(total)
@@ -191,47 +157,15 @@ class RetryState:
                 await asyncio.sleep(delay)
 
     def _check(self, delay: float) -> bool:
-        """Raise if the job should stop, or outside a job, if `delay` is too long to wait.
-
-        Returns whether the job has stalled but for the requests in flight, whose outcome decides.
-        """
-        if self._account is None:
-            if delay > _LONGEST_WAIT:
-                why = f"the provider's rate limit allows no request for {delay:.0f} s"
-                raise ProviderError(why, disposition=Disposition.THROTTLE, code="rate_limited", retry_after=delay)
-            return False
-        breakers = [limiter.breaker for limiter in self._balancer.limiters]
-        since = self._troubled_at
-        if not any(breaker.is_up for breaker in breakers):
-            since = min(since, max(breaker.failing_since for breaker in breakers))
-        waited = self._balancer.clock() - max(since, *(breaker.answered_at for breaker in breakers))
-        is_stalled = waited >= self._account.stall_timeout
-        if any(limiter.in_flight or limiter.breaker.is_undecided for limiter in self._balancer.limiters):
-            return is_stalled
-        error = next(filter(None, (breaker.last_error for breaker in breakers)), None)
-        if all(breaker.state is State.DOWN and not breaker.reached for breaker in breakers):
-            why = f"{error}. It has never answered: check the URL, and that the server is running"
-            raise ProviderError(why, disposition=Disposition.STOP_JOB, code="unreachable")
-        if error is not None and all(breaker.state is State.HOPELESS for breaker in breakers):
-            raise StalledError(_hopeless(error) + self._lost(), code="hopeless")
-        if is_stalled:
-            cause = f"{error or 'the rate limit is used up'}{self._lost()}"
-            raise StalledError(f"no request has succeeded for {waited:.0f} s (--stall-timeout allows more): {cause}")
+        """`check_progress` in a job. Outside one, raise if `delay` is too long to wait."""
+        if self._account is not None:
+            return self._balancer.check_progress(self._troubled_at, self._account.stall_timeout)
+        if delay > _LONGEST_WAIT:
+            why = f"the provider's rate limit allows no request for {delay:.0f} s"
+            raise ProviderError(why, disposition=Disposition.THROTTLE, code="rate_limited", retry_after=delay)
         return False
-
-    def _lost(self) -> str:
-        lost = sum(limiter.lost for limiter in self._balancer.limiters)
-        return f". Requests that brought no answer, and may have been billed: {lost:,}" if lost else ""
 
     @contextmanager
     def _waiting(self, reason: str) -> Iterator[None]:
         with self._balancer.waiting(reason), abortable(self._meter):
             yield
-
-
-def _hopeless(error: ProviderError) -> str:
-    advice = "Shorter answers (--max-tokens), --stream or a lower --concurrency may help. " if timed_out(error) else ""
-    return (
-        f"one prompt after another fails, although the endpoint answers a short test request: {error}. {advice}"
-        "If just these prompts are at fault, --max-retries 0 fails them and goes on"
-    )

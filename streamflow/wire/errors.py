@@ -219,6 +219,11 @@ def timed_out(error: ProviderError) -> bool:
     return error.code in ("timeout", "idle_timeout") or error.status in _GATEWAY_TIMEOUTS
 
 
+def is_refusal(error: ProviderError) -> bool:
+    """Whether the request was turned away for now, before any work was done on it."""
+    return error.disposition is _THROTTLE or error.status == 503 or error.code == "connect"
+
+
 def may_be_billed(error: ProviderError) -> bool:
     """Whether the model may have worked on the request, which was not plainly refused."""
     if error.status is None:

@@ -17,7 +17,7 @@ from streamflow.errors import StreamflowError
 from streamflow.jobs.errors import RowsFailedError
 from streamflow.jobs.options import JobOptions
 from streamflow.providers.options import ModelOptions
-from streamflow.wire.errors import refused
+from streamflow.wire.errors import incomplete, refused
 from tests.flow.clock import VirtualLoop, now
 from tests.providers.simulated import Server, no_connection, server_error, stacked, throttled
 
@@ -133,11 +133,28 @@ def unavailable():
     return server_error(status=503)
 
 
-def test_a_slow_server_that_refuses_what_it_has_no_room_for_finishes(run):
-    server = Server(12 * 60, fault=lambda prompt: throttled() if server.active >= 8 else None)
+@pytest.mark.parametrize("refusal", [throttled, unavailable, no_connection])
+def test_a_slow_server_that_refuses_what_it_has_no_room_for_finishes(run, refusal):
+    server = Server(12 * 60, fault=lambda prompt: refusal() if server.active >= 8 else None)
     ending = run([server], 24)
     assert (ending.error, len(ending.written), max(ending.bought.values())) == (None, 24, 1)
-    assert ending.seconds < 4 * 12 * 60
+    assert ending.seconds < (4 if refusal is throttled else 5) * 12 * 60
+
+
+def test_rows_that_timed_out_in_a_slow_servers_queue_do_not_join_it_again(run):
+    ending = run([Server(700, slots=1)], 20)
+    assert (ending.error, len(ending.written)) == (None, 20)
+    assert max(ending.bought.values()) <= 3
+
+
+def test_the_rows_of_an_endpoint_that_answers_only_the_test_go_to_the_other(run):
+    ending = run([Server(1, fault=but_the_test(server_error)), Server(5)], 60, max_retries=0)
+    assert (ending.error, len(ending.written), max(ending.bought.values())) == (None, 60, 2)
+
+
+def test_a_wait_of_a_day_that_one_prompt_is_given_does_not_hold_the_job(run):
+    ending = run([Server(1, fault=only_for({"3"}, lambda: server_error(retry_after=86400)))], 10, max_retries=1)
+    assert (ending.error, list(ending.failed), ending.seconds < STALL + 60) == (None, ["3"], True)
 
 
 @pytest.mark.parametrize("max_retries", [0, RETRIES])
@@ -172,8 +189,9 @@ def test_a_firewall_that_blocks_everything_stops_the_job_at_once(run):
     assert ending.seconds < 2
 
 
-def test_a_limit_that_lets_only_the_test_request_through_fails_no_row(run):
-    ending = run([Server(1, fault=but_the_test(throttled))], 40)
+@pytest.mark.parametrize("refusal", [throttled, unavailable])
+def test_a_limit_that_lets_only_the_test_request_through_fails_no_row(run, refusal):
+    ending = run([Server(1, fault=but_the_test(refusal))], 12)
     assert (ending.error.code, ending.failed) == ("stalled", {})
     assert ending.seconds < STALL + 30
 
@@ -250,6 +268,8 @@ def random_endpoint(kind, chance, poison):
     def fault(prompt):
         if kind == "refusing" and start <= now() < end:
             return trouble()
+        if kind == "lying" and prompt != TEST:
+            return incomplete("the reply has no choices", None)
         return poison.get(prompt) and poison[prompt]()
 
     return Server(latency, fault=fault)
@@ -262,12 +282,13 @@ def test_any_mix_of_endpoints_and_rows_ends_in_time_and_buys_no_more_than_it_may
     errors = [server_error, gateway_timeout, unavailable, throttled, page(403), None]
     poison = {prompt: chance.choice(errors) for prompt in chance.sample(prompts, min(len(prompts) - 1, seed % 4))}
     kinds = chance.choices(
-        ["healthy", "slow", "too slow", "silent", "refusing"], [3, 1, 1, 2, 2], k=chance.randint(1, 3)
+        ["healthy", "slow", "too slow", "silent", "refusing", "lying"], [3, 1, 1, 2, 2, 1], k=chance.randint(1, 3)
     )
     concurrency = chance.choice(["auto", 4, 32])
     servers = [random_endpoint(kind, chance, poison) for kind in kinds]
     ending = run(servers, prompts, max_retries, concurrency=concurrency)
 
+    # `run` has checked that no row's request was cancelled.
     # Each attempt ends within its timeout, and each wait for an endpoint within the stall timeout.
     waves = math.ceil(len(prompts) / (16 if concurrency == "auto" else concurrency))
     assert ending.seconds < (waves + (max_retries + 2) * (waves if "too slow" in kinds else 1)) * (TIMEOUT + STALL)

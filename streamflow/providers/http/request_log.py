@@ -1,6 +1,8 @@
 """`--log-requests`: a transport around another, which writes each request and its reply to a file."""
 
 import os
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -13,12 +15,14 @@ import msgspec
 from streamflow.errors import ConfigError
 from streamflow.llm.errors import describe
 from streamflow.llm.resource import logger
-from streamflow.masking import MASK, hide_credentials, mask, mask_all
+from streamflow.masking import MASK, hide_credentials, mask, mask_all, mask_secrets
 from streamflow.providers.http.transport import PUBLIC_HEADERS, HTTPTarget, Receiver, Transport
 from streamflow.wire.errors import MAX_REPLY_BYTES, UNREADABLE
 
 # A name such as "key" in these is a tool's argument or a schema's property, and no credential.
 _CONTENT_FIELDS = ("messages", "input", "response_format", "text", "output_config")
+_STRING_FIELD = re.compile(r'"(\w{1,64})":\s*"((?:[^"\\]++|\\.)*+)"')
+_TOKEN_DATA = re.compile(r'"(logprobs|token_ids)":\s*[\[{]')
 
 
 class LoggingTransport:
@@ -86,7 +90,16 @@ class _Recorder:
         self._receiver.on_body(data, at)
 
     def entry(self) -> dict[str, Any] | None:
-        return self._head and self._head | {"body": mask(self._body.decode(errors="replace"))}
+        return self._head and self._head | {"body": _masked_reply(self._body.decode(errors="replace"))}
+
+
+def _masked_reply(body: str) -> str:
+    """`body` without secrets. It is withheld whole if it spells one out in pieces, as a stream or its tokens may."""
+    masked, pieces = mask(body), defaultdict(list)
+    for name, piece in _STRING_FIELD.findall(masked):
+        pieces[name].append(piece)
+    is_spelt = any(mask_secrets(text) != text for text in map("".join, pieces.values()))
+    return MASK if is_spelt or (_TOKEN_DATA.search(body) and mask_secrets(body) != body) else masked
 
 
 def _request_entry(target: HTTPTarget, body: bytes) -> dict[str, Any]:

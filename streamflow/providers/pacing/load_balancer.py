@@ -11,16 +11,20 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
+from streamflow.errors import Disposition
 from streamflow.flow import ConcurrencyLimiter
 from streamflow.flow.tasks import loop_clock
+from streamflow.llm.errors import ProviderError, StalledError
 from streamflow.llm.messages import AssistantMessage
 from streamflow.llm.model import Load, Request
 from streamflow.llm.usage import Account
 from streamflow.providers.base import Endpoint
 from streamflow.providers.options import ModelOptions
+from streamflow.providers.pacing.circuit_breaker import State
 from streamflow.providers.pacing.concurrency import AdaptiveConcurrency
 from streamflow.providers.pacing.limiter import EndpointLimiter
 from streamflow.providers.prices import Price
+from streamflow.wire.errors import timed_out
 
 # Each is shown after both "waiting for" and "paced by".
 RATE_LIMIT = "the rate limit"
@@ -81,21 +85,51 @@ class LoadBalancer:
         account: Account | None,
         avoid: Collection[EndpointLimiter],
         check: Callable[[float], object],
+        needs_room: bool = False,
     ) -> tuple[EndpointLimiter, float]:
         """Wait until `request` may be sent, and return where to and the tokens charged there.
 
         It goes to one of `avoid` only if no other is up. Now and then `check` gets the seconds until one opens, and
-        ends the wait by raising.
+        ends the wait by raising. If it `needs_room`, it also waits for a place in the endpoint's window.
         """
         while True:
             limiter = None if self._in_line else self._choose(request, self._candidates(account, avoid), self.clock())
             limiter = limiter or await self._wait_in_line(request, account, avoid, check)
-            if (tokens := await limiter.take(request, even_if_down=account is None)) is not None:
+            if needs_room and limiter.in_flight >= limiter.window.size:
+                with self.waiting(OUTAGE):
+                    await self.changed(_LONGEST_NAP)
+            elif (tokens := await limiter.take(request, even_if_down=account is None)) is not None:
                 return limiter, tokens
 
-    def has_better_than(self, limiter: EndpointLimiter) -> bool:
+    def check_progress(self, since: float, stall_timeout: float) -> bool:
+        """For a call that has waited `since` then: raise if its job should stop.
+
+        A job stops when no request is in flight and nothing has been answered for `stall_timeout`, or every endpoint is
+        hopeless or has never been reached. Returns whether it has stalled but for the requests in flight.
+        """
+        breakers = [limiter.breaker for limiter in self.limiters]
+        if not any(breaker.is_up for breaker in breakers):
+            since = min(since, max(breaker.failing_since for breaker in breakers))
+        waited = self.clock() - max(since, *(breaker.answered_at for breaker in breakers))
+        if any(limiter.in_flight or limiter.breaker.is_undecided for limiter in self.limiters):
+            return waited >= stall_timeout
+        error = next(filter(None, (breaker.last_error for breaker in breakers)), None)
+        lost = sum(limiter.lost for limiter in self.limiters)
+        cost = f". Requests that brought no answer, and may have been billed: {lost:,}" if lost else ""
+        if all(breaker.state is State.DOWN and not breaker.reached for breaker in breakers):
+            why = f"{error}. It has never answered: check the URL, and that the server is running"
+            raise ProviderError(why, disposition=Disposition.STOP_JOB, code="unreachable")
+        if error is not None and all(breaker.state is State.HOPELESS for breaker in breakers):
+            raise StalledError(_hopeless(error) + cost, code="hopeless")
+        if waited >= stall_timeout:
+            cause = f"{error or 'the rate limit is used up'}{cost}"
+            raise StalledError(f"no request has succeeded for {waited:.0f} s (--stall-timeout allows more): {cause}")
+        return False
+
+    def has_better_than(self, limiter: EndpointLimiter, tried: Collection[EndpointLimiter]) -> bool:
         """Whether rows do not get through at `limiter`'s endpoint, and may at another."""
-        return limiter.is_doubtful and any(other.breaker.is_up and not other.is_doubtful for other in self.limiters)
+        up = (other for other in self.limiters if other.breaker.is_up)
+        return limiter.is_doubtful and any(other not in tried or not other.is_doubtful for other in up)
 
     def has_idle_besides(self, limiter: EndpointLimiter) -> bool:
         """Whether another endpoint is up and has refused nothing since its last answer."""
@@ -224,6 +258,14 @@ class _Affinity:
         if len(self._recent) >= _REMEMBERED:
             self._recent, self._older = {}, self._recent
         self._recent[key] = limiter
+
+
+def _hopeless(error: ProviderError) -> str:
+    advice = "Shorter answers (--max-tokens), --stream or a lower --concurrency may help. " if timed_out(error) else ""
+    return (
+        f"one prompt after another fails, although the endpoint answers a short test request: {error}. {advice}"
+        "If just these prompts are at fault, --max-retries 0 fails them and goes on"
+    )
 
 
 def _is_overloaded(home: EndpointLimiter, best: EndpointLimiter, times: float) -> bool:
