@@ -14,7 +14,7 @@ import aiohttp
 import pytest
 from msgspec.structs import replace
 
-from streamflow import ChatPipeline, StreamflowError, get_model, pipeline, run_job, tool
+from streamflow import ChatPipeline, StreamflowError, as_pipeline, get_model, run_job, tool
 from streamflow.cli.app import main, run
 from streamflow.llm.messages import AssistantMessage, Logprob, UserMessage
 from streamflow.llm.model import Reply, Request
@@ -153,16 +153,18 @@ async def test_a_key_in_any_field_of_a_reply_or_split_between_chunks(leaks, stre
 async def test_the_request_log_saved_calls_and_a_table(leaks, tmp_path, stream):
     key = SECRETS["keyword"]
 
-    @pipeline(model="mock:m")
+    @as_pipeline("twice", "mock:m")
     async def twice(context):
         await model.complete(Request([UserMessage("a")], stream=stream))
         await context.once("noted", lambda: key)
         reply = await model.complete(Request([UserMessage("b")], stream=stream))
         return {"messages": [UserMessage("b"), reply.message], "metadata": {"mine": key}}
 
-    async with MockProvider(respond=lambda _: f"It is {key}.", chunks=99) as server:
-        async with get_model("m", base_url=server.url, api_key=key, log_requests="log.jsonl") as model:
-            await run_job(["fine"], "out.csv", twice, events="events")
+    async with (
+        MockProvider(respond=lambda _: f"It is {key}.", chunks=99) as server,
+        get_model("m", base_url=server.url, api_key=key, log_requests="log.jsonl") as model,
+    ):
+        await run_job(["fine"], "out.csv", twice, events="events")
     bodies = [json.loads(line)["response"]["body"] for line in (tmp_path / "log.jsonl").read_text().splitlines()]
     assert [body == "***" for body in bodies] == [stream] * 2
     assert "It is ***." in (tmp_path / "out.csv").read_text()

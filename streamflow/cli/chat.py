@@ -12,9 +12,8 @@ from msgspec.structs import asdict
 from streamflow.chat.session import ChatSession
 from streamflow.cli import exits
 from streamflow.cli.command import command
-from streamflow.cli.models import ModelChoice, chosen_model
+from streamflow.cli.models import ModelChoice, ToolOptions, chosen_model, open_tools
 from streamflow.cli.process import on_interrupt
-from streamflow.cli.tools import ToolOptions, open_tools
 from streamflow.errors import AbortedError, ConfigError, ConflictError, StreamflowError
 from streamflow.flow import CancelToken
 from streamflow.llm import events

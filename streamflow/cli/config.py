@@ -1,22 +1,65 @@
-"""Reads a `--config` file: the same options as the flags, under the same names."""
+"""Reads a `--config` file, in TOML, YAML or JSON: the same options as the flags, under the same names."""
 
 import json
 import os
+import re
 import tomllib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from streamflow.cli import yaml
+import yaml  # type: ignore[import-untyped]
+
 from streamflow.cli.flags import Flag
 from streamflow.errors import ConfigError
 from streamflow.masking import hide_credentials
 from streamflow.options import refuse_unknown
 
+# YAML is read as it looks, and any other plain scalar is text. To PyYAML `no` is false, `010` is 8 and `1e-3` is text.
+_SCALARS = {
+    "null": r"null|Null|NULL|~|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9_]*)",
+    "float": r"[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?",
+    "merge": r"<<",
+}
+
+
+class YAMLError(ValueError):
+    def __init__(self, problem: str, line: int) -> None:
+        super().__init__(problem)
+        self.line = line
+
+
+class _Loader(yaml.SafeLoader):  # type: ignore[misc]
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        None: [(f"tag:yaml.org,2002:{tag}", re.compile(f"({pattern})$")) for tag, pattern in _SCALARS.items()]
+    }
+
+    def compose_mapping_node(self, anchor: str | None) -> Any:
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise YAMLError(f"{key.value!r} is given twice", key.start_mark.line + 1)
+                seen.add(key.value)
+        return node
+
+
+def _decode_yaml(text: str) -> Any:
+    """The document. No error quotes a line, which might hold a secret."""
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        raise YAMLError(error.problem, error.problem_mark.line + 1) from None
+    except yaml.reader.ReaderError as error:
+        raise YAMLError(error.reason, text.count("\n", 0, error.position) + 1) from None
+
+
 _DECODERS: dict[str, Callable[[str], Any]] = {
     ".toml": tomllib.loads,
-    ".yaml": yaml.decode,
-    ".yml": yaml.decode,
+    ".yaml": _decode_yaml,
+    ".yml": _decode_yaml,
     ".json": lambda text: json.loads(text, object_pairs_hook=_unique, parse_constant=_refuse_constant),
 }
 _MOST_VALUES = 1_000_000
@@ -34,7 +77,7 @@ def read_document(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise ConfigError(f"{path} is not UTF-8; save it as UTF-8") from None
-    except yaml.YAMLError as error:
+    except YAMLError as error:
         raise ConfigError(f"{path}:{error.line}: {error}") from None
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path}: {error}") from None

@@ -10,9 +10,8 @@ from msgspec import Meta
 from msgspec.structs import asdict
 
 from streamflow.cli.command import command
-from streamflow.cli.models import ModelChoice, chosen_model
+from streamflow.cli.models import ModelChoice, ToolOptions, chosen_model, open_tools
 from streamflow.cli.process import on_interrupt, prepare_for_load
-from streamflow.cli.tools import ToolOptions, open_tools
 from streamflow.errors import ConfigError
 from streamflow.llm.options import EndpointOptions
 from streamflow.options import Options, about

@@ -3,9 +3,8 @@
 from msgspec.structs import asdict
 
 from streamflow.cli.command import command
-from streamflow.cli.models import ModelChoice, chosen_model
+from streamflow.cli.models import ModelChoice, ToolOptions, chosen_model, open_tools
 from streamflow.cli.runner import OutputOptions, run_command
-from streamflow.cli.tools import ToolOptions, open_tools
 from streamflow.jobs.environments.options import EnvironmentOptions
 from streamflow.jobs.inputs import InputFiles, InputOptions
 from streamflow.jobs.options import JobOptions

@@ -57,7 +57,10 @@ class SavedReply(_Value, frozen=True, tag="reply"):
     @classmethod
     def of(cls, request: Request, reply: Reply, *, with_body: bool) -> "SavedReply":
         body: Sequence[str] = ()
-        if with_body and reply.body and not reply.embeddings:
+        spells_secret = reply.masked and any(
+            map(request.parameters.get, ("logprobs", "top_logprobs", "return_token_ids"))
+        )
+        if with_body and reply.body and not (reply.embeddings or spells_secret):
             body = reply.body.decode(errors="replace").split(encode(reply.text).decode())
         return cls(
             reply.message,

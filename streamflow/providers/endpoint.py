@@ -196,6 +196,8 @@ class HTTPEndpoint(Endpoint):
             failure.limits = {name: value for name, value in attempt.headers.items() if "ratelimit" in name}
             if failure.code == "auth" and link.key is None and self.credentials.expiring is None:
                 failure.args = (f"{failure}; none was sent to {self.url}, so name its variable with --api-key-env",)
+            if attempt.status in (200, 404, 405) and failure.code == "model_not_found" and "/v1" not in self.url:
+                failure.args = (f"{failure}; most base URLs end in /v1, and {self.url} does not",)
             if link.proxy and attempt.status >= 300 and self.url.startswith("http:"):  # the proxy may have said it
                 failure.args = (f"{failure} (from {through(self.url, link.proxy)})",)
         raise failure

@@ -1,7 +1,9 @@
 """What a job's command says and does when something is wrong."""
 
 import asyncio
+import json
 import signal
+import sys
 
 import pytest
 
@@ -138,3 +140,18 @@ def test_run_gives_its_model_flags_to_a_pipeline_that_names_none(desk, generate,
     assert [(row["metadata"]["model"], row["metadata"]["usage"]["cost_usd"] > 0) for row in desk.rows] == [
         ("mock:m", True)
     ] * 3
+
+
+async def test_a_dry_run_finds_the_rows_with_more_turns_than_steps(desk):
+    desk.write([{"turns": ["a"]}, {"turns": ["a", "b", "c"]}])
+    preview = await preview_job(desk.prompts, desk.out, desk.pipeline(max_steps=2), prompt_field="turns")
+    assert (preview.bad_rows, preview.requests) == (1, 1)
+    assert "3 turns need more than 2 steps" in preview.problems[0]
+
+
+def test_rows_on_a_terminal_keep_their_controls_as_json_escapes(desk, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    asyncio.run(run_job([prompt := "a\x9b2J\u202e\x1b"], "-", desk.pipeline()))
+    line = capsys.readouterr().out
+    assert line.isascii()
+    assert json.loads(line)["messages"][0]["content"] == prompt

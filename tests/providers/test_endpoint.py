@@ -122,3 +122,9 @@ async def test_a_base_url_that_serves_a_web_page_stops_a_job_at_once(request_):
         with pytest.raises(ProviderError, match=r"Sign in.*check the URL") as caught:
             await row(model, request_, Account(stall_timeout=5))
     assert caught.value.disposition is Disposition.STOP_JOB
+
+
+async def test_a_404_at_a_url_without_v1_says_so():
+    async with MockProvider() as server:
+        with pytest.raises(ProviderError, match="end in /v1"):
+            await get_model("m", base_url=server.url.replace("/v1", "/api")).generate("hi")
