@@ -2,8 +2,8 @@
 
 - A function or class counts by its syntax tree, and so does all that it names in the user's own modules.
 - A variable counts by the statements that assign it. So `STARTED = time.time()` is the same on every run.
-- A value counts too if it is text of several words, as a prompt read from a file is, or if it is a literal that was
-  handed to a factory, a partial or a constructor. A value that the code changes as it runs never does.
+- A value counts too if it is or holds text of several words, as prompts read from a file do, or if it is a literal that
+  was handed to a factory, a partial or a constructor. A value that the code changes as it runs never does.
 - A model counts by its name, routing and parameters, never by its URL, key or limits.
 """
 
@@ -19,6 +19,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path, PureWindowsPath
+from string import Template
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -32,6 +33,7 @@ from streamflow.llm.user_source import (
     canonical,
     counted_nodes,
     is_installed,
+    is_loaded,
     is_users,
     own_expressions,
     parameters,
@@ -248,14 +250,16 @@ class _Walk:
                 if name in parameters(function) and not isinstance(function, ast.Lambda):
                     self._arguments(function.name, {name: value}, scope.source.state)
                 if (statements := scope.source.bindings(name, function)) or name in parameters(function):
-                    return self._statements(name, statements, scope)
+                    return self._statements(name, value, statements, scope)
             return None
         for source in map(parsed, texts_of_module(scope.names)):
             if statements := source.bindings(name) or source.bindings("*"):
-                return self._statements(name, statements, _Scope(scope.names, source))
+                return self._statements(name, value, statements, _Scope(scope.names, source))
         return None
 
-    def _statements(self, name: str, statements: list[ast.stmt], scope: _Scope) -> None:
+    def _statements(self, name: str, value: object, statements: list[ast.stmt], scope: _Scope) -> None:
+        if is_loaded(statements) and name not in scope.source.state and (texts := _prose_in(value)):
+            self._add(scope.label(name), sorted(texts))
         for statement in statements:
             if isinstance(statement, ast.Import | ast.ImportFrom):
                 origins = _origins(statement, scope.names)
@@ -280,6 +284,16 @@ def _is_prose(value: object) -> bool:
         return False
     words = (match for match in _WORD.finditer(value) if not _DATE_WORD.fullmatch(match[1] or ""))
     return len([*zip(range(_SEVERAL_WORDS), words, strict=False)]) == _SEVERAL_WORDS
+
+
+def _prose_in(value: object, depth: int = 4) -> set[str]:
+    """The texts of several words in a container or a template."""
+    if isinstance(value, Template):
+        value = [value.template]
+    if not (depth and isinstance(value, list | tuple | dict) and len(value) <= _LONGEST_SEARCHED):
+        return set()
+    items = list(value.values() if isinstance(value, dict) else value)
+    return set(filter(_is_prose, items)).union(*(_prose_in(item, depth - 1) for item in items))
 
 
 def _tool_spec(value: object) -> ToolSpec | None:

@@ -22,6 +22,8 @@ ANSWER_SHAPING_OPTIONS = frozenset(
 _MUTATORS = frozenset(
     "add append appendleft clear discard extend insert pop popitem popleft remove setdefault sort update".split()  # noqa: SIM905
 )
+_CONTAINERS = frozenset({"list", "dict", "defaultdict", "OrderedDict", "Counter"})
+_DRAWS = ("choice", "choices", "sample")
 _OUR_DECORATORS = ("as_pipeline", "tool")  # what they are given is among a job's settings
 _UNCOUNTED_FIELDS = ("ctx", "kind", "type_comment")
 _PACKAGE = Path(__file__).parents[1]
@@ -180,6 +182,13 @@ def last_name(node: ast.AST) -> str | None:
     if isinstance(node, ast.Call):
         return last_name(node.func)
     return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else None
+
+
+def is_loaded(statements: list[ast.stmt]) -> bool:
+    """Whether these statements compute what a variable holds, other than by chance or as an empty container."""
+    nodes = [node for statement in statements for each in own_expressions(statement) for node in ast.walk(each)]
+    made = {last_name(node) for node in nodes if isinstance(node, ast.Call | ast.ListComp | ast.DictComp)}
+    return bool(made - _CONTAINERS) and made.isdisjoint(_DRAWS)
 
 
 def parameters(function: Function) -> set[str]:

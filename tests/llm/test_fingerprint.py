@@ -1,4 +1,7 @@
+import json
+import random
 import shutil
+import string
 import subprocess
 import sys
 from pathlib import Path
@@ -193,6 +196,26 @@ def test_what_the_code_changes_as_it_runs_does_not_count(taken):
     module.log.append("a line of several words")
     module.objects[1](None)
     assert fingerprint(module.objects) == before
+
+
+@pytest.mark.parametrize(
+    ("assigned", "counts"),
+    [
+        ("json.loads(FILE.read_text())", True),
+        ("[line for line in FILE.read_text().splitlines()]", True),
+        ("string.Template(FILE.read_text())", True),
+        ("random.sample(FILE.read_text().splitlines(), 1)", False),
+    ],
+)
+def test_prompts_count_inside_what_was_read_from_a_file(tmp_path, assigned, counts):
+    (code := tmp_path / "code.py").write_text(f"PROMPTS = {assigned}\ndef ask(kind):\n    return PROMPTS[kind]\n")
+    found = []
+    for word in ("brief", "kind"):
+        (file := tmp_path / "prompts.json").write_text(json.dumps({"styles": [f"Please be very {word} today"]}))
+        names = {"__file__": str(code), "FILE": file, "json": json, "random": random, "string": string}
+        exec(compile(code.read_text(), code, "exec"), names)
+        found.append(fingerprint([names["ask"]]))
+    assert (found[0] != found[1]) == counts
 
 
 def test_code_with_no_source_counts_by_its_constants_and_the_functions_that_it_calls():
