@@ -171,6 +171,7 @@ def write_shards(choices: Choices) -> list[Path]:
         usage = USAGE | {pick(choices, list(USAGE)): pick(choices, FIGURES)}
         shard = {"index": index % 2, **SHARD}
         facts = {"index": index, "duration_ms": pick(choices, FIGURES), "usage": usage, "shard": shard}
+        facts |= {"sample": index, "output": {"mark": pick(choices, FIGURES)}}
         rows.append(row | {"metadata": row["metadata"] | facts})
     rows.append(FAILURE)
     place = choices.ConsumeIntInRange(0, 4)
@@ -198,6 +199,13 @@ async def export_accounts_for_every_row(choices: Choices) -> None:
         assert result.rows + sum(count for what, count in result.left_out.items() if "whole rows" in what) == 2
 
 
+async def ranking_adds_no_row(choices: Choices) -> None:
+    kind, score = pick(choices, ["trl", "dpo", "kto"]), pick(choices, [None, "mark"])
+    with suppress(StreamflowError):
+        result = await export_dataset(write_shards(choices)[0], FOLDER / "exported", format=kind, score=score, best=1)
+        assert result.rows <= 2
+
+
 async def a_table_has_every_row(choices: Choices) -> None:
     with suppress(StreamflowError):
         name = f"exported.{pick(choices, ['csv', 'parquet', 'xlsx'])}"
@@ -219,7 +227,13 @@ OF_READERS = [
     a_damaged_row_of_a_public_dataset_fails_alone,
     a_table_with_no_header_loses_no_row,
 ]
-OF_DATASETS = [a_table_has_every_row, inspect_counts_every_row, export_accounts_for_every_row, merge_keeps_every_row]
+OF_DATASETS = [
+    a_table_has_every_row,
+    inspect_counts_every_row,
+    export_accounts_for_every_row,
+    ranking_adds_no_row,
+    merge_keeps_every_row,
+]
 CHECKS = OF_READERS * 3 + OF_DATASETS  # each of the latter takes three times as long
 IN_MEMORY = Path("/dev/shm")  # where syncing a file costs nothing
 
