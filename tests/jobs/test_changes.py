@@ -13,6 +13,7 @@ from streamflow import (
     ConflictError,
     ProviderError,
     StreamflowError,
+    export_dataset,
     get_model,
     inspect_dataset,
     run_job,
@@ -257,3 +258,4 @@ async def test_rows_that_unique_answers_has_not_seen_are_not_yet_accepted(desk):
         )
     summary = await inspect_dataset(desk.out)
     assert (summary.accepted, summary.rejected, summary.pending) == (1, 1, 8)
+    assert (await export_dataset(desk.out, desk.folder / "train.jsonl", format="kto")).rows == 1
