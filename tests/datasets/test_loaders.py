@@ -170,6 +170,7 @@ async def test_trl_takes_a_training_step(tmp_path, tokenizer, kind, method):
     import trl
     from transformers import AutoModelForCausalLM
 
+    torch.set_num_threads(1)  # its threads spin while they wait for each other, which is slow on a busy machine
     await sampled(path := tmp_path / "d.jsonl", ["9 1 x", "2 x 7"])
     await export_dataset(path, file := tmp_path / "train.jsonl", format=kind)
     rows = datasets.Dataset.from_json(str(file), cache_dir=str(tmp_path / "cache"))
