@@ -39,6 +39,7 @@ class Stopwatch(Listener):
         self.answered_at: float | None = None
         self.thought = False
         self.reconnects = 0
+        self.times_only = also is None
         self._also = also
 
     def sent(self, at: float) -> None:

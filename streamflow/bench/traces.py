@@ -41,7 +41,7 @@ class _Row(Struct, tag=True):
     messages: tuple[Message, ...]
     created_at: datetime
     duration_ms: _Milliseconds = 0
-    tool_ms: _Milliseconds = 0
+    tool_ms: _Milliseconds | None = None
     usage: Usage = Usage()
     tools: Any = None
 
@@ -118,7 +118,7 @@ class Trace:
         after_tools = [place for place in replies if isinstance(messages[place - 1], ToolMessage)]
         steps, start = [], 0
         for place, reply in replies.items():
-            if place in after_tools and row.tool_ms:
+            if place in after_tools and row.tool_ms is not None:
                 pause = row.tool_ms / 1000 / len(after_tools)
             else:
                 pause = self._shape.think_time.draw(chance) if start else 0.0

@@ -28,6 +28,7 @@ class RunContext(Struct):
     `prompt` is the text of the run's first new user message. `environment` is the run's workspace lease, if it has one.
     `turns` are the user messages not yet sent, and `config` is the pipeline's `LoopConfig`: `run_loop(context)` takes
     both from here. `sample` counts the runs of one prompt from 0, and is added to any `seed` parameter.
+    `tool_seconds` is how long the run has waited for tools and approvals.
 
     `watched` is for whoever runs many rows under one token, and cancels their tasks with it: while it is also `token`,
     the loop saves itself the cost of watching that.
@@ -47,6 +48,7 @@ class RunContext(Struct):
     config: "LoopConfig | None" = None
     sample: int = 0
     watched: CancelToken | None = None
+    tool_seconds: float = 0.0
 
     @property
     def random(self) -> Random:
@@ -65,6 +67,10 @@ class RunContext(Struct):
         """
         calls = current_calls.get()
         return await (json_result(name, function) if calls is None else calls.once(name, function))
+
+    def count_tool_time(self, seconds: float, before: float) -> None:
+        """Count a call that began when `tool_seconds` was `before`, so that calls which overlap count once."""
+        self.tool_seconds = max(self.tool_seconds, before + seconds)
 
     def take_turns(self) -> tuple[Content, ...]:
         """Remove the user messages not yet sent, and return them."""

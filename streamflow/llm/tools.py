@@ -100,13 +100,13 @@ class RunningTools:
 
     @contextmanager
     def track(self, context: RunContext, name: str) -> Iterator[None]:
-        """List a call for the length of a block."""
-        key = object()
+        """List a call for the length of a block, and count its time toward its run."""
+        key, before = object(), context.tool_seconds
         self._calls[key] = context, name, time.monotonic()
         try:
             yield
         finally:
-            del self._calls[key]
+            context.count_tool_time(time.monotonic() - self._calls.pop(key)[2], before)
 
 
 class Tool:

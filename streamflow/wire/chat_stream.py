@@ -1,9 +1,10 @@
 """Puts a streamed reply in OpenAI's chat or completions format together."""
 
+import re
 from contextlib import suppress
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, json
 
 from streamflow.llm.messages import Logprob
 from streamflow.llm.model import Listener, Reply
@@ -28,6 +29,15 @@ from streamflow.wire.stream import Stream, data_lines
 
 _OPENING_EVENTS = 4  # Azure's filter results may come before the first that names the model
 _decode_envelope = Decoder(Envelope).decode
+_decode_text = json.Decoder(str).decode
+
+# An event with text for the first choice and nothing else, as what comes before that text and what comes after.
+_FLAT, _EMPTY = rb"[^][{}\n]*", rb'(?:,|"index":0|"\w+":null)*'
+_around_text = re.compile(
+    rb'(data: \{%b"choices":\[\{%b"delta":\{"content":)"(?:[^"\\]|\\.)*"(%b\}%b\}\]%b\}\n\n)'
+    % (_FLAT, _EMPTY, _EMPTY, _EMPTY, _FLAT)
+).fullmatch
+_MOST_MISSES = 8  # some servers make every event different
 
 
 class _ChoiceDelta(ChoiceFields, gc=False):
@@ -174,6 +184,28 @@ class ChatStream(Stream[_Chunk]):
         self._opening_events = 0
         self._answered = False
         self._choices = {0: _OpenChoice()}
+        self._before = self._after = b""
+        self._misses = 0
+
+    def feed(self, data: bytes, at: float = 0.0) -> bool:
+        """Most reads are one event that differs from the last only in its text, so only that is decoded."""
+        if self._before and data.startswith(self._before) and data.endswith(self._after):
+            try:
+                text = _decode_text(data[len(self._before) : -len(self._after)])
+            except UNREADABLE:
+                text = ""
+            if text and (received := self._received + len(data)) <= self._weigh_at:
+                self._received, self._misses = received, 0
+                self._choices[0].text.append(text)
+                if self.listen is not None:
+                    self.tell(at, text, "")
+                return True
+        self._misses += 1
+        may_repeat = self._misses < _MOST_MISSES and self.identified and self._framer.is_between_events
+        progress = super().feed(data, at)
+        found = may_repeat and progress and not (self.done or self._joins) and _around_text(data)
+        self._before, self._after = found.groups() if found else (b"", b"")
+        return progress
 
     @property
     def usage(self) -> Usage | None:

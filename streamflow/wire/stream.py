@@ -42,6 +42,10 @@ class Framer:
     def __init__(self) -> None:
         self._unfinished = bytearray()
 
+    @property
+    def is_between_events(self) -> bool:
+        return not self._unfinished
+
     def feed(self, data: bytes) -> bytes:
         """The events that `data` completes, with a line feed before every line."""
         data = data.replace(b"\r", b"")  # JSON escapes its own, so any other belongs to a line ending
@@ -63,6 +67,7 @@ class Stream(ABC, Generic[Event]):
     """Reads one streamed reply from bytes split anywhere. It holds the answer so far and one unfinished event.
 
     A listener hears each event by itself, unless its `joins_chunks` is true: then it hears each read's text at once.
+    If its `times_only` is true, it hears no text after the answer's first.
     """
 
     decoder: Decoder[Event]
@@ -84,6 +89,7 @@ class Stream(ABC, Generic[Event]):
         self._text_mask, self._thinking_mask = StreamMask(), StreamMask()
         self._told_at = 0.0
         self._joins: bool = getattr(listen, "joins_chunks", False)
+        self._times_only: bool = getattr(listen, "times_only", False)
         self._untold: list[str] = []
 
     def feed(self, data: bytes, at: float = 0.0) -> bool:
@@ -123,6 +129,10 @@ class Stream(ABC, Generic[Event]):
 
     def tell(self, at: float, text: str, thinking: str) -> None:
         """Pass output on to the listener, with any reasoning in marks taken out of the text."""
+        if self._times_only and self._told_text and self.listen is not None:
+            self._told_at = at
+            self.listen.chunk(at, "", "")
+            return
         if self._joins and text and not thinking:
             self._untold.append(text)
             return

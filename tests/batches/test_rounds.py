@@ -16,7 +16,7 @@ from streamflow.testing import MockProvider
 from tests.batches.support import NEVER, BatchDesk, echoes
 from tests.jobs.support import numbered, read, until
 
-VARYING = ("job_id", "run_id", "created_at", "duration_ms", "request_id")
+VARYING = ("job_id", "run_id", "created_at", "duration_ms", "tool_ms", "request_id")
 
 
 @tool

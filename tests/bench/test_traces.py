@@ -7,7 +7,7 @@ import pytest
 from streamflow import ChatPipeline, ConfigError, get_model, run_bench, run_job, tool
 from streamflow.providers.scripted import last_prompt, make_up
 from streamflow.testing import MockProvider, ScriptedModel
-from tests.bench.support import Slotted, write_lines
+from tests.bench.support import Slotted, read_lines, write_lines
 from tests.flow.clock import virtual
 
 LINES = [
@@ -123,4 +123,4 @@ async def test_a_jobs_requests_are_sent_again_without_its_tools_being_run(tmp_pa
         (run,) = (await run_bench("m", base_url=mock.url, trace=tmp_path / "out.jsonl", warmup=0)).runs
     sent = [(each.body["messages"], each.body["tools"]) for each in mock.log]
     assert (sent[4:], len(ran), run.failed, len(run.turns)) == (sent[:4], 2, 0, 4)
-    assert run.conversation_ms.max >= 0
+    assert run.conversation_ms.max >= read_lines(tmp_path / "out.jsonl")[0]["metadata"]["tool_ms"] >= 195

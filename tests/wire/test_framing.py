@@ -1,3 +1,5 @@
+import random
+
 import pytest
 
 from streamflow.errors import Disposition
@@ -78,3 +80,19 @@ def test_a_listener_that_joins_chunks_hears_a_read_s_text_at_once_and_in_order()
     deltas = delta(content="a"), delta(content="b"), delta(reasoning="c"), delta(content="d"), delta(content="e")
     CODEC.stream(ASK, heard).feed(sse(*deltas), 1.0)
     assert heard.chunks == [(1.0, "ab", ""), (1.0, "", "c"), (1.0, "de", "")]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_events_that_differ_only_in_their_text_are_read_as_any_others(seed):
+    rng = random.Random(seed)
+    shape = b'data: {"id":"a","model":"m","choices":[{"index":0,"delta":{"content":%b},"finish_reason":null}]}\n\n'
+    values = [rb'" a"'] * 9 + [rb'"\"\n\u00e9"', b'""', b"null", b'"b","reasoning":"hm"', b'"<think>"']
+    events = [shape % rng.choice(values) for _ in range(60)] + [sse(delta("stop")), DONE, shape % b'"late"']
+    apart, together = Heard(), Heard()
+    stream = CODEC.stream(ASK, apart)
+    for event in events:
+        cut = rng.randrange(len(event)) if rng.random() < 0.1 else 0
+        for part in filter(None, (event[:cut], event[cut:])):
+            stream.feed(part)
+    assert stream.finish() == streamed(CODEC, b"".join(events), listen=together)
+    assert apart.chunks == together.chunks

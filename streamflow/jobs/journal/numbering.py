@@ -19,7 +19,7 @@ _BATCH_SECONDS = 0.005
 # What a job fills into a record's metadata that differs when the same answer is written again.
 _PASSING = frozenset(
     {"index", "prompt_index", "shard", "job_id", "run_id", "request_id", "created_at", "duration_ms", "usage"}
-    | {"schema_version", "served_model", "provider", "environment"}
+    | {"schema_version", "served_model", "provider", "environment", "tool_ms"}
 )
 
 _encode = msgspec.json.Encoder().encode

@@ -20,7 +20,7 @@ Made = Transcript | PlainRecord | list[Transcript | PlainRecord]
 
 FILLED_IN = {
     *("schema_version", "job_id", "run_id", "pipeline", "index", "sample", "prompt_index", "input"),
-    *("created_at", "duration_ms", "usage", "environment"),
+    *("created_at", "duration_ms", "tool_ms", "usage", "environment"),
 }
 """The metadata that a job gives each record, whatever its pipeline."""
 

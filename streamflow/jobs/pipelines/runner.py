@@ -164,6 +164,8 @@ class Runner:
             "created_at": _timestamp(int(started)),
             "duration_ms": int((time.time() - started) * 1000),
         }
+        if context.tool_seconds:
+            standard["tool_ms"] = int(context.tool_seconds * 1000)
         if not isinstance(made, list):
             return Outcome(row, "accepted", self._record(row, made, standard, meter), None, meter.usage)
         parts = (self._record(row, each, standard | {"part": n}, None if n else meter) for n, each in enumerate(made))

@@ -21,7 +21,7 @@ STANDARD_METADATA = frozenset(
         *("schema_version", "job_id", "run_id", "pipeline", "created_at", "duration_ms", "environment", "usage"),
         *("index", "sample", "prompt_index", "part", "shard", "input", "output"),
         *("model", "served_model", "provider", "request_id", "parameters", "tools", "stop_reason"),
-        *("invalid_calls", "repairs", "compactions", "provider_calls", "masked", "harness_version"),
+        *("invalid_calls", "repairs", "compactions", "provider_calls", "masked", "tool_ms", "harness_version"),
     )
 )
 """What a job itself says of a record. Any other key of its metadata is the user's, and becomes a column."""
