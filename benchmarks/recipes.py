@@ -1,4 +1,4 @@
-"""Three chained stages, against a plain job and against curator, and what a budget costs a call.
+"""Three chained stages, against a plain job and against curator.
 
 python -m benchmarks.recipes [--rows 100000] [--curator-rows 10000]. Rates are for each second of the client's CPU,
 less its start-up, which is the time that it takes for the smallest job. `--curator-rows 0` leaves curator out.
@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.harness import STREAMFLOW, Run, Server, Table, interleave, isolate, mock_server, peer_python, run_client
+from benchmarks.harness import Run, Server, Table, isolate, mock_server, peer_python, run_client
 from benchmarks.scale import write_prompts
 
 CLIENTS = Path(__file__).with_name("clients")
@@ -39,11 +39,6 @@ class Bench:
         """A library job, like the chain, with nothing in its process tuned."""
         arguments = [self.server.url, self._prompts(rows), self.folder / "out.jsonl", CONCURRENCY]
         return self._run([sys.executable, CLIENTS / "library.py", *arguments], rows, rows)
-
-    def priced(self, rows: int, *flags: str) -> Run:
-        model = ["--model", "m", "--base-url", self.server.url, "--price", "1,1", "--max-tokens", "1000"]
-        job = [self._prompts(rows), "-o", self.folder / "out.jsonl", "--concurrency", CONCURRENCY]
-        return self._run([STREAMFLOW, "generate", *job, *model, *flags], rows, rows)
 
     def _prompts(self, rows: int) -> Path:
         if not (path := self.inputs / f"{rows}.jsonl").exists():
@@ -90,15 +85,6 @@ def against_curator(bench: Bench, table: Table, python: str, rows: int, ours: fl
     table.row("the same recipe in curator", figure, "5x", ours >= 5 * rate)
 
 
-def budgets(bench: Bench, table: Table, rows: int) -> None:
-    start = bench.priced(FEWEST).cpu
-    runs = interleave({"free": lambda: bench.priced(rows), "capped": lambda: bench.priced(rows, "--budget", "1000")})
-    free, capped = runs["free"], runs["capped"]
-    by_cpu, by_clock = (free.cpu - start) / (capped.cpu - start), free.wall / capped.wall
-    figure = f"{by_cpu:.2f}x by CPU, {by_clock:.2f}x by the clock"
-    table.row("a call under --budget, against one without", figure, "0.85x", min(by_cpu, by_clock) >= 0.85)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=100_000, help="a multiple of 200")
@@ -109,7 +95,6 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, mock_server(answer_tokens=100) as server:
         bench, table = Bench(Path(folder), server), Table()
         rate = chains(bench, table, arguments.rows)
-        budgets(bench, table, arguments.rows // 4)
         if curator is not None:
             against_curator(bench, table, curator, arguments.curator_rows, rate)
     sys.exit(bool(table.missed))

@@ -30,7 +30,7 @@ _IDEOGRAPHS = r"\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff"
 _UNSPACED = r"\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff"  # Thai, Lao, Burmese and Khmer: cut at each vowel or tone mark
 _PUNCTUATION = r""".,;:!?"'\u2018-\u201f\u3001\u3002\u300c-\u300f"""
 _words = re.compile(
-    rf"[^\s{_PUNCTUATION}{_IDEOGRAPHS}{_UNSPACED}]+|[{_IDEOGRAPHS}]|(?:(?=\w)[{_UNSPACED}])+|[{_UNSPACED}]"
+    rf"[{_IDEOGRAPHS}]|[^\s{_PUNCTUATION}{_IDEOGRAPHS}{_UNSPACED}]+|(?:(?=\w)[{_UNSPACED}])+|[{_UNSPACED}]"
 ).findall
 
 

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 import pytest
-from aiohttp import ClientSession, web
+from aiohttp import ClientSession, ClientTimeout, web
 from aiohttp.test_utils import TestServer
 
 from streamflow.jobs.journal.reader import read_journal
@@ -96,9 +96,9 @@ def check_output(recipe):
 class Gate:
     """A proxy that counts the replies that it passes on. Past `allowed` requests, it holds each one for good."""
 
-    def __init__(self, upstream, session, allowed):
+    def __init__(self, upstream, session, bought, allowed):
         self.upstream, self.session, self.allowed = upstream, session, allowed
-        self.bought, self.passed, self.tokens = Counter(), 0, 0
+        self.bought, self.passed, self.tokens = bought, 0, 0
 
     async def forward(self, request):
         body = await request.read()
@@ -121,6 +121,13 @@ def saved_tokens(path):
         return journal.spend.usage.total_tokens or 0
 
 
+async def until_journals_rest():
+    """A reply may be saved one commit later than its tokens are."""
+    seen = None
+    while seen != (seen := [path.stat().st_mtime_ns for path in Path().glob("*.journal")]):
+        await asyncio.sleep(1)
+
+
 @asynccontextmanager
 async def running(*arguments):
     process = await asyncio.create_subprocess_exec(sys.executable, "-W", "error", *arguments)
@@ -132,29 +139,32 @@ async def running(*arguments):
             await process.wait()
 
 
-async def run(*arguments):
-    async with running(*arguments) as process:
-        assert await process.wait() == 0
+@asynccontextmanager
+async def gated(recipe, upstream, bought, allowed):
+    """The recipe, running behind a gate of its own, so that no request of a killed run is sent on later."""
+    async with ClientSession(timeout=ClientTimeout()) as session:
+        gate, app = Gate(upstream, session, bought, allowed), web.Application()
+        app.router.add_post("/v1/{path:.*}", gate.forward)
+        async with (
+            TestServer(app) as server,
+            running("-c", LAUNCHER, str(server.make_url("/v1")), recipe, "llamacpp:random") as process,
+        ):
+            yield gate, process
 
 
 async def kill_and_resume(recipe, upstream, calls_before_kill):
-    async with ClientSession() as session:
-        gate, app = Gate(upstream, session, calls_before_kill), web.Application()
-        app.router.add_post("/v1/{path:.*}", gate.forward)
-        async with TestServer(app) as server:
-            command = ("-c", LAUNCHER, str(server.make_url("/v1")), recipe, "llamacpp:random")
-            async with running(*command) as process:
-                while not gate.is_spent_and_saved():
-                    assert process.returncode is None
-                    await asyncio.sleep(0.05)
-            gate.allowed = math.inf
-            await run(*command)
-            check_output(recipe)
-            assert set(gate.bought.values()) == {1}
-            gate.allowed = bought = gate.passed
-            async with asyncio.timeout(60):
-                await run(*command)
-            assert bought > calls_before_kill
+    bought = Counter()
+    async with gated(recipe, upstream, bought, calls_before_kill) as (gate, process):
+        while not gate.is_spent_and_saved():
+            assert process.returncode is None
+            await asyncio.sleep(0.05)
+        await until_journals_rest()
+    for buys in (True, False):
+        async with gated(recipe, upstream, bought, math.inf) as (gate, process):
+            assert await process.wait() == 0
+        assert bool(gate.passed) == buys
+        check_output(recipe)
+    assert set(bought.values()) == {1}
 
 
 @pytest.fixture(autouse=True)
@@ -173,7 +183,8 @@ def test_a_recipe_is_short_and_has_a_page(recipe):
 @pytest.mark.full
 @each_recipe
 async def test_a_recipe_runs_with_no_key(recipe):
-    await run(recipe)
+    async with running(recipe) as process:
+        assert await process.wait() == 0
     check_output(recipe)
 
 

@@ -122,7 +122,7 @@ class _NoModel(ManagedModel):
     name = "no model"
 
     async def complete(self, request: Request, listen: Listener | None = None) -> Reply:
-        raise ConfigError("this pipeline has no model to call: give it one, as in @as_pipeline(name, model)")
+        raise ConfigError("this pipeline has no model to call: pass --model, or write @as_pipeline(name, model)")
 
 
 def _reads_prompt(code: CodeType) -> bool:
