@@ -11,7 +11,7 @@ from fuzz.harness import Choices, damaged, pick, run, several
 with atheris.instrument_imports(include=["streamflow.wire", "streamflow.providers"]):
     from streamflow.llm.model import ProviderTool, Request
     from streamflow.masking import register_secret
-    from streamflow.providers.pacing.headers import RateLimitHeaders
+    from streamflow.providers.pacing.rate_limit import RateLimitHeaders
     from streamflow.wire.errors import refused
 
 KEY = "sk-planted-in-the-body"

@@ -23,7 +23,7 @@ from streamflow.llm.resource import logger
 from streamflow.llm.state import LoopResult
 from streamflow.llm.usage import Meter, current_meter
 from streamflow.providers.factory import get_model
-from streamflow.server.failures import HTTPError
+from streamflow.server.exchange import HTTPError
 from streamflow.wire.codec import chosen_tool
 
 _LARGEST_SCHEMA = 128 * 2**10

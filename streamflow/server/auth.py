@@ -13,8 +13,7 @@ from urllib.parse import urlsplit
 
 from streamflow.errors import ConfigError
 from streamflow.masking import register_secret
-from streamflow.server.exchange import Exchange
-from streamflow.server.failures import HTTPError
+from streamflow.server.exchange import Exchange, HTTPError
 
 T = TypeVar("T")
 

@@ -25,8 +25,7 @@ from streamflow.llm.tools import ToolLike
 from streamflow.masking import mask
 from streamflow.server import auth, completions
 from streamflow.server.agent import Agent
-from streamflow.server.exchange import Exchange
-from streamflow.server.failures import HTTPError
+from streamflow.server.exchange import Exchange, HTTPError
 from streamflow.server.relay import EVENT_HEADERS, Relay, event
 
 AgentFor = Callable[[str], Agent | Awaitable[Agent | None] | None]

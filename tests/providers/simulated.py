@@ -17,7 +17,7 @@ from streamflow.llm.usage import Meter, Usage, current_meter
 from streamflow.providers.base import Endpoint
 from streamflow.providers.options import ModelOptions
 from streamflow.providers.retrying_model import RetryingModel
-from streamflow.server.mock.engine import PrefixCache
+from streamflow.server.mock.conditions import PrefixCache
 from tests.flow.clock import now
 
 USAGE = Usage(10, 20, 30)

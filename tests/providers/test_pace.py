@@ -8,8 +8,8 @@ import pytest
 
 from streamflow.llm.model import Load
 from streamflow.providers.factory import get_model
-from streamflow.providers.pacing.headers import RateLimitHeaders
-from streamflow.server.mock.engine import RunningBatch
+from streamflow.providers.pacing.rate_limit import RateLimitHeaders
+from streamflow.server.mock.conditions import RunningBatch
 from tests.flow.clock import now, virtual
 from tests.providers.simulated import (
     Bucket,

@@ -7,7 +7,7 @@ import pytest
 from streamflow import get_model
 from streamflow.llm.messages import UserMessage
 from streamflow.llm.model import Request
-from streamflow.server.mock.engine import RunningBatch
+from streamflow.server.mock.conditions import RunningBatch
 from streamflow.testing import MockProvider
 from tests.flow.clock import virtual
 

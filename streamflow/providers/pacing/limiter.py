@@ -20,8 +20,7 @@ from streamflow.providers.metering import Metered
 from streamflow.providers.options import ModelOptions
 from streamflow.providers.pacing.circuit_breaker import CircuitBreaker
 from streamflow.providers.pacing.concurrency import AdaptiveConcurrency
-from streamflow.providers.pacing.headers import RateLimitHeaders
-from streamflow.providers.pacing.rate_limit import AdaptiveRateLimit
+from streamflow.providers.pacing.rate_limit import AdaptiveRateLimit, RateLimitHeaders
 from streamflow.providers.prices import Price
 from streamflow.wire.errors import may_be_billed, timed_out
 

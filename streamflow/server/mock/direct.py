@@ -15,8 +15,7 @@ from streamflow.server.exchange import read_body
 from streamflow.server.mock import messages
 from streamflow.server.mock.answerer import Answerer, error_body
 from streamflow.server.mock.api import Api, Events
-from streamflow.server.mock.conditions import retry_headers
-from streamflow.server.mock.engine import RunningBatch
+from streamflow.server.mock.conditions import RunningBatch, retry_headers
 
 _TICKS_A_SECOND = 2000
 END_OF_STREAM = b"0\r\n\r\n"

@@ -15,8 +15,7 @@ from streamflow.llm.resource import Resource
 from streamflow.providers.scripted import Responder
 from streamflow.server.auth import refusal
 from streamflow.server.completions import model_card
-from streamflow.server.exchange import read_body
-from streamflow.server.failures import cannot_listen
+from streamflow.server.exchange import cannot_listen, read_body
 from streamflow.server.mock import messages
 from streamflow.server.mock.answerer import APIS, Answerer
 from streamflow.server.mock.batches import BatchServices, MockBatch

@@ -15,7 +15,7 @@ from streamflow.llm.messages import AssistantMessage, FunctionCall, ToolCall, To
 from streamflow.llm.model import Reply, Request
 from streamflow.llm.tools import ToolResult
 from streamflow.masking import mask_secrets
-from streamflow.server.failures import HTTPError
+from streamflow.server.exchange import HTTPError
 
 _KEPT_STDERR = 2000
 
