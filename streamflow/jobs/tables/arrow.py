@@ -30,6 +30,8 @@ _LISTS = (types.is_list, types.is_large_list, types.is_fixed_size_list, types.is
 class _Typed:
     """Chooses each column's type. Values that share none, such as numbers among words, make a column of text."""
 
+    needs_large_batches = True  # each is a row group
+
     def __init__(self, columns: Columns) -> None:
         self._declared = {(INPUT, name): kind for name, kind in _declared_types(columns).items()}
         self._inferred: dict[Key, pa.DataType | None] = {}  # None for text of any value

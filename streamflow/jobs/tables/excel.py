@@ -28,6 +28,8 @@ _DATE_FORMATS = {datetime: "yyyy-mm-dd hh:mm:ss", date: "yyyy-mm-dd", time: "hh:
 class ExcelWriter:
     """The rows wait in a temporary folder beside `path`, since the system's own may be held in memory."""
 
+    needs_large_batches = False
+
     def __init__(self, path: Path) -> None:
         self._scratch, self._held = path.with_name(f".{path.name}.sheet"), ExitStack()
 

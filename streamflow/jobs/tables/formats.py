@@ -53,6 +53,8 @@ class TableReport(Struct, frozen=True):
 class Writer(Protocol):
     """Writes a table a batch of rows at a time, each batch as a list of values for each column."""
 
+    needs_large_batches: bool
+
     def widen(self, key: Key, values: list[Any]) -> bool:
         """Make a column's type fit `values`, and say whether it had to change."""
 

@@ -26,6 +26,7 @@ from streamflow.jobs.tables.formats import (
 from streamflow.jobs.tables.rows import Results, TableRow, table_rows
 
 _BATCH_BYTES = 4 * 2**20
+_SMALL_BATCH_BYTES = 2**17  # quicker, since it stays in the processor's cache
 _FORMULA = re.compile(r"[\t\r]|\s*+[-=+@\uff0d\uff1d\uff0b\uff20]")
 _NUMBER = re.compile(r"\s*+[-+](?:[0-9][0-9,]*+\.?[0-9]*+|\.[0-9]++)(?:[eE][-+]?[0-9]++)?%?\s*+")
 
@@ -65,7 +66,7 @@ def fill(writer: Writer, parts: list[Results], file: BinaryIO, check: Callable[[
     while True:
         rows, fits = 0, True
         with closing(writer):
-            for number, batch in enumerate(_batches(parts)):
+            for number, batch in enumerate(_batches(parts, writer.needs_large_batches)):
                 check()
                 widened = layout.widen(batch)
                 if number == 0:
@@ -109,14 +110,14 @@ class _Batch:
         return self.columns.get(key) or [None] * self.size
 
 
-def _batches(parts: list[Results]) -> Iterator[_Batch]:
-    """At least one, which may be empty."""
-    rows, size = [], 0
+def _batches(parts: list[Results], large: bool) -> Iterator[_Batch]:
+    """At least one, which may be empty. The first is always large, since the columns are taken from it."""
+    rows, size, limit = [], 0, _BATCH_BYTES
     for row in table_rows(parts):
         rows.append(row)
-        if (size := size + row[1]) > _BATCH_BYTES:
+        if (size := size + row[1]) > limit:
             yield _Batch(rows)
-            rows, size = [], 0
+            rows, size, limit = [], 0, limit if large else min(limit, _SMALL_BATCH_BYTES)
     yield _Batch(rows)
 
 
@@ -157,6 +158,8 @@ class _Layout:
 
 class _CsvWriter:
     """CSV or TSV in UTF-8. Unless it is `exact`, text that a spreadsheet would run as a formula gets an apostrophe."""
+
+    needs_large_batches = False
 
     def __init__(self, delimiter: str, *, exact: bool, from_csv: bool) -> None:
         self._delimiter, self._exact, self._from_csv = delimiter, exact, from_csv
