@@ -13,7 +13,7 @@ from streamflow.errors import AbortedError, ConfigError, StreamflowError
 from streamflow.flow import CancelToken, Flow
 from streamflow.flow.contexts import asynccontextmanager
 from streamflow.flow.tasks import cancel_all, start_task
-from streamflow.jobs.budget import Budget, JobBudget
+from streamflow.jobs.budget import Budget, JobBudget, OldestFirst
 from streamflow.jobs.distinct import Distinct, DuplicateFilter
 from streamflow.jobs.environments import Environment
 from streamflow.jobs.errors import JobStoppedError
@@ -26,7 +26,6 @@ from streamflow.jobs.journal.numbering import PromptBatch, source_of
 from streamflow.jobs.journal.output import Output
 from streamflow.jobs.journal.scheduling import Scheduler
 from streamflow.jobs.journal.writer import Journal
-from streamflow.jobs.oldest_first import OldestFirst
 from streamflow.jobs.options import JobOptions
 from streamflow.jobs.pipelines.base import Pipeline
 from streamflow.jobs.progress import Counts, JobResult, Progress, Tally

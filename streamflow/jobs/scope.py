@@ -9,7 +9,7 @@ from typing import Any, NoReturn, Protocol, TypeVar
 from streamflow.errors import AbortedError, Disposition, StreamflowError
 from streamflow.flow import CancelToken
 from streamflow.flow.contexts import contextmanager
-from streamflow.jobs.oldest_first import OldestFirst
+from streamflow.jobs.budget import OldestFirst
 from streamflow.jobs.rows import Outcome, Row
 from streamflow.llm.replay import CallCounts, CallsFactory, Role, SavedCalls, current_calls
 from streamflow.llm.resource import logger as default_logger

@@ -2,8 +2,7 @@ import pytest
 
 from streamflow.flow import Backoff
 from streamflow.jobs.executors.batch_api import submitter
-from streamflow.providers.batches.anthropic import AnthropicBatches
-from streamflow.providers.batches.openai import OpenAIBatches
+from streamflow.providers.batches import AnthropicBatches, OpenAIBatches
 from streamflow.testing import MockProvider
 from tests.batches.support import BatchDesk
 

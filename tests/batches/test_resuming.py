@@ -24,7 +24,7 @@ from tests.jobs.support import cli, numbered, start, until
 DIE_AT_STEP = """
 import os, signal
 from streamflow.jobs.journal.store import Store
-from streamflow.providers.batches.service import BatchService
+from streamflow.providers.batches import BatchService
 steps = []
 def count():
     steps.append(1)
@@ -245,8 +245,8 @@ async def test_kills_and_edits_amid_many_troubled_batches_buy_each_reply_once(ei
     prompts = [{"prompt": [f"p{i % 900}", f"q{i}"]} for i in range(1500)]
     small = """
 from streamflow.jobs.executors.batch_api import backlog, executor, tracker
-from streamflow.providers.batches import anthropic, openai
-anthropic.AnthropicBatches.most_requests = openai.OpenAIBatches.most_requests = 120
+from streamflow.providers.batches import AnthropicBatches, OpenAIBatches
+AnthropicBatches.most_requests = OpenAIBatches.most_requests = 120
 executor.MOST_ROWS, executor._LINGER_SECONDS, tracker._APPEAR_SECONDS = 600, 0.05, 0
 backlog.BLOCK_BYTES = 5000  # so that most rows wait in files
 """

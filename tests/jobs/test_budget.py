@@ -103,7 +103,7 @@ async def test_the_journal_covers_every_request_before_it_is_sent_with_few_commi
 
 
 async def test_a_young_row_that_holds_a_lock_is_not_kept_waiting_for_ever(desk, monkeypatch):
-    monkeypatch.setattr("streamflow.jobs.oldest_first._IDLE_SECONDS", 0.01)
+    monkeypatch.setattr("streamflow.jobs.budget._IDLE_SECONDS", 0.01)
     second_is_done = asyncio.Event()
 
     @as_pipeline("locked", Till().model(), max_tokens=10)

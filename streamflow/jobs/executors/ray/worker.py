@@ -17,6 +17,7 @@ from typing import Any
 
 from streamflow.flow import CancelToken, Flow
 from streamflow.flow.tasks import start_task
+from streamflow.jobs.budget import OldestFirst
 from streamflow.jobs.executors.local import row_limiter
 from streamflow.jobs.executors.ray.budget import BudgetClient
 from streamflow.jobs.executors.ray.bundle import PipelineBundle
@@ -34,7 +35,6 @@ from streamflow.jobs.executors.ray.protocol import (
 )
 from streamflow.jobs.journal.schema import UNENCODABLE, encode_answer
 from streamflow.jobs.journal.writer import unwritable
-from streamflow.jobs.oldest_first import OldestFirst
 from streamflow.jobs.pipelines.runner import Runner
 from streamflow.jobs.rows import Outcome, Row
 from streamflow.jobs.scope import RowScope
