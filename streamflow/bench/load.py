@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, ExitStack
 from contextvars import ContextVar
 from copy import copy
-from itertools import count, islice
+from itertools import chain, count, islice
 from time import perf_counter
 
 from msgspec import Struct
@@ -201,7 +201,7 @@ class LoadGenerator:
         began = max(began + warmup * gap, perf_counter()) if options.rate else perf_counter()
         deadline = began + options.duration / self.rounds if options.duration else math.inf
         most = math.inf if options.duration and options.kind == "concurrency" else share
-        arrivals = self._arrivals(max(share, fewest))
+        arrivals = chain(self._arrivals(0, share), self._arrivals(share, fewest))
         for place in count():
             is_enough = place >= most or (place > 0 and perf_counter() >= deadline)
             if rig.stop is not None or (is_enough and (place >= fewest or self.tally.is_lost)):
@@ -232,12 +232,12 @@ class LoadGenerator:
             return options.warmup or 0, 0.0
         return self._cap, ramp / self._cap
 
-    def _arrivals(self, requests: int) -> Iterator[float]:
-        """When each is due. Poisson arrivals are held to their number, or chance would change the rate."""
-        whole, left = requests / self._level, 1.0
-        for place in range(requests):
-            yield whole * (1 - left) if self._rig.options.arrivals == "poisson" else place / self._level
-            left *= self._random.random() ** (1 / max(requests - place - 1, 1))
+    def _arrivals(self, first: int, end: int) -> Iterator[float]:
+        """When those places are due. Poisson arrivals fill just their time, or chance would change the rate."""
+        is_poisson, left = self._rig.options.arrivals == "poisson", 1.0
+        for place in range(first, end):
+            yield (end - (end - first) * left if is_poisson else place) / self._level
+            left *= self._random.random() ** (1 / max(end - place - 1, 1))
 
     async def _send(self, ticket: _Ticket) -> tuple[_Ticket, TimedModel]:
         rig, monitor = self._rig, self._monitor

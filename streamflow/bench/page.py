@@ -29,7 +29,7 @@ def render(report: Report, tallies: Sequence[Tally]) -> str:
         f"{_work(report)} · {report.created_at.replace('T', ' ').removesuffix('+00:00')} UTC",
         _headline(report, featured),
         section("Findings", table(["Finding", "Detail"], list(tables.findings(report)))),
-        section("Against the baseline", table(*tables.changes(report))),
+        section("Against the baseline", *starmap(table, tables.changes(report))),
         section("Runs", table(*tables.throughput(report)), table(*tables.usual_times(report))),
         section("Latency against throughput", _curves(report)),
         section("By turn", table(*tables.turns(report))),

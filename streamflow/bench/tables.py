@@ -1,6 +1,7 @@
 """A report in tables and sentences, for the terminal and the page alike. A column with nothing in it is left out."""
 
 from collections.abc import Callable, Iterator
+from itertools import groupby
 
 from streamflow.bench.report import Figures, Interval, Report, Run
 from streamflow.reporting.page import Cell, Table, number
@@ -116,16 +117,18 @@ def server(report: Report) -> Table:
     return ["Run", "At the server", "Mean", "Most", "Readings"], rows
 
 
-def changes(report: Report) -> Table:
-    rows: list[list[Cell]] = [
-        [
-            *(each.run, each.figure, each.old, each.new, f"{each.new / each.old - 1:+.1%}" if each.old else "-"),
-            "{:+.1%} to {:+.1%}".format(*each.ci95) if each.ci95 else "too few samples" if each.old else "-",
-            "REGRESSED" if each.regressed else "",
+def changes(report: Report) -> Iterator[Table]:
+    """A table for each run."""
+    for run, of_run in groupby(report.changes, lambda each: each.run):
+        rows: list[list[Cell]] = [
+            [
+                *(each.figure, each.old, each.new, f"{each.new / each.old - 1:+.1%}" if each.old else "-"),
+                "{:+.1%} to {:+.1%}".format(*each.ci95) if each.ci95 else "too few samples" if each.old else "-",
+                "REGRESSED" if each.regressed else "",
+            ]
+            for each in of_run
         ]
-        for each in report.changes
-    ]
-    return ["Run", "Figure", "Baseline", "Now", "Change", "95% interval", "Verdict"], rows
+        yield [run, "Before", "Now", "Change", "95% interval", ""], rows
 
 
 def errors(report: Report) -> Table:

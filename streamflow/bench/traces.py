@@ -26,7 +26,7 @@ _Milliseconds = Annotated[float, Meta(ge=0, le=1e15)]
 _EXAMPLE = '{"timestamp": 3000, "input_length": 915, "output_length": 355, "hash_ids": [0, 480]}'
 
 
-class _Line(Struct, tag=True):
+class _Line(Struct, tag_field="stored as"):
     """A request of a Mooncake trace. Equal ids are equal text."""
 
     timestamp: _Milliseconds
@@ -35,7 +35,7 @@ class _Line(Struct, tag=True):
     hash_ids: list[int] | None = None
 
 
-class _Row(Struct, tag=True):
+class _Row(Struct, tag_field="stored as"):
     """A conversation of a dataset, with what its metadata says of it."""
 
     messages: tuple[Message, ...]
@@ -131,10 +131,10 @@ class Trace:
 def _entry(prompt: Prompt) -> _Line | _Row:
     if prompt.error:
         raise prompt.error
-    fields = {name.strip().lower(): value for name, value in prompt.metadata.items() if value not in (None, "")}
+    fields = {"_".join(key.lower().split()): value for key, value in prompt.metadata.items() if value not in (None, "")}
     try:
         if any(isinstance(message, AssistantMessage) for message in prompt.opening[1:]):
-            row = msgspec.convert(fields | {"messages": ()}, _Row)
+            row = msgspec.convert(fields | {"messages": ()}, _Row, strict=False)
             to_tools(row.tools)
             return replace(row, messages=tuple(prompt.opening))
         if isinstance(ids := fields.get("hash_ids"), str):  # as a table has them

@@ -70,7 +70,7 @@ def _announce(run: Run) -> None:
 
 def _lines(report: Report, width: int) -> Iterator[str]:
     compared = [tables.intervals(report)] if len(report.endpoints) > 1 else []
-    optional = [make(report) for make in (tables.turns, tables.server, tables.changes)]
+    optional = [tables.turns(report), tables.server(report), *tables.changes(report)]
     for content in (*tables.times(report), tables.throughput(report), *compared, *optional):
         yield from _fitted(content, width)
     _, errors = tables.errors(report)

@@ -66,7 +66,7 @@ async def test_a_trace_too_short_for_a_percentile_does_not_meet_it(jumping_clock
     [
         ("t.jsonl.gz", gzip.compress(json.dumps(LINES[0]).encode())),
         ("t.json", json.dumps(LINES[:1], indent=2).encode("utf-16")),
-        ("t.csv", b'\xef\xbb\xbfTimestamp,input_length,output_length,hash_ids\r\n5000,915,355,"[0, 1]"\r\n'),
+        ("t.csv", b'\xef\xbb\xbfType,Timestamp,Input length,output_length,hash_ids\r\na,5000,915,355,"[0, 1]"\r\n'),
     ],
     ids=["gzip", "utf-16", "csv"],
 )
