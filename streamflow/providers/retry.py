@@ -74,10 +74,14 @@ class RetryState:
             self._troubled_at = self._sent_at
         backoff = _BACKOFF.delay(self._attempts - self._reconnects)
         delay = (error.retry_after or backoff) if is_throttle else max(backoff, error.retry_after or 0.0)
-        if not (is_throttle or error.disposition is Disposition.RETRY):
-            is_blocked = account is not None and may_be_blocked(error) and await self._is_own_fault(limiter, account)
-            raise blocked(error) if is_blocked else error
-        if account is None:
+        if account is not None and may_be_blocked(error):
+            if await self._is_own_fault(limiter, account):
+                raise blocked(error)
+            if limiter.breaker.blocks_tests:
+                raise error
+        elif not (is_throttle or error.disposition is Disposition.RETRY):
+            raise error
+        elif account is None:
             if not self._retries_left or delay > _LONGEST_WAIT:
                 raise error
             self._retries_left -= 1
@@ -90,7 +94,8 @@ class RetryState:
         return await self._back_off("throttled" if is_throttle else "retries", error, delay, reason)
 
     async def _after_failure(self, limiter: EndpointLimiter, error: ProviderError, account: Account) -> None:
-        self._needs_room = timed_out(error) and account.concurrency is None  # or it would join the same queue again
+        was_queued = timed_out(error) and limiter.breaker.served_at > self._sent_at
+        self._needs_room = was_queued and account.concurrency is None  # or it would join the same queue again
         if self._retries_left:
             self._retries_left -= 1
             return
@@ -122,6 +127,9 @@ class RetryState:
             if self._moving_since is None or account is None:
                 return limiter, tokens
             with self._waiting(OUTAGE):
+                if not limiter.has_served and any(each.in_flight and not each.has_served for each in balancer.limiters):
+                    await balancer.changed()  # their rows will show which endpoint is the good one
+                    continue
                 if await self._works(limiter, balancer.clock(), self._moving_since, account.stall_timeout):
                     return limiter, tokens
             self._avoid.add(limiter)
@@ -159,7 +167,7 @@ class RetryState:
     def _check(self, delay: float) -> bool:
         """`check_progress` in a job. Outside one, raise if `delay` is too long to wait."""
         if self._account is not None:
-            return self._balancer.check_progress(self._troubled_at, self._account.stall_timeout)
+            return self._balancer.check_progress(self._troubled_at, self._account)
         if delay > _LONGEST_WAIT:
             why = f"the provider's rate limit allows no request for {delay:.0f} s"
             raise ProviderError(why, disposition=Disposition.THROTTLE, code="rate_limited", retry_after=delay)

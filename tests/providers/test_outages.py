@@ -144,7 +144,7 @@ def test_a_slow_server_that_refuses_what_it_has_no_room_for_finishes(run, refusa
 def test_rows_that_timed_out_in_a_slow_servers_queue_do_not_join_it_again(run):
     ending = run([Server(700, slots=1)], 20)
     assert (ending.error, len(ending.written)) == (None, 20)
-    assert max(ending.bought.values()) <= 3
+    assert max(ending.bought.values()) < RETRIES
 
 
 def test_the_rows_of_an_endpoint_that_answers_only_the_test_go_to_the_other(run):
@@ -181,6 +181,11 @@ def test_a_prompt_that_is_always_refused_fails_alone(run, error, bad):
     assert (ending.error, len(ending.written), list(ending.failed)) == (None, 39, [bad])
     assert "refused, although the endpoint answers others" in ending.failed[bad]["message"]
     assert ending.seconds < (150 if error().status == 429 else 5)
+
+
+def test_a_blocked_prompt_does_not_stop_the_job_at_a_server_that_is_slow_to_answer_the_test(run):
+    ending = run([Server(100, fault=only_for({"1"}, page(403)))], 5)
+    assert (ending.error, len(ending.written), list(ending.failed)) == (None, 4, ["1"])
 
 
 def test_a_firewall_that_blocks_everything_stops_the_job_at_once(run):
@@ -291,7 +296,8 @@ def test_any_mix_of_endpoints_and_rows_ends_in_time_and_buys_no_more_than_it_may
     # `run` has checked that no row's request was cancelled.
     # Each attempt ends within its timeout, and each wait for an endpoint within the stall timeout.
     waves = math.ceil(len(prompts) / (16 if concurrency == "auto" else concurrency))
-    assert ending.seconds < (waves + (max_retries + 2) * (waves if "too slow" in kinds else 1)) * (TIMEOUT + STALL)
+    turns = waves + (max_retries + 2) * (waves if "too slow" in kinds else 1)
+    assert ending.seconds < (turns + ("slow" in kinds)) * (TIMEOUT + STALL)  # a slow server's tests are slow too
     assert max(ending.bought.values(), default=0) <= max_retries + (1 if kinds == ["healthy"] else 2)
     if "healthy" in kinds:
         assert ending.error is None

@@ -47,12 +47,14 @@ class CircuitBreaker:
 
     An answer is a reply, or an error that only a working API gives, such as a 400. `served_at` is when a row last got
     one, and `answered_at` when a row or a test did. `reached` says that an API has ever replied, if only with an error.
-    While it is not up, `failing_since` is when the request that showed it was sent.
+    While it is not up, `failing_since` is when the request that showed it was sent. The latest round of tests ended at
+    `examined_at`, and `blocks_tests` says whether a firewall or a wrong key was what failed it.
     """
 
     def __init__(self, send_test: Callable[[Account | None], Awaitable[object]], on_change: Callable[[], None]) -> None:
         self.state, self.is_up, self.reached = State.UP, True, False
-        self.served_at = self.answered_at = self.failing_since = -math.inf
+        self.served_at = self.answered_at = self.failing_since = self.examined_at = -math.inf
+        self.blocks_tests = False
         self.last_error: ProviderError | None = None
         self._send_test, self._on_change, self._clock = send_test, on_change, loop_clock()
         self._run = self._last_served = self._failed_rounds = 0
@@ -168,7 +170,8 @@ class CircuitBreaker:
             self._failed_rounds += 1
             self._enter(State.DOWN, now)
             self._due = now + max(wait, _BETWEEN_TESTS.delay(self._failed_rounds))
-        self._is_testing = False
+        self._is_testing, self.examined_at = False, now
+        self.blocks_tests = error is not None and may_be_blocked(error)
         self._on_change()
 
     async def _test(self, account: Account | None) -> ProviderError | None:

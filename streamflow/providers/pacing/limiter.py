@@ -123,9 +123,13 @@ class EndpointLimiter:
         return is_open and (self.throttle.limiter or self.rpm or self.tpm) is None
 
     @property
+    def has_served(self) -> bool:
+        return self.breaker.served_at > -math.inf
+
+    @property
     def is_doubtful(self) -> bool:
         """Whether it has answered no row yet, or has failed the latest few."""
-        return self.breaker.served_at == -math.inf or self.breaker.streak_weight > 1
+        return not self.has_served or self.breaker.streak_weight > 1
 
     @property
     def fullness(self) -> float:

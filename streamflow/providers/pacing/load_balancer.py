@@ -101,17 +101,22 @@ class LoadBalancer:
             elif (tokens := await limiter.take(request, even_if_down=account is None)) is not None:
                 return limiter, tokens
 
-    def check_progress(self, since: float, stall_timeout: float) -> bool:
+    def check_progress(self, since: float, account: Account) -> bool:
         """For a call that has waited `since` then: raise if its job should stop.
 
-        A job stops when no request is in flight and nothing has been answered for `stall_timeout`, or every endpoint is
-        hopeless or has never been reached. Returns whether it has stalled but for the requests in flight.
+        A job stops when no request is in flight and nothing has been answered for the stall timeout, not even a last
+        test, or when every endpoint is hopeless or has never been reached. Returns whether it has stalled but for the
+        requests in flight.
         """
-        breakers = [limiter.breaker for limiter in self.limiters]
+        breakers, stall_timeout = [limiter.breaker for limiter in self.limiters], account.stall_timeout
         if not any(breaker.is_up for breaker in breakers):
             since = min(since, max(breaker.failing_since for breaker in breakers))
         waited = self.clock() - max(since, *(breaker.answered_at for breaker in breakers))
-        if any(limiter.in_flight or limiter.breaker.is_undecided for limiter in self.limiters):
+        is_busy = any(limiter.in_flight for limiter in self.limiters)
+        for breaker in breakers if waited >= stall_timeout and not is_busy else ():
+            if self.clock() - breaker.examined_at >= stall_timeout:
+                breaker.poll(account)
+        if is_busy or any(breaker.is_undecided for breaker in breakers):
             return waited >= stall_timeout
         error = next(filter(None, (breaker.last_error for breaker in breakers)), None)
         lost = sum(limiter.lost for limiter in self.limiters)
@@ -196,7 +201,7 @@ class LoadBalancer:
         if not avoid:
             return up
         untried = [limiter for limiter in up if limiter not in avoid]
-        sound = [limiter for limiter in up if not limiter.is_doubtful]
+        sound = [each for each in up if not each.is_doubtful] or [each for each in untried if each.has_served]
         return [limiter for limiter in untried if limiter in sound] or sound or untried or up
 
     def _choose(self, request: Request, candidates: list[EndpointLimiter], now: float) -> EndpointLimiter | None:
