@@ -38,9 +38,9 @@ _STRAY_SHARE, _STRAY_RUN = 0.02, 2
 
 _SMALL_BURST = 4  # requests
 _SEARCH_DOUBLING = 0.25  # seconds, while the rate of a limit with no burst is first sought
-_STEP_BACK, _LEAP_BACK, _SOON_AGAIN = 0.99, 0.9, 3  # the leap follows a refusal after so few requests
+_STEP_BACK, _LEAP_BACK, _SOON_AGAIN = 0.97, 0.8, 3  # the leap follows a refusal after so few requests
 _MOST_HALVINGS = 3
-_EVEN_CLIMB, _FEWEST_IN_EVEN_CLIMB = 24.0, 300
+_EVEN_CLIMB, _FEWEST_IN_EVEN_CLIMB = 12.0, 150
 
 _FUTILE_EPISODES = 4
 _BRIEF_EPISODE = 20  # requests
