@@ -56,6 +56,16 @@ async def test_pi_reads_edits_and_runs_a_file(environment, project):
     assert (project / "add.sh").read_text() == "echo $((2 - 3))\n"
 
 
+async def test_a_stopped_trace_runs_its_tools_again_and_buys_no_reply_again(tmp_path, project):
+    model = ScriptedModel(
+        [call("bash", command="echo 7 > made"), BudgetError("used up"), call("read", path="made"), "It is 7."]
+    )
+    with pytest.raises(BudgetError):
+        await run_job(["Go."], out := tmp_path / "out.jsonl", PiTracePipeline(model), workspace_from=project)
+    result = await run_job(["Go."], out, PiTracePipeline(model), workspace_from=project)
+    assert (result.calls.replayed, read(out)[0]["messages"][-2]["content"].strip()) == (1, "7")
+
+
 async def test_a_write_outside_the_workspace_and_a_read_of_a_secret_fail(tmp_path, monkeypatch, project):
     secret = tmp_path / "home" / "secret"
     secret.parent.mkdir()

@@ -156,7 +156,7 @@ async def test_a_rate_limit_that_is_learnt_is_the_jobs(run, out, announced):
     async with MockProvider(rate_limit=40, limit_headers=announced) as mock:
         await run(numbered(200), chat(mock), workers=4)
     assert asked(out) == numbered(200)
-    assert mock.stats.throttled < 100
+    assert mock.stats.throttled < 200  # of which most meet the second window; test_pace.py has the tight bound
 
 
 async def test_a_row_that_kills_its_workers_stops_the_job(run):
