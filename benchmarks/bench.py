@@ -188,11 +188,10 @@ def trace(table: Table, options: argparse.Namespace) -> None:
         for lines in sizes:
             write_trace(path := Path(folder, "trace.jsonl"), lines)
             run, process = bench(server, "--trace", path, "--duration", options.seconds)
-            delay, tokens = run["client"]["send_delay_ms"]["p99"], run["input_tokens"]
-            figure = f"{delay:.1f} ms; {tokens['mean']:,.0f} tokens on average, {tokens['max']:,.0f} at most"
-            busy = f"CPU: client {run['client']['cpu']:.0%}; {run['failed']} failed"
-            case = f"a trace of {lines:,} lines at 200 requests a second: p99 send delay"
-            table.row(case, f"{figure}; {busy}", "under 10 ms", delay < 10 and not run["failed"])
+            delay = run["client"]["send_delay_ms"]["p99"]
+            figure = f"{delay:.1f} ms; {run['client']['cpu']:.0%} of a core, {run['failed']} failed"
+            case = f"{lines:,} trace lines at 200 a second, of up to 100,000 tokens: p99 send delay"
+            table.row(case, figure, "under 10 ms", delay < 10 and not run["failed"])
             peaks.append(process.rss)
     case = "memory for {:,} and {:,} lines".format(*sizes)
     table.row(case, "{:.0f} and {:.0f} MB".format(*peaks), "within 10%", peaks[1] <= 1.1 * peaks[0])

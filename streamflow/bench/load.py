@@ -37,6 +37,7 @@ from streamflow.llm.resource import Resource
 from streamflow.llm.usage import Account, Meter
 
 _LONGEST_RAMP = 10.0
+_SETTLING_SECONDS = 0.1  # the transport holds a connection back after its first stream, which would delay a trace
 _BACKLOG = 4096  # finished prompts that may wait to be counted, so that a slow disk holds back no request
 
 
@@ -197,6 +198,8 @@ class LoadGenerator:
             if rig.stop is not None:
                 return
             yield _Ticket(next(self._warming), None)
+        if options.keeps_clock:
+            await asyncio.sleep(_SETTLING_SECONDS)
         watch.enter_context(self._monitor.watching())
         began = max(began + warmup * gap, perf_counter()) if options.rate else perf_counter()
         deadline = began + options.duration / self.rounds if options.duration else math.inf

@@ -77,7 +77,8 @@ def intervals(report: Report) -> Table:
             "TTFT p50, ms": lambda run: _between(run.ttft_ms.ci95["p50"]),
             "TPOT p50, ms": lambda run: _between(run.tpot_ms.ci95["p50"]),
             "Latency p50, ms": lambda run: _between(run.latency_ms.ci95["p50"]),
-            "Out tok/s": lambda run: _between(run.output_tokens_per_s_ci95),
+            "Out tok/s": lambda run: _between(run.output_tokens_per_s_ci95) if run.output_tokens_per_s else None,
+            "Req/s": lambda run: None if run.output_tokens_per_s else _between(run.requests_per_s_ci95),
         },
         heading="95% intervals",
     )
