@@ -40,7 +40,7 @@ async def test_the_token_rate_agrees_with_the_servers_timings(llama_server):
 @pytest.mark.parametrize("options", [{}, {"api": "completions"}, {"stream": False}], ids=str)
 async def test_no_request_fails_though_the_server_hangs_up_after_each_stream(llama_server, options):
     work = {"input_tokens": 4, "max_tokens": 2, "parameters": {"ignore_eos": True}, **options}
-    report = await run_bench("m", base_url=llama_server, concurrency=[1, 4], requests=12, **work)
+    report = await run_bench("m", base_url=llama_server, concurrency=[1, 4], requests=10, warmup=0, **work)
     assert [(run.errors, run.estimated_requests) for run in report.runs] == [({}, 0)] * 2
 
 
