@@ -25,7 +25,7 @@ with atheris.instrument_imports(include=["streamflow.jobs.inputs", "streamflow.j
     from streamflow.datasets import export_dataset, inspect_dataset, merge_shards, read_row
     from streamflow.jobs.inputs import InputOptions, arrow_rows, formats, read_prompts, sheet_rows  # noqa: F401
     from streamflow.jobs.tables import write
-    from streamflow.jobs.tables.rows import Results
+    from streamflow.jobs.tables.write import Results
 
 from fuzz.harness import Choices, damaged, pick, run, several
 from streamflow.errors import StreamflowError

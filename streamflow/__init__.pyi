@@ -23,7 +23,7 @@ from streamflow.jobs.inputs import read_prompts as read_prompts
 from streamflow.jobs.pipelines.base import Pipeline as Pipeline
 from streamflow.jobs.pipelines.chat import ChatPipeline as ChatPipeline
 from streamflow.jobs.pipelines.function import as_pipeline as as_pipeline
-from streamflow.jobs.pipelines.pi import PiTracePipeline as PiTracePipeline
+from streamflow.jobs.pipelines.pi.pipeline import PiTracePipeline as PiTracePipeline
 from streamflow.jobs.preview import preview_job as preview_job
 from streamflow.jobs.progress import JobResult as JobResult
 from streamflow.jobs.progress import Progress as Progress

@@ -31,7 +31,7 @@ from streamflow.jobs.pipelines.chat import ChatPipeline as ChatPipeline
 from streamflow.chat.session import ChatSession as ChatSession
 from streamflow.llm.config import Check as Check
 from streamflow.bench.report import Client as Client
-from streamflow.jobs.environments.process import CommandResult as CommandResult
+from streamflow.jobs.environments.base import CommandResult as CommandResult
 from streamflow.llm.events import CompactionCompleted as CompactionCompleted
 from streamflow.flow.limiters import ConcurrencyLimiter as ConcurrencyLimiter
 from streamflow.errors import ConfigError as ConfigError
@@ -79,7 +79,7 @@ from streamflow.llm.messages import ImagePart as ImagePart
 from streamflow.llm.messages import ImageURL as ImageURL
 from streamflow.jobs.errors import IncompleteError as IncompleteError
 from streamflow.jobs.prompt import InputError as InputError
-from streamflow.jobs.inputs.files import InputFiles as InputFiles
+from streamflow.jobs.inputs.reader import InputFiles as InputFiles
 from streamflow.keywords import InputKeywords as InputKeywords
 from streamflow.jobs.inputs.options import InputOptions as InputOptions
 from streamflow.llm.events import InputRequested as InputRequested

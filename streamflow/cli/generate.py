@@ -9,7 +9,7 @@ from streamflow.cli.command import command
 from streamflow.cli.models import ModelChoice, ToolOptions, chosen_model, open_tools
 from streamflow.cli.runner import OutputOptions, run_command
 from streamflow.errors import ConfigError
-from streamflow.jobs.environments.options import EnvironmentOptions
+from streamflow.jobs.environments.base import EnvironmentOptions
 from streamflow.jobs.inputs import InputFiles, InputOptions
 from streamflow.jobs.options import JobOptions
 from streamflow.jobs.pipelines.chat import ChatPipeline

@@ -9,12 +9,22 @@ import msgspec
 
 from streamflow.cli.command import command
 from streamflow.cli.terminal import one_line, table
-from streamflow.datasets import report
 from streamflow.datasets.dataset import DatasetError
-from streamflow.datasets.inspect import inspect_dataset, read_row
+from streamflow.datasets.inspect import (
+    costs,
+    distributions,
+    failures,
+    hardest,
+    headline,
+    inspect_dataset,
+    labels,
+    pass_rates,
+    read_row,
+    scores,
+    tallies,
+)
 from streamflow.datasets.options import InspectOptions
-from streamflow.datasets.summary import Summary
-from streamflow.datasets.transcript import field_passages, passages
+from streamflow.datasets.summary import Summary, field_passages, passages
 from streamflow.llm.messages import Message
 from streamflow.terminal import say, show
 
@@ -49,21 +59,21 @@ async def inspect(dataset: str, /, *, options: InspectOptions) -> None:
 def _summary(summary: Summary) -> Iterator[str]:
     yield f"{summary.path}: {summary.state}" + (f", job {summary.job_id}" if summary.job_id else "")
     yield ""
-    figures = report.headline(summary)
+    figures = headline(summary)
     width = max(map(len, figures.values()))
     yield from (f"{label:20}{figure:>{width}}" for label, figure in figures.items())
-    yield from _counts({"Prompts by pass rate": report.pass_rates(summary)} if summary.pass_rates else {})
-    columns, prompts = report.hardest(summary)
+    yield from _counts({"Prompts by pass rate": pass_rates(summary)} if summary.pass_rates else {})
+    columns, prompts = hardest(summary)
     yield from table(columns, prompts[:_MOST_PROMPTS])
-    yield from _counts(report.labels(summary))
-    yield from table(*report.scores(summary))
-    columns, reasons = report.failures(summary)
+    yield from _counts(labels(summary))
+    yield from table(*scores(summary))
+    columns, reasons = failures(summary)
     yield from table(columns, reasons[:_MOST_REASONS])
     if len(reasons) > _MOST_REASONS:
         yield f"and {len(reasons) - _MOST_REASONS} rarer reasons, which --json lists"
-    yield from table(*report.costs(summary))
-    yield from _counts(report.tallies(summary))
-    yield from table(*report.distributions(summary))
+    yield from table(*costs(summary))
+    yield from _counts(tallies(summary))
+    yield from table(*distributions(summary))
 
 
 def _counts(tallies: dict[str, dict[str, int]]) -> Iterator[str]:

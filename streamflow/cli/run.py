@@ -7,7 +7,7 @@ from msgspec.structs import asdict
 from streamflow.cli.command import command
 from streamflow.cli.runner import OutputOptions, run_command
 from streamflow.errors import ConfigError
-from streamflow.jobs.environments.options import EnvironmentOptions
+from streamflow.jobs.environments.base import EnvironmentOptions
 from streamflow.jobs.inputs import InputFiles, InputOptions
 from streamflow.jobs.options import JobOptions
 from streamflow.jobs.pipelines.base import Pipeline

@@ -13,7 +13,7 @@ from streamflow.cli.ending import report_done, report_stop
 from streamflow.cli.process import on_interrupt, prepare_for_load
 from streamflow.flow import CancelToken
 from streamflow.jobs.display import Display
-from streamflow.jobs.environments.options import EnvironmentOptions
+from streamflow.jobs.environments.base import EnvironmentOptions
 from streamflow.jobs.errors import IncompleteError, JobStoppedError, RowsFailedError
 from streamflow.jobs.inputs import InputFiles
 from streamflow.jobs.inputs.options import InputOptions

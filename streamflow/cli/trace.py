@@ -5,12 +5,11 @@ from msgspec.structs import asdict
 from streamflow.cli.command import command
 from streamflow.cli.models import ModelChoice, ToolOptions, chosen_model, open_tools
 from streamflow.cli.runner import OutputOptions, run_command
-from streamflow.jobs.environments.options import EnvironmentOptions
+from streamflow.jobs.environments.base import EnvironmentOptions
 from streamflow.jobs.inputs import InputFiles, InputOptions
 from streamflow.jobs.options import JobOptions
-from streamflow.jobs.pipelines.pi import PiTracePipeline
-from streamflow.jobs.pipelines.pi.install import find_installation
-from streamflow.jobs.pipelines.pi.options import TraceOptions
+from streamflow.jobs.pipelines.pi.install import TraceOptions, find_installation
+from streamflow.jobs.pipelines.pi.pipeline import PiTracePipeline
 
 
 @command

@@ -17,8 +17,7 @@ from streamflow.flow import CancelToken
 from streamflow.jobs.files import JobFiles, is_locked
 from streamflow.jobs.journal.reader import END, JournalReader, read_journal
 from streamflow.jobs.tables.formats import TableReport, table_format
-from streamflow.jobs.tables.rows import Results
-from streamflow.jobs.tables.write import write_table
+from streamflow.jobs.tables.write import Results, write_table
 
 T = TypeVar("T")
 State = Literal["running", "stopped", "finished"]

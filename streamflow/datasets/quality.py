@@ -7,7 +7,6 @@ from typing import Any
 
 from msgspec import Struct
 
-from streamflow.datasets.transcript import clipped
 from streamflow.llm.messages import Message, UserMessage, text_of
 from streamflow.reporting.histogram import Histogram
 
@@ -125,3 +124,7 @@ def tally(counts: Counter[str], names: Iterable[str | None]) -> None:
     for name, times in Counter(names).items():
         if name is not None:
             counts[name if name in counts or len(counts) < MOST_NAMES else OTHER] += times
+
+
+def clipped(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[:most]}… [{len(text) - most:,} more characters]"

@@ -1,9 +1,10 @@
 """What a dataset holds, from one pass over it in bounded memory."""
 
 import heapq
+import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
@@ -11,11 +12,19 @@ import msgspec
 from msgspec import Raw, Struct
 
 from streamflow.datasets.dataset import Dataset, DatasetError, State
-from streamflow.datasets.quality import LARGEST_FIGURE, MOST_NAMES, OTHER, Annotations, PassRate, PassRates, tally
-from streamflow.datasets.transcript import clipped, excerpt, field_passages, passages
+from streamflow.datasets.quality import (
+    LARGEST_FIGURE,
+    MOST_NAMES,
+    OTHER,
+    Annotations,
+    PassRate,
+    PassRates,
+    clipped,
+    tally,
+)
 from streamflow.jobs.options import JobOptions
-from streamflow.jobs.tables.rows import STANDARD_METADATA
-from streamflow.llm.messages import AssistantMessage, Message
+from streamflow.jobs.tables.write import STANDARD_METADATA
+from streamflow.llm.messages import AssistantMessage, Message, TextPart, ToolMessage
 from streamflow.llm.usage import Usage
 from streamflow.reporting.histogram import Distribution, Histogram, Thinned
 
@@ -34,6 +43,10 @@ _EXAMPLES = 5
 _UNNAMED = "(unknown)"
 # What differs among messages of one cause: counts, places and request ids.
 _PARTICULARS = re.compile(r"[\w.-]*\d[\w.-]*")
+
+_PASSAGE_CHARS = 4000
+_EXCERPT_CHARS = 16_000
+_EXCERPT_PASSAGES = 40
 
 
 class Failure(Struct):
@@ -133,6 +146,7 @@ class _Keys(Struct, gc=False):
 
 
 _decode_keys = msgspec.json.Decoder(_Keys).decode
+
 _BUILT_IN = STANDARD_METADATA - {"output"}
 
 
@@ -303,3 +317,42 @@ def _sample(row: _Row, values: dict[str, Any], number: int) -> Sample:
 
 def _shown(messages: list[Message], values: dict[str, Any]) -> list[tuple[str, str]]:
     return excerpt([*passages(messages), *field_passages(values)])
+
+
+def passages(messages: Iterable[Message]) -> Iterator[tuple[str, str]]:
+    """Each piece of a conversation with its label: a role, or `thinking`, `call`, `result` or `error`."""
+    for message in messages:
+        if isinstance(message, AssistantMessage):
+            if message.thinking:
+                yield "thinking", message.thinking
+            if message.content or not message.tool_calls:
+                yield "assistant", message.content or ""
+            yield from (("call", f"{call.function.name}({call.function.arguments})") for call in message.tool_calls)
+        elif isinstance(message, ToolMessage):
+            yield "error" if message.is_error else "result", message.content
+        elif isinstance(message.content, str):
+            yield message.role, message.content
+        else:
+            parts = (p.text if isinstance(p, TextPart) else _image(p.image_url.url) for p in message.content)
+            yield message.role, "\n".join(parts)
+
+
+def field_passages(fields: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Each value as text, with its key."""
+    for key, value in fields.items():
+        yield key, value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
+
+
+def excerpt(whole: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Passages, cut to a size of which a page can hold hundreds."""
+    shown = list(whole)
+    if len(shown) > _EXCERPT_PASSAGES:
+        shown[_EXCERPT_PASSAGES - 2 : -1] = [("system", "[the middle of the conversation is not shown]")]
+    most = _PASSAGE_CHARS
+    while sum(min(len(text), most) for _, text in shown) > _EXCERPT_CHARS:
+        most //= 2
+    return [(label[:_PASSAGE_CHARS], clipped(text, most)) for label, text in shown]
+
+
+def _image(url: str) -> str:
+    return f"[image: {url.partition(';')[0] if url.startswith('data:') else url}]"

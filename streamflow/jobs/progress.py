@@ -147,8 +147,7 @@ class JobResult(Struct, frozen=True):
     def table(self) -> "pyarrow.Table":
         """The input's columns beside the answers, exact, in Arrow. It reads the job's journal, and blocks."""
         from streamflow.jobs.journal.reader import read_journal
-        from streamflow.jobs.tables.rows import Results
-        from streamflow.jobs.tables.write import to_arrow
+        from streamflow.jobs.tables.write import Results, to_arrow
 
         if self.journal_path is None or not self.journal_path.is_file():
             raise ConfigError("a job's table is made from its journal, and there is none")

@@ -16,9 +16,8 @@ from streamflow.flow import CancelToken, Flow
 from streamflow.flow.contexts import asynccontextmanager
 from streamflow.jobs.budget import Budget
 from streamflow.jobs.display import Display, also
-from streamflow.jobs.environments import CurrentDirectory
-from streamflow.jobs.environments.factory import take_environment
-from streamflow.jobs.environments.options import EnvironmentOptions
+from streamflow.jobs.environments import CurrentDirectory, take_environment
+from streamflow.jobs.environments.base import EnvironmentOptions
 from streamflow.jobs.errors import IncompleteError, RowsFailedError
 from streamflow.jobs.files import job_files
 from streamflow.jobs.inputs import PromptReader, PromptSource, read_prompts

@@ -7,10 +7,10 @@ from msgspec import inspect as types
 
 from streamflow.bench.options import FileOptions, LoadOptions, TargetOptions, WorkOptions
 from streamflow.datasets.options import ExportOptions, MergeOptions
-from streamflow.jobs.environments.options import EnvironmentOptions
+from streamflow.jobs.environments.base import EnvironmentOptions
 from streamflow.jobs.inputs.options import InputOptions
 from streamflow.jobs.options import JobOptions
-from streamflow.jobs.pipelines.pi.options import TraceOptions
+from streamflow.jobs.pipelines.pi.install import TraceOptions
 from streamflow.llm.options import LoopOptions
 from streamflow.providers.options import ModelOptions
 from streamflow.server.mock.options import MockOptions

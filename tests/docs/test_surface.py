@@ -65,7 +65,7 @@ sys.path.insert(0, "app.zip")
 import streamflow
 from streamflow import as_pipeline, inspect_dataset, run_job, run_loop
 from streamflow.chat import render_template
-from streamflow.jobs.environments.process import package_file
+from streamflow.jobs.environments.base import package_file
 from streamflow.types import LoopResult
 
 @as_pipeline("zipped", "mock:echo")

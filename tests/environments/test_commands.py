@@ -3,7 +3,8 @@ import sys
 
 import pytest
 
-from streamflow.jobs.environments import CommandError, CommandResult, process
+from streamflow.jobs.environments import base
+from streamflow.jobs.environments.base import CommandError, CommandResult
 from tests.environments.support import Sleepers, lease_of
 from tests.jobs.support import until
 
@@ -53,7 +54,7 @@ async def test_cancelling_leaves_no_process(name):
 
 
 async def test_a_timeout_and_endless_output_end_the_command(name, monkeypatch):
-    monkeypatch.setattr(process, "LARGEST_OUTPUT", 2**20)
+    monkeypatch.setattr(base, "LARGEST_OUTPUT", 2**20)
     sleepers = Sleepers()
     async with lease_of(name) as lease:
         with pytest.raises(CommandError, match=r"after 0\.1 seconds"):

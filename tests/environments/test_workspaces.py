@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from streamflow import AbortedError, CancelToken, ChatPipeline, ConfigError, ToolError, as_pipeline, run_job, run_loop
-from streamflow.jobs.environments import Environment, Lease, folders, get_environment
-from streamflow.jobs.environments.seed import copy_seed
+from streamflow.jobs.environments import Environment, Lease, filesystem, get_environment
+from streamflow.jobs.environments.filesystem import copy_seed
 from streamflow.jobs.preview import preview_job
 from tests.environments.support import lease_of
 from tests.jobs.support import start
@@ -158,8 +158,8 @@ async def test_the_workspaces_of_a_live_process_are_not_cleared():
 async def test_jobs_that_start_and_end_together_do_not_clear_each_other(workspaces):
     def start_and_end():
         for _ in range(100):
-            folders.clear_abandoned(workspaces, "job")
-            with folders.claim(workspaces, "job") as prefix:
+            filesystem.clear_abandoned(workspaces, "job")
+            with filesystem.claim(workspaces, "job") as prefix:
                 Path(tempfile.mkdtemp(prefix=prefix, dir=workspaces)).rmdir()
 
     await asyncio.gather(*(asyncio.to_thread(start_and_end) for _ in range(4)))

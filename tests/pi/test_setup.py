@@ -6,7 +6,7 @@ import pytest
 
 from streamflow import ConfigError, Tool
 from streamflow.jobs.errors import JobStoppedError
-from streamflow.jobs.pipelines.pi import PiTracePipeline
+from streamflow.jobs.pipelines.pi.pipeline import PiTracePipeline
 from streamflow.testing import ScriptedModel, call
 from tests.jobs.support import cli
 

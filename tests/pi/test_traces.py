@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from streamflow import AbortedError, CancelToken, StreamflowError, ToolContext, ToolResult, get_model, run_job, tool
-from streamflow.jobs.pipelines.pi import PiTracePipeline
+from streamflow.jobs.pipelines.pi.pipeline import PiTracePipeline
 from streamflow.llm.errors import BudgetError, ProviderError
 from streamflow.llm.messages import AssistantMessage
 from streamflow.masking import register_secret

@@ -6,8 +6,8 @@ from tempfile import TemporaryFile
 from typing import IO, Any
 
 from streamflow.errors import MissingExtraError
+from streamflow.jobs.inputs.csv_rows import check_distinct
 from streamflow.jobs.inputs.fields import is_instance
-from streamflow.jobs.inputs.header import check_distinct
 from streamflow.jobs.inputs.options import LINE_LIMIT
 from streamflow.jobs.inputs.rows import PromptMaker
 from streamflow.jobs.inputs.source import BLOCK, Content

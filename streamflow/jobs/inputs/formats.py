@@ -7,8 +7,7 @@ yields `maker.from_json(row, line)` for each row, and imports any optional depen
 import re
 from collections.abc import Callable, Iterator
 
-from streamflow.jobs.inputs.csv_rows import Table, read_table
-from streamflow.jobs.inputs.header import HEADER_SEARCH
+from streamflow.jobs.inputs.csv_rows import HEADER_SEARCH, Table, read_table
 from streamflow.jobs.inputs.json_rows import read_json, read_jsonl
 from streamflow.jobs.inputs.options import Format, format_of
 from streamflow.jobs.inputs.rows import PromptMaker

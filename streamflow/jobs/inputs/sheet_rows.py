@@ -10,7 +10,7 @@ from xml.parsers import expat
 from zipfile import BadZipFile, ZipFile
 
 from streamflow.errors import MissingExtraError
-from streamflow.jobs.inputs.header import Header, candidates, find_header, numbered_header
+from streamflow.jobs.inputs.csv_rows import Header, candidates, find_header, numbered_header
 from streamflow.jobs.inputs.opening import listed
 from streamflow.jobs.inputs.rows import PromptMaker
 from streamflow.jobs.inputs.source import BLOCK, Content, Source

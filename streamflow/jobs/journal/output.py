@@ -231,8 +231,7 @@ class Output:
         return report
 
     def _write_table(self, output: Path, draft: Path, abandoned: CancelToken) -> tuple[TableReport, str]:
-        from streamflow.jobs.tables.rows import Results
-        from streamflow.jobs.tables.write import write_table
+        from streamflow.jobs.tables.write import Results, write_table
 
         def records() -> Iterator[bytes]:  # the journal's, which are quicker to read from their copy
             with Path(self._open().name).open("rb", _BLOCK_BYTES) as partial:

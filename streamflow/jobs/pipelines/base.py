@@ -9,9 +9,8 @@ import msgspec
 
 from streamflow.errors import ConfigError
 from streamflow.flow import CancelToken
-from streamflow.jobs.environments import Environment
-from streamflow.jobs.environments.factory import take_environment
-from streamflow.jobs.environments.options import EnvironmentOptions
+from streamflow.jobs.environments import Environment, take_environment
+from streamflow.jobs.environments.base import EnvironmentOptions
 from streamflow.jobs.inputs import to_prompt
 from streamflow.jobs.pipelines.records import Made
 from streamflow.jobs.pipelines.runner import Runner

@@ -14,7 +14,7 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from streamflow.jobs.environments import CurrentDirectory, Environment, get_environment
-from streamflow.jobs.environments.leasing import leased
+from streamflow.jobs.environments.base import leased
 from streamflow.jobs.pipelines.earlier import PAUSED, offer_record, resume_paused
 from streamflow.jobs.pipelines.records import Made, Transcript, checked, usage_metadata
 from streamflow.jobs.progress import SlowTool

@@ -1,16 +1,21 @@
-"""Finds Pi and Node, or says how to get them."""
+"""The options of a trace, and finding the Pi and Node that they name."""
 
 import asyncio
 import os
 import shutil
 from collections.abc import Collection
 from pathlib import Path
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Struct
 
 from streamflow.errors import ConfigError
 from streamflow.jobs.environments import Lease
+from streamflow.llm.options import LoopOptions, MaxSteps, MaxToolCalls
+from streamflow.options import Positive, about
+
+PiTool = Literal["read", "bash", "edit", "write", "grep", "find", "ls"]
 
 _PACKAGE = "@earendil-works/pi-coding-agent"
 _OLDEST_NODE = (22, 19)
@@ -18,6 +23,21 @@ _GET_NODE = "Pi needs Node 22.19 or newer on PATH: get it from nodejs.org, or as
 _GET_PI = f"run npm install -g {_PACKAGE}, or give its command with --pi"
 _ABOUT_NODE = "[process.versions.node, process.execPath, ...process.report.getReport().sharedObjects].join('\\n')"
 _HELPERS = {"grep": ("ripgrep", "command -v rg"), "find": ("fd-find", "command -v fd || command -v fdfind")}
+
+
+class TraceOptions(LoopOptions, frozen=True, kw_only=True):
+    system: Annotated[str | None, about("A system prompt in place of Pi's, for rows that have none.")] = None
+    append_system: Annotated[str | None, about("Text to add to the system prompt.")] = None
+    pi_tools: Annotated[tuple[PiTool, ...], about("Which of Pi's tools the model gets, with commas between.")] = (
+        "read",
+        "bash",
+        "edit",
+        "write",
+    )
+    deadline: Annotated[Positive, about("Seconds after which a row fails, with all its processes ended.")] = 1800.0
+    max_steps: MaxSteps = 100
+    max_tool_calls: MaxToolCalls = 400
+    pi: Annotated[str | None, about("The pi command, if it is not on PATH.", path=True)] = None
 
 
 class Installation(Struct, frozen=True):
