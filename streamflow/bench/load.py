@@ -6,7 +6,7 @@ import math
 import os
 import random
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack
 from contextvars import ContextVar
 from copy import copy
 from itertools import chain, count, islice
@@ -24,7 +24,6 @@ from streamflow.bench.targets import Sample, Target, TimedModel
 from streamflow.bench.verdicts import parse_objectives
 from streamflow.errors import Disposition, StreamflowError
 from streamflow.flow import CancelToken, Flow
-from streamflow.flow.tasks import background
 from streamflow.jobs.budget import BudgetAccount
 from streamflow.jobs.pipelines.base import Pipeline
 from streamflow.jobs.pipelines.runner import Runner, is_cancellation
@@ -171,18 +170,17 @@ class LoadGenerator:
         # The later rounds take the remainder.
         share, fewest = ((total + len(tally.rounds)) // self.rounds for total in (self._requests, self._fewest))
         this = self._round = tally.start_round()
-        with ExitStack() as watch:
+        async with AsyncExitStack() as watch:
             flow = Flow(self._tickets(share, fewest, watch))
             sent = flow.map(self._send, concurrency=self._cap, ordered=False, window=self._cap + _BACKLOG)
-            following = background(self._monitor.follow(target.metrics), "streamflow server metrics")
-            async with following, sent.open(token=rig.token) as finished:
+            async with sent.open(token=rig.token) as finished:
                 async for ticket, model in finished:
                     if ticket.index is not None:
                         await self._count(ticket.index, ticket.due, model)
         if this.prompts:
             target.prompt_seconds = this.busy / this.prompts
 
-    async def _tickets(self, share: int, fewest: int, watch: ExitStack) -> AsyncIterator[_Ticket]:
+    async def _tickets(self, share: int, fewest: int, watch: AsyncExitStack) -> AsyncIterator[_Ticket]:
         """The warm-up, and then the measured prompts, for which the monitor is put on `watch`.
 
         Each is sent when a stream is free for it, and not before it is due. After its `share` or its duration, a round
@@ -200,7 +198,7 @@ class LoadGenerator:
             yield _Ticket(next(self._warming), None)
         if options.keeps_clock:
             await asyncio.sleep(_SETTLING_SECONDS)
-        watch.enter_context(self._monitor.watching())
+        await watch.enter_async_context(self._monitor.watching(self._target.metrics))
         began = max(began + warmup * gap, perf_counter()) if options.rate else perf_counter()
         deadline = began + options.duration / self.rounds if options.duration else math.inf
         most = math.inf if options.duration and options.kind == "concurrency" else share

@@ -2,12 +2,13 @@
 
 import asyncio
 import math
-from collections.abc import Iterator
-from contextlib import AsyncExitStack, contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager
 from time import perf_counter, thread_time
 
 from streamflow.bench.report import Client, Figures, Run
 from streamflow.errors import ConfigError
+from streamflow.flow.tasks import background
 from streamflow.jobs.budget import BudgetAccount
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.resource import Resource
@@ -102,19 +103,20 @@ class Monitor:
     def cpu(self) -> float:
         return min(self._busy / self._passed, 1.0) if self._passed else 0.0
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
+    @asynccontextmanager
+    async def watching(self, metrics: ServerMetrics | None) -> AsyncIterator[None]:
         began, busy = perf_counter(), thread_time()
         self._wait(began)
         try:
-            yield
+            async with background(self._follow(metrics), "streamflow server metrics"):
+                yield
         finally:
             self._timer.cancel()
             self._note_lag(perf_counter())
             self._busy += thread_time() - busy
             self._passed += perf_counter() - began
 
-    async def follow(self, metrics: ServerMetrics | None) -> None:
+    async def _follow(self, metrics: ServerMetrics | None) -> None:
         """Read the server's metrics until cancelled."""
         while metrics is not None:
             try:

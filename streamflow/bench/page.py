@@ -129,11 +129,13 @@ def _distributions(title: str, tally: Tally, unfolded: bool) -> Html | None:
 
 
 def _timeline(tallies: Sequence[Tally]) -> Html | None:
+    span = [0, *(at for tally in tallies for at, _, _ in tally.monitor.timeline.items[-1:])]
+
     def chart(title: str, unit: str, points: Callable[[Tally], list[Point]]) -> Html | None:
         series: dict[str, list[Point]] = {}
         for tally in tallies:
             series.setdefault(tally.name, []).extend(points(tally))
-        return scatter(title, series, "seconds since the start", unit)
+        return scatter(title, series, "seconds since the start", unit, span=span)
 
     def gauge(name: str) -> Callable[[Tally], list[Point]]:
         return lambda tally: [(at, read[name]) for at, read in tally.monitor.readings.items if name in read]

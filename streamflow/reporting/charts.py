@@ -104,9 +104,9 @@ def lines(
     return _plot(title, series, x_label, y_label, joined=True, labels=labels, limit=limit)
 
 
-def scatter(title: str, series: Series, x_label: str, y_label: str) -> Html | None:
-    """A dot for each point. A long series is thinned evenly to about 2,000."""
-    return _plot(title, series, x_label, y_label, joined=False)
+def scatter(title: str, series: Series, x_label: str, y_label: str, *, span: Sequence[float] = ()) -> Html | None:
+    """A dot for each point. A long series is thinned evenly to about 2,000. The x axis also covers `span`."""
+    return _plot(title, series, x_label, y_label, joined=False, span=span)
 
 
 def _plot(
@@ -116,6 +116,7 @@ def _plot(
     y_label: str,
     *,
     joined: bool,
+    span: Sequence[float] = (),
     labels: Mapping[Point, str] | None = None,
     limit: tuple[str, float] | None = None,
 ) -> Html | None:
@@ -123,7 +124,7 @@ def _plot(
     if not everything:
         return None
     xs, ys = zip(*everything, strict=True)
-    x = _Axis(min(xs), max(xs), _LEFT, _RIGHT)
+    x = _Axis(min((*xs, *span)), max((*xs, *span)), _LEFT, _RIGHT)
     y = _Axis(min(0, *ys), max(*ys, limit[1] if limit else ys[0]), _BOTTOM, _TOP)
     marks, legend = _frame(x, y, x_label, y_label), []
     for place, (name, points) in enumerate(series.items()):

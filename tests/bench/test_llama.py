@@ -50,9 +50,9 @@ async def test_embeddings(llama_embedder):
 
 
 async def test_its_metrics_show_the_requests_that_wait_for_a_slot(llama_server, tmp_path):
-    work = {"input_tokens": 4, "max_tokens": 16, "parameters": {"ignore_eos": True}, "html": tmp_path / "out.html"}
+    work = {"input_tokens": 4, "max_tokens": 24, "parameters": {"ignore_eos": True}, "html": tmp_path / "out.html"}
     url = llama_server.removesuffix("v1") + "metrics"
-    load = {"concurrency": SLOTS + 3, "duration": 2, "warmup": SLOTS + 3}
+    load = {"concurrency": SLOTS + 3, "requests": SLOTS + 3, "warmup": 0}
     (run,) = (await run_bench("m", base_url=llama_server, server_metrics=url, **load, **work)).runs
     assert (run.errors, run.server["running"].max) == ({}, SLOTS)
     assert run.server["queued"].max >= 3
