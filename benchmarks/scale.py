@@ -1,9 +1,10 @@
-"""Jobs on Ray: what a second worker gains with CPU-heavy tools, and how many rows the driver alone can handle."""
+"""Jobs on Ray: what a second worker gains with CPU-heavy tools, and the driver's rate and memory."""
 
 import argparse
 import asyncio
 import json
 import os
+import resource
 import sys
 import tempfile
 import time
@@ -11,7 +12,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from benchmarks.harness import CLIENT_CORE, SERVER_CORE, Table, isolate
-from streamflow import ChatPipeline, run_job, tool
+from streamflow import ChatPipeline, as_pipeline, run_job, tool
 from streamflow.cli.process import prepare_for_load
 from streamflow.jobs.executors.ray.cluster import start_local
 from streamflow.jobs.journal.schema import encode_answer
@@ -138,9 +139,21 @@ async def driver(table: Table, folder: Path, rows: int, workers: int) -> None:
     table.row(f"{case}: by the clock", f"{done / wall:,.0f} rows/s", "at least 30,000", done / wall >= 30_000)
 
 
+async def memory(table: Table, folder: Path, rows: int) -> None:
+    """It must come first, since a process's peak never falls."""
+
+    @as_pipeline("large")
+    async def large(context):
+        return [{"role": "assistant", "content": "word " * 200_000}]
+
+    await run_job(map(str, range(rows)), folder / "large", large, ray="local", workers=2)
+    rss = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+    table.row(f"the driver, with {rows:,} answers of 1 MB: peak RSS", f"{rss:.0f} MB")
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("case", nargs="?", choices=("tools", "driver"), help="by default both")
+    parser.add_argument("case", nargs="?", choices=("memory", "tools", "driver"), help="by default all")
     parser.add_argument("--scale", type=float, default=1.0, help="a factor on the number of rows")
     parser.add_argument("--workers", type=int, default=2, help="in the driver's case")
     arguments = parser.parse_args()
@@ -149,9 +162,11 @@ def main() -> int:
     table = Table()
     with tempfile.TemporaryDirectory() as name:
         os.environ |= ray_variables(folder := Path(name))
-        if arguments.case != "driver":
+        if arguments.case in (None, "memory"):
+            asyncio.run(memory(table, folder, round(1000 * arguments.scale)))
+        if arguments.case in (None, "tools"):
             asyncio.run(tools(table, folder, round(400 * arguments.scale)))
-        if arguments.case != "tools":
+        if arguments.case in (None, "driver"):
             asyncio.run(driver(table, folder, round(500_000 * arguments.scale), arguments.workers))
     return bool(table.missed)
 
