@@ -9,7 +9,7 @@ FUZZ_SECONDS ?= 30
 # On Linux, add the `--index-url` of PyTorch's CPU builds, unless your pip already finds one.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test test-all lint bench fuzz docs
+.PHONY: demo test test-all lint bench fuzz docs pictures
 
 demo: $(VENV)/.local
 	$(BIN)/streamflow generate examples/prompts.jsonl -o build/demo.jsonl --overwrite \
@@ -39,6 +39,10 @@ fuzz: $(VENV)/.fuzz
 docs: $(VENV)/.test
 	$(BIN)/python -m tests.docs.keywords
 	$(BIN)/python -m tests.docs.reference
+
+# Needs Chromium on PATH.
+pictures: $(VENV)/.dev
+	$(BIN)/python -m tests.docs.pictures
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
