@@ -1,7 +1,6 @@
 import os
 import re
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -33,6 +32,10 @@ def test_the_cursor_stays_visible_in_case_the_job_is_killed(drawn):
     assert drawn.rindex("\x1b[?25h") > drawn.rfind("\x1b[?25l")
 
 
-def test_the_readme_pictures_the_display(drawn):
-    picture = re.sub(r"\x1b\[[?\d;]*[a-zA-Z]", "", drawn).strip()
-    assert f"```text\n{picture}\n```" in (Path(__file__).parents[2] / "README.md").read_text()
+def test_the_display_shows_counts_cost_and_what_it_waits_for(drawn):
+    assert re.sub(r"\x1b\[[?\d;]*[a-zA-Z]", "", drawn).strip().splitlines() == [
+        "1,310 of 6,000 rows, 182 rows/s, 25 s left",
+        "━" * 8 + "╸" + "━" * 31,
+        "1,285 written, 22 rejected, 3 failed, 593,712 tokens, $0.0881",
+        "128 running, 40 retried, waiting for the provider",
+    ]
