@@ -1,8 +1,10 @@
 """Users' schemas: a JSON Schema or a Python type, checked with no fetch, no mutation and every error reported."""
 
+import copyreg
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
+from inspect import signature
 from typing import Any, get_args
 
 import msgspec
@@ -134,6 +136,14 @@ def _compiled_text(text: bytes) -> _Validator:
 
 def _shortened(problem: str) -> str:
     return problem if len(problem) <= _LONGEST_PROBLEM else problem[:_LONGEST_PROBLEM] + "..."
+
+
+def _reduce_meta(meta: msgspec.Meta) -> tuple[Any, ...]:
+    """msgspec cannot pickle the constraints in an `Annotated` type, which a tool or a schema takes to Ray's workers."""
+    return partial(msgspec.Meta, **{name: getattr(meta, name) for name in signature(msgspec.Meta).parameters}), ()
+
+
+copyreg.pickle(msgspec.Meta, _reduce_meta)
 
 
 class PythonType:

@@ -54,6 +54,18 @@ def test_a_function_gives_its_name_description_and_schema():
     }
 
 
+@tool
+def weigh(kilograms: Annotated[float, msgspec.Meta(gt=0, description="The weight.")]) -> float:
+    """Weigh a parcel."""
+    return kilograms
+
+
+def test_a_tool_with_constraints_survives_pickling():
+    copy = pickle.loads(pickle.dumps(weigh))
+    assert copy.bind({"kilograms": 2}) == {"kilograms": 2.0}
+    assert copy.schema.json["properties"]["kilograms"]["exclusiveMinimum"] == 0
+
+
 async def test_a_config_with_a_decorated_tool_survives_pickling_and_the_tool_stays_callable():
     config = pickle.loads(pickle.dumps(configure(tools=[add], output_schema=Box)))
     config.compile()
