@@ -3,20 +3,25 @@
 import math
 import random
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from datetime import datetime
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from streamflow.atomic import beside
 from streamflow.bench.options import WorkOptions
 from streamflow.bench.prompts import BLOCK_TOKENS, Session, Shape, Step, passage, with_tag
+from streamflow.datasets.dataset import Dataset, with_dataset
 from streamflow.jobs.inputs import InputOptions, read_prompts
 from streamflow.jobs.inputs.fields import to_tools
 from streamflow.jobs.prompt import InputError, Prompt
+from streamflow.jobs.tables.formats import table_format
 from streamflow.llm.messages import AssistantMessage, Message, ToolMessage, UserMessage
 from streamflow.llm.tokens import estimate_message
 from streamflow.llm.usage import Usage
@@ -66,7 +71,7 @@ class Trace:
         store, kinds, chance = self._store, set[type](), random.Random(self._shape.seed)
         store.execute("CREATE TABLE trace (at REAL, entry BLOB)")
         store.execute("CREATE INDEX in_order ON trace (at)")
-        async with aclosing(aiter(read_prompts(path, reading, needs_prompt=False))) as prompts:
+        async with aclosing(_lines(path, reading)) as prompts:
             async for prompt in prompts:
                 entry = _entry(prompt)
                 kinds.add(type(entry))
@@ -128,6 +133,23 @@ class Trace:
         return Session(prompt, steps)
 
 
+async def _lines(path: str, reading: InputOptions) -> AsyncGenerator[Prompt, None]:
+    """The lines of a trace. A job that wrote a table has its conversations in its journal."""
+    with TemporaryDirectory() as folder:
+        if table_format(Path(path)) and beside(Path(path), ".journal").is_file():
+            records = Path(folder, f"{Path(path).name}.jsonl")
+            await with_dataset(path, None, lambda dataset: _write_records(dataset, records))
+            path = str(records)
+        async with aclosing(aiter(read_prompts(path, reading, needs_prompt=False))) as prompts:
+            async for prompt in prompts:
+                yield prompt
+
+
+def _write_records(dataset: Dataset, path: Path) -> None:
+    with path.open("wb") as file:
+        file.writelines(line for _, line in dataset.rows(msgspec.Raw))
+
+
 def _entry(prompt: Prompt) -> _Line | _Row:
     if prompt.error:
         raise prompt.error
@@ -137,6 +159,9 @@ def _entry(prompt: Prompt) -> _Line | _Row:
             row = msgspec.convert(fields | {"messages": ()}, _Row, strict=False)
             to_tools(row.tools)
             return replace(row, messages=tuple(prompt.opening))
+        if "schema_version" in fields:
+            problem = "this row of a job has no conversation to replay; measure the job's code with --pipeline"
+            raise InputError(f"{prompt.place}: {problem}")
         if isinstance(ids := fields.get("hash_ids"), str):  # as a table has them
             fields["hash_ids"] = msgspec.json.decode(ids)
         line = msgspec.convert(fields, _Line, strict=False)

@@ -124,3 +124,16 @@ async def test_a_jobs_requests_are_sent_again_without_its_tools_being_run(tmp_pa
     sent = [(each.body["messages"], each.body["tools"]) for each in mock.log]
     assert (sent[4:], len(ran), run.failed, len(run.turns)) == (sent[:4], 2, 0, 4)
     assert run.conversation_ms.max >= read_lines(tmp_path / "out.jsonl")[0]["metadata"]["tool_ms"] >= 195
+
+
+async def test_a_job_that_wrote_a_table_is_replayed_from_its_journal(tmp_path):
+    model = ScriptedModel(lambda request: "An answer.")
+    await run_job(["a", "b"], tmp_path / "out.csv", ChatPipeline(model))
+    await run_bench(model, trace=tmp_path / "out.csv", concurrency=1, requests=2, warmup=0)
+    assert sorted(last_prompt(request) for request in model.requests[2:]) == ["a", "b"]
+
+
+async def test_a_plain_row_has_nothing_to_replay(tmp_path):
+    path = write_lines(tmp_path / "plain.jsonl", [{"prompt": "a", "metadata": {"schema_version": 1}}])
+    with pytest.raises(ConfigError, match=r"plain\.jsonl:1: .*no conversation.*--pipeline"):
+        await run_bench("mock:echo", trace=path)
