@@ -175,7 +175,10 @@ def _most_prompt(request: Request) -> int:
 def _most_output(request: Request) -> int:
     """Only `max_tokens` is sure to bind. Its other names win where a server knows them, and are ignored elsewhere."""
     if not _largest(request, "max_tokens"):
-        raise ConfigError("a budget needs a cap on each answer: give --max-tokens, or the parameter max_tokens")
+        raise ConfigError(
+            "a budget needs a cap on each answer: give --max-tokens, or max_tokens to the pipeline and to each call "
+            "of model.generate"
+        )
     return _largest(request, *OUTPUT_CAPS) * (_largest(request, "n", "best_of") or 1)
 
 

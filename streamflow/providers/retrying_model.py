@@ -1,6 +1,6 @@
 """Endpoints that make one attempt each, as one model that retries, keeps pace and counts the cost."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
 from contextvars import ContextVar
 from functools import cached_property
@@ -24,13 +24,14 @@ from streamflow.providers.retry import RetryState
 
 
 class Ending(Struct, frozen=True, gc=False):
-    """How a reply ended and who served it, under the names that a record's metadata has for these."""
+    """How a reply was asked for, how it ended and who served it, under the names that a record's metadata has."""
 
     text: str
     stop_reason: str
     served_model: str | None
     provider: str | None
     request_id: str | None
+    parameters: Mapping[str, Any]
 
 
 current_endings: ContextVar[list[Ending] | None] = ContextVar("current_endings", default=None)
@@ -102,7 +103,8 @@ class RetryingModel(ManagedModel):
             work = tracing.tracer.model_call(self.name, operation, self.endpoints[0].url, request, work)
         reply = await work
         if (endings := current_endings.get()) is not None:
-            endings.append(Ending(reply.text, reply.stop_reason, reply.model, reply.provider, reply.request_id))
+            served = reply.model, reply.provider, reply.request_id
+            endings.append(Ending(reply.text, reply.stop_reason, *served, request.parameters))
         return reply
 
     async def read(self, result: BatchResult, request: Request) -> Reply:

@@ -175,6 +175,19 @@ async def test_a_returned_dict_keeps_how_its_answer_ended_and_not_how_a_side_cal
     assert (metadata["stop_reason"], metadata["served_model"], metadata["mine"]) == ("length", "main", 1)
 
 
+async def test_a_record_has_the_parameters_that_its_answer_was_asked_with(desk):
+    @as_pipeline("several", "mock:main", parameters={"seed": 5})
+    async def pipeline(context):
+        yield await run_loop(context, parameters={"temperature": 1})
+        yield (await context.model.generate("aside", max_tokens=9)).messages
+        yield (await context.model.generate("another")).messages
+        yield {"prompt": "plain"}
+
+    await desk.run(["a"], pipeline, samples=2)
+    parameters = [row["metadata"].get("parameters") for row in desk.rows[4:]]
+    assert parameters == [{"seed": 6, "temperature": 1}, {"max_tokens": 9}, None, None]
+
+
 @pytest.mark.parametrize("by", ["hook", "validator"])
 async def test_editing_one_records_parameters_changes_no_other(desk, by):
     def edit(record):

@@ -12,6 +12,7 @@ from streamflow.jobs.rows import PlainRecord
 from streamflow.llm.messages import AssistantMessage, Message, Record, ToolMessage, last_reply
 from streamflow.llm.state import LoopResult
 from streamflow.llm.usage import Meter
+from streamflow.masking import hide_credentials
 from streamflow.providers.retrying_model import Ending
 
 Transcript = tuple[Sequence[Message], dict[str, Any]]
@@ -53,6 +54,7 @@ def from_custom(given: Any, endings: Sequence[Ending], *, yielded: bool = False)
     """Accepts a `LoopResult`, a `Record` or its dict, a list of messages, or a dict with no messages, as a plain row.
 
     `endings` are of the row's replies so far. That of a conversation's last message goes into its metadata.
+    A plain row has no one reply behind it, so it has none of the pipeline's `parameters`.
     """
     if isinstance(given, LoopResult):
         given = dict(zip(("messages", "metadata"), from_loop(given), strict=True))
@@ -75,7 +77,7 @@ def from_custom(given: Any, endings: Sequence[Ending], *, yielded: bool = False)
         raise RecordError(f"metadata.{min(taken)} is filled in for you; give yours another name")
     metadata = {name: value for name, value in record.metadata.items() if name not in taken}
     if isinstance(record, PlainRecord):
-        return replace(record, metadata=metadata)
+        return replace(record, metadata={"parameters": {}} | metadata)
     return record.messages, _ending_of(record, endings) | metadata
 
 
@@ -87,8 +89,10 @@ def _ending_of(record: Record, endings: Sequence[Ending]) -> dict[str, Any]:
     exact = (each for each in reversed(endings) if each.text.strip() == answer)
     texts = ((each.text.strip(), each) for each in sorted(endings, key=lambda each: -len(each.text)))
     edited = (each for text, each in texts if text and answer and (answer in text or text in answer))
-    ending = next(chain(exact, edited), None)
-    return {} if ending is None else {name: value for name, value in asdict(ending).items() if value and name != "text"}
+    if (ending := next(chain(exact, edited), None)) is None:
+        return {}
+    known = {name: value for name, value in asdict(ending).items() if value and name != "text"}
+    return known | {"parameters": hide_credentials(dict(ending.parameters))}
 
 
 def usage_metadata(meter: Meter, model: str | None) -> object:

@@ -174,15 +174,18 @@ class Runner:
     def _record(self, row: Row, made: Transcript | PlainRecord, run: dict[str, Any], meter: Meter | None) -> Record:
         """A record that only the journal will see lacks the row's position, which the output adds to each line."""
         messages, own = made if isinstance(made, tuple) else ((), made.metadata)
-        metadata = {**self._shared, **own, **run}
-        if meter is not None and meter.usage is not None:
-            metadata["usage"] = usage_metadata(meter, metadata.get("model"))
-        config, prompt = self._config, row.prompt
+        metadata, config, prompt = {**self._shared}, self._config, row.prompt
         if prompt.tools or prompt.parameters:
             config = self._config_of(prompt)
             metadata |= self._row_settings(config, messages)
         if row.sample and type(seed := config.parameters.get("seed")) is int:
             metadata["parameters"] = metadata["parameters"] | {"seed": seed + row.sample}
+        metadata |= own
+        metadata |= run
+        if not metadata.get("parameters", True):
+            del metadata["parameters"]
+        if meter is not None and meter.usage is not None:
+            metadata["usage"] = usage_metadata(meter, metadata.get("model"))
         if self._exposed:  # other records have the same objects
             metadata |= row.position_metadata
             metadata |= _copied({name: metadata[name] for name in _SHARED if name in metadata})
