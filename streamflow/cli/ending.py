@@ -54,7 +54,8 @@ def report_done(result: JobResult, last: Progress | None, output: str, job: JobO
     lines = summary(last) if last else []
     errors = result.errors_path
     if result.output_path is not None:
-        lines.append(f"Wrote {output}. Keep its journal to rerun for free, or delete it.")
+        use = "to rerun for free, or delete it" if result.table_report is None else "to rerun, inspect or export it"
+        lines.append(f"Wrote {output}. Keep its journal {use}.")
     if result.table_report is not None:
         lines += result.table_report.notes
     if errors is not None:

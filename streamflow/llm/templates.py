@@ -1,5 +1,6 @@
 """Jinja2 templates: sandboxed, strict about missing values, and never reading a value as template code."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,8 @@ class TemplateError(StreamflowError):
 
     code = "template"
 
+
+_SPACED_NAME = re.compile(r"\{\{ *(\w+(?: \w+)+) *\}\}")
 
 # These filters call `str` on what they are given, which would write a null as "None" and a list as Python does.
 _TEXT_FILTERS = frozenset(
@@ -41,7 +44,10 @@ def compile_template(text: str) -> Callable[[Mapping[str, Any]], str]:
         functions = _rename_functions(tree)
         template = _environment().from_string(tree)
     except TemplateSyntaxError as error:
-        raise ConfigError(f"line {error.lineno} of the template is not valid Jinja2: {error.message}") from None
+        problem = f"line {error.lineno} of the template is not valid Jinja2: {error.message}"
+        if "end of print statement" in problem and (spaced := _SPACED_NAME.search(text)):
+            problem += f'; write a name with spaces as {{{{ row["{spaced[1]}"] }}}}'
+        raise ConfigError(problem) from None
     except (RecursionError, SyntaxError):  # the second is Python's, for the code that Jinja2 made
         raise ConfigError("the template is nested too deeply; simplify it") from None
 

@@ -72,3 +72,8 @@ def test_a_template_that_cannot_work_is_refused(text, advice):
 def test_one_template_can_both_call_range_and_read_a_column_named_range():
     text = "{% for _ in range(2) %}{{ range }}{% endfor %}"
     assert (compile_template(text)({"range": "1-5"}), template_fields(text)) == ("1-51-5", {"range"})
+
+
+def test_a_name_with_spaces_is_told_how_to_be_written():
+    with pytest.raises(ConfigError, match=r'write a name with spaces as {{ row\["First Name"\] }}'):
+        compile_template("Hello, {{ First Name }}")
