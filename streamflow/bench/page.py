@@ -7,8 +7,20 @@ from streamflow.bench import tables
 from streamflow.bench.report import Report, Run
 from streamflow.bench.tally import Tally
 from streamflow.bench.verdicts import parse_objectives
-from streamflow.reporting.charts import Point, lines, scatter, spread
-from streamflow.reporting.page import Html, grid, number, page, section, table, tag, tiles
+from streamflow.reporting.page import (
+    Html,
+    Point,
+    grid,
+    lines,
+    number,
+    page,
+    scatter,
+    section,
+    spread,
+    table,
+    tag,
+    tiles,
+)
 
 _SPREADS = ("ttft_ms", "tpot_ms", "latency_ms", "gap_ms")
 

@@ -140,7 +140,7 @@ class _Rows:
 def _write_lines(rows: _Rows, file: BinaryIO) -> tuple[int, int]:
     """Write JSON Lines that `datasets` can load. Returns the number of rows, and how many moved to the top."""
     while True:
-        late = _Latecomers()
+        late = _LateTypes()
         try:
             count = late.write(rows, file)
         except WiderLayoutError as wider:
@@ -152,11 +152,11 @@ def _write_lines(rows: _Rows, file: BinaryIO) -> tuple[int, int]:
     if late.columns or late.tools or late.moved:
         file.seek(0)
         file.truncate()
-        file.writelines(_encode(row) + b"\n" for row in late.foreshadowed(rows))
+        file.writelines(_encode(row) + b"\n" for row in late.with_open_types(rows))
     return count, len(late.moved)
 
 
-class _Latecomers:
+class _LateTypes:
     """Finds what first turns up too far into a file for `datasets`, which would then refuse to load it."""
 
     def __init__(self) -> None:
@@ -203,7 +203,7 @@ class _Latecomers:
             self.tools = True
         self._tool_sets.append(tools)
 
-    def foreshadowed(self, rows: Iterable[Json]) -> Iterator[Json]:
+    def with_open_types(self, rows: Iterable[Json]) -> Iterator[Json]:
         """The same rows, with a start that means the same to a trainer but leaves the types open."""
         yield from self.moved.values()
         for count, row in enumerate(rows, 1):

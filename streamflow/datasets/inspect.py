@@ -15,9 +15,22 @@ from streamflow.atomic import StrPath
 from streamflow.datasets.dataset import Dataset, DatasetError, with_dataset
 from streamflow.datasets.summary import MEASURES, Sample, Summary, Survey
 from streamflow.llm.usage import money
-from streamflow.reporting.charts import bars, scatter, spread
 from streamflow.reporting.histogram import Distribution
-from streamflow.reporting.page import Html, Table, grid, number, page, searchable, section, table, tag, tiles
+from streamflow.reporting.page import (
+    Html,
+    Table,
+    bars,
+    grid,
+    number,
+    page,
+    scatter,
+    searchable,
+    section,
+    spread,
+    table,
+    tag,
+    tiles,
+)
 
 _MOST_BARS = 12
 _STYLED = {"system", "user", "thinking", "call", "result", "error"}

@@ -6,9 +6,8 @@ from xml.etree.ElementTree import fromstring
 import pytest
 
 from streamflow.datasets import inspect_dataset
-from streamflow.reporting.charts import bars, lines, scatter, spread
 from streamflow.reporting.histogram import Histogram
-from streamflow.reporting.page import number
+from streamflow.reporting.page import bars, lines, number, scatter, spread
 from tests.datasets.samples import PLAIN, assistant, user, write
 
 MARKUP = '"></div></script><img src=x onerror="document.title=1"><script>document.title=2</script>'

@@ -133,7 +133,7 @@ async def test_the_second_signal_stops_at_once(desk):
         process = await start(desk.command(mock.url))
         await until(lambda: mock.stats.in_flight)
         process.send_signal(signal.SIGINT)
-        assert b"Interrupt again" in await process.stderr.readline()
+        await process.stderr.readuntil(b"Interrupt again")
         process.send_signal(signal.SIGINT)
         await process.communicate()
     assert process.returncode == 130

@@ -46,7 +46,7 @@ class Columns(Struct):
         self.formats.add(name)
 
 
-class Opening:
+class FirstRowsCheck:
     """Refuses an input whose first rows are ambiguous, or all of the wrong kind: the fault is then not theirs."""
 
     def __init__(self) -> None:

@@ -21,7 +21,7 @@ from streamflow.jobs.inputs.fields import (
     to_messages,
     to_turns,
 )
-from streamflow.jobs.inputs.opening import CONVERSATION, PROMPT, SYSTEM, UNUSABLE, Columns, Opening, listed
+from streamflow.jobs.inputs.opening import CONVERSATION, PROMPT, SYSTEM, UNUSABLE, Columns, FirstRowsCheck, listed
 from streamflow.jobs.inputs.options import DEPTH_LIMIT, LINE_LIMIT, TOO_DEEP, TOO_LONG, InputOptions
 from streamflow.jobs.prompt import InputError, Prompt, date_cell, pack_cells
 from streamflow.llm.messages import Content, Message, SystemMessage, TextPart
@@ -44,7 +44,7 @@ class PromptMaker:
 
     def __init__(self, options: InputOptions, source: str, needs_prompt: bool = True, keep_cells: bool = False) -> None:
         self.options, self.keep_cells = options, keep_cells
-        self.columns, self.opening = Columns(), Opening()
+        self.columns, self.opening = Columns(), FirstRowsCheck()
         self.begin(source, ImageFolder(Path()))
         self._field = options.prompt_field
         template = options.template_text()
