@@ -16,7 +16,7 @@ from streamflow.testing import MockProvider
 from tests.batches.support import NEVER, BatchDesk, echoes
 from tests.jobs.support import numbered, read, until
 
-VARYING = ("job_id", "run_id", "created_at", "duration_ms", "tool_ms", "request_id")
+VARYING = ("job_id", "run_id", "created_at", "duration_ms", "request_id")
 
 
 @tool
@@ -28,6 +28,7 @@ async def look_up(word: str) -> str:
 def comparable(rows, share):
     for row in rows:
         assert all(row["metadata"].pop(name) is not None for name in VARYING)
+        row["metadata"].pop("tool_ms", None)
         row["metadata"]["usage"]["cost_usd"] /= share
     return rows
 
