@@ -89,7 +89,7 @@ async def inspect_report() -> None:
         pipeline = ChatPipeline(get_model("random", base_url=mock.url, price=(0.15, 0.6)), parameters={"seed": 0})
         await run_job(prompts, "tickets.jsonl", pipeline, samples=4, validators=[marked])
     await inspect_dataset("tickets.jsonl", html="inspect.html")
-    photograph("inspect.html", "inspect", 1160, 1160)
+    photograph("inspect.html", "inspect", 1160, 1230)
 
 
 async def bench_report() -> None:

@@ -55,19 +55,27 @@ def prose(page):
     return re.sub(r"(?s)```.*?```", "", page.read_text())
 
 
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", prose(page))
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
 def leads_somewhere(link, page):
     file, _, anchor = link.partition("#")
     target = page.parent / file if file else page
-    if not (anchor and target.exists()):
-        return target.exists()
-    headings = re.findall(r"(?m)^#+ (.*)", prose(target))
-    return anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+    return target.exists() and (not anchor or anchor in anchors(target))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda path: path.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"], ids=lambda path: path.name)
 def test_links_lead_to_files_and_headings(page):
     links = re.findall(r"\]\((?!https?:)([^)\s]+)\)", re.sub(r"`[^`]*`", "", prose(page)))
     assert [link for link in links if not leads_somewhere(link, page)] == []
+
+
+def test_the_pages_and_examples_that_code_names_exist():
+    code = "".join(path.read_text() for folder in ("streamflow", "examples") for path in (ROOT / folder).rglob("*.py"))
+    links = re.findall(r"\b(?:docs|examples)/[\w/]+\.\w+(?:#[\w-]+)?", code)
+    assert links and [link for link in links if not leads_somewhere(link, ROOT / "README.md")] == []
 
 
 def test_the_readme_lists_every_page():
