@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from time import perf_counter, thread_time
 
 from streamflow.bench.report import Client, Figures, Run
-from streamflow.errors import ConfigError
+from streamflow.errors import ConfigError, MissingExtraError
 from streamflow.flow.tasks import background
 from streamflow.jobs.budget import BudgetAccount
 from streamflow.llm.errors import ProviderError
@@ -46,7 +46,7 @@ class ServerMetrics(Resource):
         try:
             from prometheus_client.parser import text_string_to_metric_families
         except ImportError:
-            raise ConfigError("--server-metrics needs an extra: pip install 'streamflow-llm[metrics]'") from None
+            raise MissingExtraError("--server-metrics", "metrics") from None
         if not url.startswith(("http://", "https://")):
             raise ConfigError("--server-metrics takes a URL, such as http://localhost:8000/metrics")
         try:
