@@ -12,7 +12,7 @@ from fuzz.harness import Choices, pick, run, several, split
 
 with atheris.instrument_imports(include=["streamflow.providers.http"]):
     from streamflow.llm.errors import ProviderError
-    from streamflow.providers.http.connection import Connection
+    from streamflow.providers.http.direct import Connection
     from streamflow.providers.http.transport import HTTPTarget, Response
 
 TARGET = HTTPTarget("POST", "http://127.0.0.1/v1", {}, "the server")

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 if TYPE_CHECKING:
     from streamflow.jobs.environments import Environment
-    from streamflow.providers.expiring import KeyFunction
+    from streamflow.providers.credentials import KeyFunction
 
 
 class ModelKeywords(TypedDict, total=False):

@@ -13,7 +13,7 @@ from streamflow.chat.session import ApprovalNeededError as ApprovalNeededError
 from streamflow.llm.config import Approver as Approver
 from streamflow.jobs.inputs.reader import ArrowStream as ArrowStream
 from streamflow.llm.messages import AssistantMessage as AssistantMessage
-from streamflow.flow.backoff import Backoff as Backoff
+from streamflow.flow.limiters import Backoff as Backoff
 from streamflow.jobs.progress import BatchProgress as BatchProgress
 from streamflow.keywords import BenchKeywords as BenchKeywords
 from streamflow.jobs.budget import Budget as Budget
@@ -51,7 +51,7 @@ from streamflow.jobs.environments.base import Ending as Ending
 from streamflow.jobs.environments.base import Environment as Environment
 from streamflow.keywords import EnvironmentKeywords as EnvironmentKeywords
 from streamflow.bench.report import ErrorCount as ErrorCount
-from streamflow.flow.mapping import ErrorTypes as ErrorTypes
+from streamflow.flow.operators import ErrorTypes as ErrorTypes
 from streamflow.llm.events import Event as Event
 from streamflow.llm.stream import EventStream as EventStream
 from streamflow.chat.evidence import Evidence as Evidence
@@ -65,7 +65,7 @@ from streamflow.datasets.export import ExportResult as ExportResult
 from streamflow.datasets.summary import Failure as Failure
 from streamflow.bench.report import Figures as Figures
 from streamflow.flow.chain import Flow as Flow
-from streamflow.flow.report import FlowReport as FlowReport
+from streamflow.flow.stage_output import FlowReport as FlowReport
 from streamflow.jobs.inputs.options import Format as Format
 from streamflow.llm.messages import FunctionCall as FunctionCall
 from streamflow.llm.tools import FunctionTool as FunctionTool
@@ -88,7 +88,7 @@ from streamflow.jobs.job import Job as Job
 from streamflow.keywords import JobKeywords as JobKeywords
 from streamflow.jobs.progress import JobResult as JobResult
 from streamflow.jobs.validators import Judgement as Judgement
-from streamflow.providers.expiring import KeyFunction as KeyFunction
+from streamflow.providers.credentials import KeyFunction as KeyFunction
 from streamflow.chat.evidence import Label as Label
 from streamflow.jobs.environments.base import Lease as Lease
 from streamflow.llm.model import Listener as Listener
@@ -155,7 +155,7 @@ from streamflow.chat.session import SessionKeywords as SessionKeywords
 from streamflow.providers.http.session import SessionTransport as SessionTransport
 from streamflow.jobs.progress import SlowTool as SlowTool
 from streamflow.jobs.stages.generate import Stage as Stage
-from streamflow.flow.report import StageReport as StageReport
+from streamflow.flow.stage_output import StageReport as StageReport
 from streamflow.datasets.dataset import State as State
 from streamflow.llm.events import StepCompleted as StepCompleted
 from streamflow.llm.events import StepFailed as StepFailed

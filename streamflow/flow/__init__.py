@@ -1,12 +1,11 @@
 """Async streams with bounded buffers, and the cancellation and limits that go with them. Standard library only."""
 
-from streamflow.flow.backoff import Backoff
 from streamflow.flow.cancel import CancelToken
 from streamflow.flow.chain import Flow
 from streamflow.flow.channel import Channel, ChannelClosedError
-from streamflow.flow.limiters import ConcurrencyLimiter, RateLimiter
-from streamflow.flow.report import FlowReport, StageReport
+from streamflow.flow.limiters import Backoff, ConcurrencyLimiter, RateLimiter
 from streamflow.flow.running import RunningFlow
+from streamflow.flow.stage_output import FlowReport, StageReport
 
 __all__ = [
     "Backoff",

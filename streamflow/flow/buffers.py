@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
-from streamflow.flow.failures import StageGuard, add_stage_note, raise_first, stray, suppressed_errors
+from streamflow.flow.errors import StageGuard, add_stage_note, raise_first, stray, suppressed_errors
 from streamflow.flow.stage_output import EMPTY, StageOutput
 from streamflow.flow.tasks import Checkpoint, TaskSet, interrupt
 

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from streamflow.errors import AbortedError
-from streamflow.flow.checks import check_function, check_number
+from streamflow.flow.errors import check_function, check_number
 
 Callback = Callable[[], object]
 

@@ -14,14 +14,19 @@ from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypedDict, TypeGuard,
 
 from streamflow.errors import ConfigError
 from streamflow.flow import operators
-from streamflow.flow.backoff import Backoff
 from streamflow.flow.buffers import Buffer, TimedBatcher
 from streamflow.flow.cancel import CancelToken
 from streamflow.flow.channel import Broadcast, Consumer
-from streamflow.flow.checks import check_count, check_error_types, check_function, check_iterable, check_number
-from streamflow.flow.failures import StageGuard
-from streamflow.flow.limiters import ConcurrencyLimiter, RateLimiter
-from streamflow.flow.mapping import Call, ErrorTypes, Kind, MapSpec, describe, handling, retrying
+from streamflow.flow.errors import (
+    StageGuard,
+    check_count,
+    check_error_types,
+    check_function,
+    check_iterable,
+    check_number,
+)
+from streamflow.flow.limiters import Backoff, ConcurrencyLimiter, RateLimiter
+from streamflow.flow.operators import Call, ErrorTypes, Kind, MapSpec, describe, handling, retrying
 from streamflow.flow.running import Chain, RunningFlow, Stage, Wiring, single_use
 from streamflow.flow.stage_output import StageOutput
 

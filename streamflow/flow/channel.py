@@ -4,10 +4,11 @@ import asyncio
 import sys
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Generic, Self, TypeVar
 
 from streamflow.errors import StreamflowError
-from streamflow.flow.checks import check_count
+from streamflow.flow.errors import check_count
 from streamflow.flow.limiters import ConcurrencyLimiter
 
 T = TypeVar("T")
@@ -32,6 +33,8 @@ class Channel(Generic[T]):
         self._items: deque[T] = deque()
         self._arrived = asyncio.Event()
         self._error: Exception | None = None
+        self._refusal = "the channel is closed, so the item was not sent"
+        self._watchers: list[Callable[[], AbstractContextManager[None]]] = []
         self.closed = False
 
     def __len__(self) -> int:
@@ -42,7 +45,10 @@ class Channel(Generic[T]):
 
     async def send(self, item: T) -> None:
         """Queue `item`, waiting while the channel is full. Raises `ChannelClosedError` if it closes first."""
-        await self._slots.acquire()
+        if not self._slots.try_acquire():
+            # Of several Flows that read it, none can tell that no room will come.
+            with self._watchers[0]() if len(self._watchers) == 1 else nullcontext():
+                await self._slots.acquire()
         self._put(item)
 
     def try_send(self, item: T) -> bool:
@@ -56,6 +62,7 @@ class Channel(Generic[T]):
         if not self.closed:
             self.closed = True
             self._error = error
+            self._watchers.clear()
             self._slots.resize(sys.maxsize)  # wakes every sender
             self._arrived.set()
 
@@ -79,7 +86,7 @@ class Channel(Generic[T]):
 
     def _put(self, item: T) -> None:
         if self.closed:
-            raise ChannelClosedError("the channel is closed, so the item was not sent")
+            raise ChannelClosedError(self._refusal)
         self._items.append(item)
         self._arrived.set()
 
@@ -87,6 +94,18 @@ class Channel(Generic[T]):
         error, self._error = self._error, None
         if error is not None:
             raise error
+
+
+def watch_senders(channel: Channel[Any], waiting: Callable[[], AbstractContextManager[None]]) -> None:
+    """Have each sender that finds `channel` full wait inside `waiting()`. For the Flow that reads it."""
+    if not channel.closed:
+        channel._watchers.append(waiting)
+
+
+def refuse_senders(channel: Channel[Any], why: str) -> None:
+    """Close `channel`, and say `why` to its senders, and to its reader in case a stage handles their errors."""
+    channel._refusal = why
+    channel.close(ChannelClosedError(why))
 
 
 class Broadcast:

@@ -9,9 +9,8 @@ from typing import Any
 
 from streamflow.flow.buffers import BufferedStage
 from streamflow.flow.limiters import ConcurrencyLimiter
-from streamflow.flow.mapping import DROPPED, Kind, MapSpec, is_awaitable
-from streamflow.flow.report import StageReport
-from streamflow.flow.stage_output import EMPTY, StageOutput
+from streamflow.flow.operators import DROPPED, Kind, MapSpec, is_awaitable
+from streamflow.flow.stage_output import EMPTY, StageOutput, StageReport
 from streamflow.flow.tasks import STRIDE, TaskSet, interrupt, loop_clock
 from streamflow.flow.threads import ExecutorCalls
 
@@ -66,6 +65,15 @@ class ConcurrentMap(BufferedStage):
         self._settle()
         queued = len(self._ready) + len(self._early)
         return StageReport(self._label, self._read, self._taken, queued, self._working, self._starved, self._blocked)
+
+    def is_worker(self, task: asyncio.Task[Any] | None) -> bool:
+        return task in self._workers.tasks
+
+    def is_stuck(self, stuck_calls: int, *, is_unread: bool) -> bool:
+        """Whether it will read no more if that many calls never end and, with `is_unread`, no result is taken."""
+        if stuck_calls < self._busy or self._limiter is not None:  # a limiter can be resized
+            return False
+        return self._busy >= self._most_busy or (self._held >= self._window and (is_unread or not self._ready))
 
     def _current_window(self) -> int:
         workers = self._most_busy if self._limiter is None else self._limiter.limit

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from types import TracebackType
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar, cast
 
 from streamflow.errors import AbortedError, StreamflowError
 from streamflow.flow.buffers import Buffer
 from streamflow.flow.cancel import CancelToken
+from streamflow.flow.channel import Channel
 from streamflow.flow.concurrent_map import ConcurrentMap
-from streamflow.flow.failures import StageGuard, is_stray, suppressed_errors
-from streamflow.flow.mapping import Frontier, MapSpec, run_inline
-from streamflow.flow.operators import until_cancelled
-from streamflow.flow.report import FlowReport, Probe, StageReport
-from streamflow.flow.stage_output import StageOutput, adopt
+from streamflow.flow.deadlock import DeadlockDetector, Reader
+from streamflow.flow.errors import StageGuard, is_stray, suppressed_errors
+from streamflow.flow.operators import Frontier, MapSpec, run_inline, until_cancelled
+from streamflow.flow.stage_output import FlowReport, Probe, StageOutput, StageReport, adopt
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -81,13 +81,14 @@ class Wiring:
         if not isinstance(source, Chain):
             with StageGuard(label):
                 return self._keep(adopt(source, label, self._drain if label == _SOURCE else None))
-        output = self.connect(source._source, label)
-        for fused, stages in groupby(source._stages, lambda s: isinstance(s, MapSpec) and s.inline and s.name is None):
-            if fused:
-                output = self._keep(run_inline(output, [stage for stage in stages if isinstance(stage, MapSpec)]))
-            else:
-                for stage in stages:
-                    output = self._keep(self._attach(stage, output))
+        origin = source._source.take() if isinstance(source._source, _SingleUse) else source._source
+        output = self.connect(origin, label)
+        detector = DeadlockDetector(origin) if isinstance(origin, Channel) else None
+        for fused, group in groupby(source._stages, lambda s: isinstance(s, MapSpec) and s.inline and s.name is None):
+            for stages in [[*group]] if fused else ([stage] for stage in group):
+                if not all(isinstance(s, MapSpec) and s.follow is None and s.timeout is None for s in stages):
+                    detector = None  # from here on, nothing shows whether the channel will be read again
+                output = self._keep(self._attach(stages, output, detector))
         return output
 
     async def open(self, source: object, label: str = _SOURCE) -> StageOutput:
@@ -102,7 +103,11 @@ class Wiring:
         self._outputs.append(output)
         return output
 
-    def _attach(self, stage: MapSpec | Stage, upstream: StageOutput) -> StageOutput:
+    def _attach(
+        self, stages: Sequence[MapSpec | Stage], upstream: StageOutput, detector: DeadlockDetector | None
+    ) -> StageOutput:
+        """Build one stage, or several unnamed inline ones as a single loop."""
+        stage = stages[0]
         if isinstance(stage, MapSpec) and not stage.inline:
             if stage.follow is not None:
                 frontier = Frontier(stage.follow)
@@ -112,16 +117,21 @@ class Wiring:
             concurrent = ConcurrentMap(upstream, stage)
             if stage.name is not None:
                 self.reporters.append(concurrent.report)
+            if detector is not None:
+                detector.add(concurrent)
             return concurrent.output()
-        if stage.name is None:
-            return self._build(stage, upstream)
-        inlet = upstream if isinstance(upstream, Probe) else Probe(upstream)
-        outlet = Probe(self._build(stage, inlet))
-        self.reporters.append(partial(outlet.report, stage.name, inlet))
-        return outlet
-
-    def _build(self, stage: MapSpec | Stage, upstream: StageOutput) -> StageOutput:
-        return run_inline(upstream, [stage]) if isinstance(stage, MapSpec) else stage.build(stage.label, upstream, self)
+        if stage.name is not None and not isinstance(upstream, Probe):
+            upstream = Probe(upstream)
+        if isinstance(stage, Stage):
+            output = stage.build(stage.label, upstream, self)
+        else:
+            output = run_inline(upstream, [each for each in stages if isinstance(each, MapSpec)])
+            if detector is not None:
+                detector.add(cast(Reader, output.items))
+        if stage.name is not None and isinstance(upstream, Probe):
+            output = Probe(output)
+            self.reporters.append(partial(output.report, stage.name, upstream))
+        return output
 
 
 class RunningFlow(Generic[T_co]):

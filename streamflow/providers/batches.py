@@ -19,9 +19,8 @@ from streamflow.llm.model import Listener, Reply, Request
 from streamflow.llm.resource import Resource
 from streamflow.llm.saved_calls import BatchResult
 from streamflow.providers.base import Endpoint
-from streamflow.providers.credentials import Credentials
+from streamflow.providers.credentials import REFUSALS, Credentials
 from streamflow.providers.endpoint import HTTPEndpoint
-from streamflow.providers.expiring import REFUSALS
 from streamflow.providers.http.session import BROKEN, CONNECT_TIMEOUT, open_session, read_body, translate
 from streamflow.providers.prices import BATCH_SHARE, Price
 from streamflow.providers.text_tools import TextTools

@@ -15,14 +15,11 @@ from streamflow.llm.errors import ProviderError
 from streamflow.llm.model import Listener, Reply, Request
 from streamflow.masking import hide_credentials
 from streamflow.providers.base import Endpoint
-from streamflow.providers.credentials import Credentials
+from streamflow.providers.credentials import AuthorizingTransport, Credentials, EphemeralKey
 from streamflow.providers.deadlines import Deadline, Deadlines
-from streamflow.providers.ephemeral import EphemeralKey
-from streamflow.providers.expiring import AuthorizingTransport
 from streamflow.providers.http.direct import DirectTransport
-from streamflow.providers.http.proxies import proxy_for, through
 from streamflow.providers.http.request_log import LoggingTransport, logging_to
-from streamflow.providers.http.transport import HTTPTarget, Response, Transport
+from streamflow.providers.http.transport import HTTPTarget, Response, Transport, proxy_for, through
 from streamflow.providers.options import ModelOptions
 from streamflow.wire.codec import Codec
 from streamflow.wire.errors import refused

@@ -12,9 +12,8 @@ from msgspec.structs import replace
 
 from streamflow.errors import ConfigError
 from streamflow.masking import register_secret
-from streamflow.providers.credentials import Credentials
+from streamflow.providers.credentials import Credentials, ExpiringKey, run_key_command
 from streamflow.providers.endpoint import HTTPEndpoint
-from streamflow.providers.expiring import ExpiringKey, run_key_command
 from streamflow.providers.http.transport import Transport
 from streamflow.providers.options import ModelOptions
 from streamflow.wire.dialect import Dialect, OpenRouterRouting, Routing, VercelRouting

@@ -13,8 +13,7 @@ from streamflow.llm.errors import ProviderError
 from streamflow.llm.model import Model
 from streamflow.llm.redaction import Redact
 from streamflow.llm.tools import ToolLike
-from streamflow.server.auth import is_loopback
-from streamflow.server.exchange import HTTPError, cannot_listen, read_body
+from streamflow.server.exchange import HTTPError, cannot_listen, is_loopback, read_body
 from streamflow.server.service import AgentFor, Service
 
 SERVICE = web.AppKey("service", Service)

@@ -57,7 +57,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 if TYPE_CHECKING:
     from streamflow.jobs.environments import Environment
-    from streamflow.providers.expiring import KeyFunction
+    from streamflow.providers.credentials import KeyFunction
 '''
 _OBJECTS = {"environment": "Environment", "api_key": "KeyFunction | str | None"}
 """The options that, as keywords, also take an object of this type."""

@@ -52,7 +52,7 @@ def run(coroutine):
         assert asyncio.all_tasks() == {asyncio.current_task()}, "tasks were left running"
         return result
 
-    seeded_jitter = patch("streamflow.flow.backoff._random", random.Random(0))
+    seeded_jitter = patch("streamflow.flow.limiters._random", random.Random(0))
     with seeded_jitter, asyncio.Runner(loop_factory=VirtualLoop) as runner:
         result = runner.run(main())
     assert not reported

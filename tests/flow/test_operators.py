@@ -217,3 +217,54 @@ async def test_a_broadcast_ends_with_its_last_consumer_or_first_failure():
         await Flow(Source()).broadcast(forever, lambda items: Flow(items).map(lambda n: 1 / n).drain())
     with pytest.raises(OSError, match="disk"):
         await Flow(Source([], error=OSError("disk"))).broadcast(listed, forever)
+
+
+def feeding(channel, only=None):
+    async def feed(number):
+        await asyncio.sleep(1)
+        for child in range(3) if only in (None, number) else ():
+            await channel.send(100 + child)
+        return number
+
+    return feed
+
+
+@pytest.mark.parametrize(
+    "stages",
+    [
+        lambda flow, channel: flow.map(feeding(channel)),
+        lambda flow, channel: flow.map(abs, name="a").tap(feeding(channel), name="b").batch(2),
+        lambda flow, channel: flow.map(feeding(channel), concurrency=4, ordered=False),
+        lambda flow, channel: flow.map(feeding(channel, only=0), concurrency=2, window=4),
+        lambda flow, channel: flow.map(taking(1), concurrency=2).tap(feeding(channel)),
+        lambda flow, channel: flow.map(feeding(channel), concurrency=2).catch(lambda error, item: None),
+    ],
+)
+@virtual
+async def test_a_stage_that_waits_on_its_own_full_channel_is_told_of_follow(stages):
+    channel = Channel(5)
+    for number in range(5):
+        await channel.send(number)
+    flow = stages(Flow(channel), channel)
+    for_room = asyncio.gather(*map(channel.send, range(5, 9)), return_exceptions=True)
+    with pytest.raises(ChannelClosedError, match="follow="):
+        async with asyncio.timeout(1000):
+            await flow.drain()
+    await for_room
+
+
+@virtual
+async def test_a_stage_may_wait_on_its_own_channel_while_another_worker_can_make_room():
+    channel = Channel(1)
+
+    async def work(item):
+        await asyncio.sleep({"sender": 1, "slow": 60}.get(item, 0))
+        if item == "sender":
+            await channel.send("fed back")
+            channel.close()
+        return item
+
+    results = asyncio.create_task(Flow(channel).map(work, concurrency=2).collect())
+    for item in ("sender", "slow", "queued"):
+        await channel.send(item)
+    assert await results == ["sender", "slow", "queued", "fed back"]

@@ -33,7 +33,7 @@ def parquet(questions):
 
 @pytest.fixture(autouse=True)
 def small_requests(monkeypatch):
-    from streamflow.flow.backoff import Backoff
+    from streamflow.flow.limiters import Backoff
     from streamflow.jobs.inputs import remote
 
     monkeypatch.setattr(remote, "_REQUEST_BYTES", 2**16)

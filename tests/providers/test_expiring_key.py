@@ -9,13 +9,13 @@ from itertools import count
 from types import SimpleNamespace
 
 import pytest
-from streamflow.providers.batches.endpoints import service_for
 from streamflow.providers.batches.service import Upload
 
 from streamflow import ChatPipeline, get_model, run_job
 from streamflow.errors import ConfigError, Disposition
 from streamflow.masking import mask
-from streamflow.providers import expiring
+from streamflow.providers import credentials
+from streamflow.providers.batches import service_for
 from tests.providers.raw_server import OK, endpoint, failure, http, raw_server
 from tests.wire.frames import ASK
 
@@ -52,7 +52,7 @@ async def guarded(status=401, reply=OK):
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=1e9)
-    monkeypatch.setattr(expiring, "time", lambda: clock.now)
+    monkeypatch.setattr(credentials, "time", lambda: clock.now)
     return clock
 
 
@@ -98,7 +98,7 @@ async def test_a_key_is_replaced_in_the_background_halfway_through_its_life(cloc
             await may_return.wait()
         return given[-1]
 
-    async with expiring.ExpiringKey(fetch) as key:
+    async with credentials.ExpiringKey(fetch) as key:
         for seconds, calls in ((life / 2 - 1, 1), (2, 2)):
             clock.now += seconds
             assert await key.current() == given[0]
@@ -139,7 +139,7 @@ async def test_a_job_outlives_its_keys_and_keeps_them_out_of_its_files(tmp_path)
 
 
 async def test_only_the_latest_keys_are_kept_for_masking():
-    async with expiring.ExpiringKey(Issuer()) as key:
+    async with credentials.ExpiringKey(Issuer()) as key:
         for _ in range(20):
             latest = await key.after_refusal(float("inf"))
         assert (mask(latest), mask("tok-4f9Qz7Lp2Xw8-0001")) == ("***", "tok-4f9Qz7Lp2Xw8-0001")

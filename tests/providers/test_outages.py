@@ -92,7 +92,7 @@ def run(tmp_path, monkeypatch):
                 return now(), error
             return now(), None
 
-        seeded_jitter = patch("streamflow.flow.backoff._random", random.Random(0))
+        seeded_jitter = patch("streamflow.flow.limiters._random", random.Random(0))
         with seeded_jitter, asyncio.Runner(loop_factory=lambda: job_loop(model, servers)) as runner:
             seconds, error = runner.run(main())
         rows, failures = ([*map(json.loads, f.read_text().splitlines())] if f.exists() else [] for f in (out, errors))

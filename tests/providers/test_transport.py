@@ -26,9 +26,8 @@ from streamflow.errors import ConfigError, Disposition
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.messages import UserMessage
 from streamflow.llm.model import Listener, Request
-from streamflow.providers.http.proxies import proxy_for
 from streamflow.providers.http.session import SessionTransport
-from streamflow.providers.http.transport import Response
+from streamflow.providers.http.transport import Response, proxy_for
 from tests.providers.raw_server import OK, STREAM, STREAM_HEAD, chunked, failure, http, raw_server
 from tests.providers.raw_server import endpoint as default_endpoint
 from tests.wire.frames import ASK, DONE, Heard, completion, delta, sse

@@ -12,8 +12,7 @@ import pytest
 
 from streamflow.errors import ConfigError
 from streamflow.llm.errors import ProviderError
-from streamflow.server.auth import refusal
-from streamflow.server.exchange import LARGEST_REQUEST
+from streamflow.server.exchange import LARGEST_REQUEST, refusal
 from streamflow.testing import MockProvider
 
 

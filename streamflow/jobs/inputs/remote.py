@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import IO, Any, TypeVar
 
 from streamflow.errors import ConfigError, MissingExtraError
-from streamflow.flow.backoff import Backoff, with_retries
+from streamflow.flow.limiters import Backoff, with_retries
 from streamflow.jobs.inputs.fields import ImageFolder
 from streamflow.jobs.inputs.options import LINE_LIMIT
 from streamflow.jobs.inputs.source import Source

@@ -16,22 +16,21 @@ import aiohttp
 from streamflow.errors import ConfigError
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.resource import Resource
-from streamflow.providers.http.proxies import proxy_for, through
-from streamflow.providers.http.sockets import (
-    IDLE_SECONDS,
-    ReuseAfterStreams,
-    default_tls,
-    enable_keep_alive,
-    is_quiet,
-)
 from streamflow.providers.http.transport import (
     CONNECT_SECONDS,
     HEAD_TOO_LONG,
+    IDLE_SECONDS,
     LONGEST_HEAD,
     HTTPTarget,
     Receiver,
+    ReuseAfterStreams,
     connection_lost,
+    default_tls,
+    enable_keep_alive,
+    is_quiet,
     not_connected,
+    proxy_for,
+    through,
 )
 from streamflow.wire.errors import MAX_REPLY_BYTES, refused, too_large
 

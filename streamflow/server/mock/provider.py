@@ -1,6 +1,10 @@
-"""The mock provider: its settings, its socket and its routes."""
+"""The mock provider: its socket and routes, and how each request meets the faults and limits and is paced."""
 
 import asyncio
+import math
+import socket
+import struct
+from collections.abc import Iterator
 from contextlib import AsyncExitStack
 from typing import Any, Unpack
 
@@ -11,22 +15,25 @@ from msgspec.json import decode, encode
 from streamflow.errors import ConfigError
 from streamflow.keywords import MockKeywords
 from streamflow.llm.errors import ProviderError
+from streamflow.llm.model import Reply, Request
 from streamflow.llm.resource import Resource
 from streamflow.providers.scripted import Responder
-from streamflow.server.auth import refusal
 from streamflow.server.completions import model_card
-from streamflow.server.exchange import cannot_listen, read_body
+from streamflow.server.exchange import cannot_listen, read_body, refusal
 from streamflow.server.mock import messages
-from streamflow.server.mock.answerer import APIS, Answerer
+from streamflow.server.mock.answerer import APIS, Answerer, error_body
+from streamflow.server.mock.api import Api, Events
 from streamflow.server.mock.batches import BatchServices, MockBatch
 from streamflow.server.mock.chat import CHAT
-from streamflow.server.mock.conditions import Conditions
-from streamflow.server.mock.direct import CLOSE, KEEP_OPEN, DirectService, error_reply, reset, whole_reply
+from streamflow.server.mock.conditions import Conditions, RunningBatch, retry_headers
 from streamflow.server.mock.options import MockOptions
 
 _HOST = "127.0.0.1"
 _BACKLOG = 8192
 _MODELS = {"object": "list", "data": [model_card("mock")]}
+
+_TICKS_A_SECOND = 2000
+END_OF_STREAM = b"0\r\n\r\n"
 
 
 class MockProvider(Resource):
@@ -127,3 +134,196 @@ async def _close(listener: asyncio.Server, server: web.Server) -> None:
             connection.transport.abort()
     await asyncio.sleep(0)  # lets them hear of it, which cancels their handlers
     await server.shutdown()
+
+
+class _Written(web.StreamResponse):
+    """Tells aiohttp that the reply has been written already."""
+
+    def __init__(self, keep_alive: bool) -> None:
+        super().__init__()
+        self._reuse = keep_alive
+
+    @property
+    def keep_alive(self) -> bool:
+        return self._reuse
+
+    async def prepare(self, request: web.BaseRequest) -> None:
+        pass
+
+    async def write_eof(self, data: bytes = b"") -> None:
+        pass
+
+
+KEEP_OPEN, CLOSE = _Written(True), _Written(False)
+
+
+def whole_reply(status: int, body: bytes, headers: bytes = b"") -> bytes:
+    reply = b"HTTP/1.1 %d %b\r\nContent-Type: application/json\r\nContent-Length: %d\r\n%b\r\n%b"
+    return reply % (status, b"OK" if status == 200 else b"Error", len(body), headers, body)
+
+
+def stream_head(headers: bytes) -> bytes:
+    return b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n%b\r\n" % headers
+
+
+def reset(transport: asyncio.Transport) -> None:
+    """End the connection with a TCP reset."""
+    transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    transport.abort()
+
+
+class Timetable:
+    """Paces every stream from one timer a tick, where a timer and a task switch for each token would not keep up."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._due: dict[int, list[Iterator[int]]] = {}
+        self._now = 0.0
+
+    async def send(self, transport: asyncio.Transport, frames: list[bytes], start: float, gap: float) -> None:
+        """Write frame `i` at the loop time `start + i * gap`. A late frame delays no later one."""
+        done = self._loop.create_future()
+
+        def writes() -> Iterator[int]:
+            for index, frame in enumerate(frames):
+                if (due := start + index * gap) > self._now:
+                    yield math.ceil(due * _TICKS_A_SECOND)
+                if transport.is_closing() or done.cancelled():
+                    break
+                transport.write(frame)
+            if not done.cancelled():
+                done.set_result(None)
+
+        self._advance([writes()])
+        await done
+
+    def _tick(self, tick: int) -> None:
+        self._advance(self._due.pop(tick))
+
+    def _advance(self, streams: list[Iterator[int]]) -> None:
+        self._now, due = self._loop.time(), self._due
+        for stream in streams:
+            if (tick := next(stream, None)) is None:
+                continue
+            if tick in due:
+                due[tick].append(stream)
+            else:
+                due[tick] = [stream]
+                self._loop.call_at(tick / _TICKS_A_SECOND, self._tick, tick)
+
+
+class DirectService:
+    def __init__(self, answerer: Answerer) -> None:
+        self._answerer, self._stats = answerer, answerer.stats
+        self._loop = asyncio.get_running_loop()
+        self._timetable = Timetable()
+
+    async def serve(self, api: Api, http: web.BaseRequest, transport: asyncio.Transport) -> None:
+        """Write the reply to `transport`, or raise the `ProviderError` that is to be written."""
+        stats = self._stats
+        stats.requests += 1
+        stats.in_flight += 1
+        stats.peak_in_flight = max(stats.peak_in_flight, stats.in_flight)
+        try:
+            await self._admit(api, http, transport, stats.requests)
+        except ProviderError:
+            stats.failed += 1
+            raise
+        finally:
+            stats.in_flight -= 1
+
+    async def _admit(self, api: Api, http: web.BaseRequest, transport: asyncio.Transport, serial: int) -> None:
+        """Refuse the request, or answer it once it has a slot."""
+        answerer, conditions = self._answerer, self._answerer.conditions
+        options = conditions.options
+        raw = await read_body(http)
+        now = self._loop.time()
+        model, request, prompt = answerer.parse(api, http.path, http.headers, raw, now)
+        answerer.check_key(http.headers)
+
+        fault = conditions.fault(now)
+        if fault == "reset":
+            self._stats.failed += 1
+            return reset(transport)
+        if fault in ("429", "500", "503"):
+            raise ProviderError("the mock was set to fail", status=int(fault))
+        admitted, headers = conditions.admit(now, api is messages)
+        if not admitted:
+            self._stats.throttled += 1
+            return transport.write(error_reply(api, ProviderError("rate limit reached", status=429), headers))
+        if options.fail_prompts:
+            answerer.check_prompt(prompt)
+
+        if slots := conditions.slots:
+            await slots.acquire()
+            now = self._loop.time()
+        try:
+            reply = await answerer.reply(request, model, raw, conditions)
+            frames = _frames(api, request, reply, serial, headers, options.chunks)
+            if fault == "cut":
+                frames = _cut(frames)
+            latency = conditions.latency(prompt)
+            if options.prefill_rate and (usage := reply.usage):
+                latency += ((usage.prompt_tokens or 0) - (usage.cached_tokens or 0)) / options.prefill_rate
+            if latency or options.token_rate:
+                tokens = (reply.usage and reply.usage.completion_tokens) or 1
+                writing = (tokens - 1) / options.token_rate if options.token_rate else 0.0
+                if request.stream and len(frames) > 1:
+                    transport.write(frames.pop(0))
+                if conditions.batch is None:
+                    await self._pace(transport, frames, now + latency, writing)
+                else:
+                    await self._pace_in_batch(conditions.batch, transport, frames, latency, writing)
+            else:
+                transport.write(b"".join(frames))
+        finally:
+            if slots:
+                slots.release()
+        if fault == "cut":
+            self._stats.failed += 1
+            return transport.close()
+        self._stats.answered += 1
+        return None
+
+    async def _pace_in_batch(
+        self, batch: RunningBatch, transport: asyncio.Transport, frames: list[bytes], latency: float, writing: float
+    ) -> None:
+        """A stream keeps the pace that the batch had at its first token."""
+        if len(frames) == 1:
+            latency, writing = latency + writing, 0.0
+        with batch.joined():
+            await batch.work(latency)
+            await self._pace(transport, frames, self._loop.time() if writing else 0.0, writing * batch.slowness)
+
+    async def _pace(
+        self, transport: asyncio.Transport, frames: list[bytes], first_token: float, writing: float
+    ) -> None:
+        if len(frames) > 1 and writing:
+            await self._timetable.send(transport, frames, first_token, writing / (len(frames) - 1))
+        else:
+            await self._timetable.send(transport, [b"".join(frames)], first_token + writing, 0)
+
+
+def _frames(api: Api, request: Request, reply: Reply, serial: int, headers: bytes, chunks: int | None) -> list[bytes]:
+    headers += b"x-request-id: req_%d\r\n" % serial if api is not messages else b"request-id: req_%d\r\n" % serial
+    if not request.stream:
+        return [whole_reply(200, encode(api.render(reply, serial, request)), headers)]
+    events = Events(chunks)
+    events.frames[0] = stream_head(headers)
+    api.stream(reply, serial, request, events)
+    events.frames[-1] += END_OF_STREAM
+    return events.frames
+
+
+def _cut(frames: list[bytes]) -> list[bytes]:
+    """A reply that stops in the middle of its body."""
+    *kept, last = frames[: len(frames) // 2 + 1]
+    head, blank_line, body = last.partition(b"\r\n\r\n") if not kept else (b"", b"", last.partition(b"\n\n")[0])
+    return [*kept, head + blank_line + body[: len(body) // 2]]
+
+
+def error_reply(api: Api, error: ProviderError, headers: bytes = b"") -> bytes:
+    status, body = error_body(api, error)
+    if error.retry_after is not None:
+        headers += retry_headers(error.retry_after)
+    return whole_reply(status, encode(body), headers)

@@ -13,7 +13,7 @@ from typing import IO, TypeVar
 from msgspec import Struct
 
 from streamflow.errors import Disposition, StreamflowError
-from streamflow.flow.backoff import Backoff, with_retries
+from streamflow.flow.limiters import Backoff, with_retries
 from streamflow.jobs.budget import JobBudget
 from streamflow.jobs.errors import JobStoppedError
 from streamflow.jobs.executors.batch_api.format1 import store_results

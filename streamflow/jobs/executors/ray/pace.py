@@ -16,15 +16,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from streamflow.errors import ConfigError, Disposition
-from streamflow.flow.backoff import Backoff, with_retries
+from streamflow.flow.limiters import Backoff, with_retries
 from streamflow.jobs.budget import JobBudget
 from streamflow.jobs.executors.ray.budget import BudgetClient, Limiter, RemoteLimiter
 from streamflow.jobs.executors.ray.protocol import Advice, Traffic
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.usage import Meter, current_meter
 from streamflow.providers.base import Endpoint
-from streamflow.providers.credentials import Credentials
-from streamflow.providers.expiring import ExpiringKey
+from streamflow.providers.credentials import Credentials, ExpiringKey
 from streamflow.providers.pacing.limiter import REFUSAL_SECONDS, EndpointLimiter
 from streamflow.providers.pacing.rate_limit import AdaptiveRateLimit
 from streamflow.providers.retrying_model import RetryingModel

@@ -1,9 +1,10 @@
-"""Which of several failures is raised, and how each is attributed to its stage."""
+"""What a Flow raises: a bad argument as the chain is built, and later the first failure, noted with its stage."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import AsyncIterable, Callable, Iterable
 
-from streamflow.errors import StreamflowError
+from streamflow.errors import ConfigError, StreamflowError
 from streamflow.flow.contexts import add_note
 
 _NOTE = "in Flow stage "
@@ -11,6 +12,32 @@ _ALSO = "the Flow also failed with "
 _SUPPRESSED = "_flow_failures"
 _STRAY = "stray_cancellation"
 _MOST_NOTED = 10
+
+
+def check_count(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise ConfigError(f"{name} must be a whole number of at least {least}, not {value!r}")
+
+
+def check_number(name: str, value: object, *, zero: bool = False) -> None:
+    if not isinstance(value, int | float) or not 0 <= value < math.inf or not (value or zero):
+        raise ConfigError(f"{name} must be a finite number {'of at least' if zero else 'above'} 0, not {value!r}")
+
+
+def check_function(operator: str, value: object) -> None:
+    if not callable(value):
+        raise TypeError(f"{operator} takes a function, not {type(value).__name__}")
+
+
+def check_iterable(what: str, value: object) -> None:
+    if not isinstance(value, Iterable | AsyncIterable):
+        raise TypeError(f"{what} must be an iterable, an async iterable or a Flow, not {type(value).__name__}")
+
+
+def check_error_types(value: object) -> None:
+    kinds = value if isinstance(value, tuple) else (value,)
+    if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
+        raise TypeError(f"on must be a subclass of Exception or a tuple of them, not {value!r}")
 
 
 def add_stage_note(error: BaseException, stage: str) -> BaseException:
