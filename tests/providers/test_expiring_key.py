@@ -9,13 +9,12 @@ from itertools import count
 from types import SimpleNamespace
 
 import pytest
-from streamflow.providers.batches.service import Upload
 
 from streamflow import ChatPipeline, get_model, run_job
 from streamflow.errors import ConfigError, Disposition
 from streamflow.masking import mask
 from streamflow.providers import credentials
-from streamflow.providers.batches import service_for
+from streamflow.providers.batches import Upload, service_for
 from tests.providers.raw_server import OK, endpoint, failure, http, raw_server
 from tests.wire.frames import ASK
 
