@@ -1,6 +1,7 @@
 """The files of a job, and the locks on them."""
 
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -69,6 +70,9 @@ def folder_for(path: Path) -> Iterator[None]:
     """Make the folders that `path` needs, and afterwards remove those of them that are still empty."""
     target = path.resolve()
     missing = [folder for folder in target.parents if not folder.exists()]
+    for folder in missing:
+        if re.fullmatch(r"[a-zA-Z][\w+.-]+:", folder.name):  # what `Path` makes of "s3://"
+            raise ConflictError(f"{folder.name}// URLs cannot be written to; write a local file, and upload it")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:

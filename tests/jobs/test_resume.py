@@ -6,7 +6,16 @@ from contextlib import closing
 import pytest
 from msgspec.structs import replace
 
-from streamflow import AbortedError, CancelToken, ConflictError, InputError, ProviderError, RowsFailedError, run_job
+from streamflow import (
+    AbortedError,
+    CancelToken,
+    ChatPipeline,
+    ConflictError,
+    InputError,
+    ProviderError,
+    RowsFailedError,
+    run_job,
+)
 from tests.jobs.support import failing, numbered, read, until
 
 
@@ -190,6 +199,13 @@ async def test_the_output_must_be_a_regular_file(desk, make):
     make(desk.out)
     with pytest.raises(ConflictError, match="not a regular file"):
         await desk.run(["a"], overwrite=True)
+
+
+async def test_a_url_as_the_output_is_refused_and_not_taken_for_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ConflictError, match="memory:// URLs cannot be written to"):
+        await run_job(["a"], "memory://bucket/out.jsonl", ChatPipeline("mock:demo"))
+    assert list(tmp_path.iterdir()) == []
 
 
 async def test_a_second_job_on_the_same_output_is_refused(desk):
