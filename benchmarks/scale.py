@@ -16,7 +16,7 @@ from streamflow import ChatPipeline, as_pipeline, run_job, tool
 from streamflow.cli.process import prepare_for_load
 from streamflow.jobs.executors.ray.cluster import start_local
 from streamflow.jobs.journal.schema import encode_answer
-from streamflow.jobs.pipelines.base import Pipeline
+from streamflow.jobs.pipelines.pipeline import Pipeline
 from streamflow.llm import usage
 from streamflow.llm.config import LoopConfig
 from streamflow.llm.messages import AssistantMessage, UserMessage

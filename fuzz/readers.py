@@ -29,7 +29,7 @@ with atheris.instrument_imports(include=["streamflow.jobs.inputs", "streamflow.j
 
 from fuzz.harness import Choices, damaged, pick, run, several
 from streamflow.errors import StreamflowError
-from streamflow.jobs.prompt import InputError, Prompt
+from streamflow.jobs.rows import InputError, Prompt
 from tests.datasets.samples import PLAIN, WITH_IMAGE, WITH_TOOLS
 from tests.inputs.spreadsheets import ods, xlsx
 

@@ -25,7 +25,7 @@ from streamflow.bench.verdicts import parse_objectives
 from streamflow.errors import Disposition, StreamflowError
 from streamflow.flow import CancelToken, Flow
 from streamflow.jobs.budget import BudgetAccount
-from streamflow.jobs.pipelines.base import Pipeline
+from streamflow.jobs.pipelines.pipeline import Pipeline
 from streamflow.jobs.pipelines.runner import Runner, is_cancellation
 from streamflow.jobs.rows import Row
 from streamflow.jobs.scope import RowScope

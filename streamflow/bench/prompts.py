@@ -15,7 +15,7 @@ from streamflow.bench.options import WorkOptions
 from streamflow.errors import ConfigError
 from streamflow.flow import Flow
 from streamflow.jobs.inputs import InputOptions, PromptSource, read_prompts
-from streamflow.jobs.prompt import InputError, Prompt
+from streamflow.jobs.rows import InputError, Prompt
 from streamflow.llm.messages import AssistantMessage, Content, Message, TextPart, UserMessage
 from streamflow.llm.model import OUTPUT_CAPS
 

@@ -28,11 +28,10 @@ from streamflow.errors import AbortedError, ConfigError, ConflictError
 from streamflow.flow import CancelToken
 from streamflow.jobs.budget import BudgetAccount, Spend
 from streamflow.jobs.inputs import InputOptions, PromptSource
-from streamflow.jobs.pipelines.base import Pipeline
-from streamflow.jobs.prompt import InputError
-from streamflow.jobs.rows import Reason
+from streamflow.jobs.pipelines.pipeline import Pipeline
+from streamflow.jobs.rows import InputError, Reason
 from streamflow.keywords import BenchKeywords
-from streamflow.llm.hooks import resolved
+from streamflow.llm.config import resolved
 from streamflow.llm.model import Model
 from streamflow.options import refuse_unknown
 

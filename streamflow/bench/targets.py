@@ -16,8 +16,8 @@ from streamflow.errors import ConfigError
 from streamflow.jobs.rows import Reason
 from streamflow.llm.errors import BudgetError, EmptyAnswerError, ProviderError
 from streamflow.llm.model import Listener, Model, Reply, Request
+from streamflow.llm.request import estimate_request, estimate_tokens
 from streamflow.llm.resource import Resource
-from streamflow.llm.tokens import estimate_request, estimate_tokens
 from streamflow.llm.usage import Meter, Usage, current_meter
 from streamflow.masking import hide_credentials, mask_secrets
 from streamflow.providers.factory import get_model

@@ -20,10 +20,10 @@ from streamflow.bench.prompts import BLOCK_TOKENS, Session, Shape, Step, passage
 from streamflow.datasets.dataset import Dataset, with_dataset
 from streamflow.jobs.inputs import InputOptions, read_prompts
 from streamflow.jobs.inputs.fields import to_tools
-from streamflow.jobs.prompt import InputError, Prompt
+from streamflow.jobs.rows import InputError, Prompt
 from streamflow.jobs.tables.formats import table_format
 from streamflow.llm.messages import AssistantMessage, Message, ToolMessage, UserMessage
-from streamflow.llm.tokens import estimate_message
+from streamflow.llm.request import estimate_message
 from streamflow.llm.usage import Usage
 
 _Tokens = Annotated[int, Meta(ge=0, le=10_000_000)]

@@ -4,7 +4,7 @@ from streamflow.chat.evidence import INSUFFICIENT_EVIDENCE, Evidence, Explanatio
 from streamflow.chat.explainer import explain_payload, render_template
 from streamflow.chat.mcp import open_mcp
 from streamflow.chat.session import ApprovalNeededError
-from streamflow.llm.tokens import estimate_tokens
+from streamflow.llm.request import estimate_tokens
 
 __all__ = [
     "INSUFFICIENT_EVIDENCE",

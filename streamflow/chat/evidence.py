@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from streamflow.errors import ConfigError
 from streamflow.llm.messages import AssistantMessage, Message, SystemMessage, UserMessage, well_formed
-from streamflow.llm.tokens import estimate_tokens
+from streamflow.llm.request import estimate_tokens
 from streamflow.llm.usage import Usage
 from streamflow.options import Natural
 

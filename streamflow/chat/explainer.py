@@ -36,9 +36,9 @@ from streamflow.llm.loop import run_loop
 from streamflow.llm.model import Model
 from streamflow.llm.options import LoopOptions
 from streamflow.llm.redaction import Redact, Redactor, map_text
+from streamflow.llm.request import estimate_message, estimate_tokens
 from streamflow.llm.resource import Resource, logger
 from streamflow.llm.templates import compile_template
-from streamflow.llm.tokens import estimate_message, estimate_tokens
 from streamflow.llm.usage import Meter, current_meter
 from streamflow.options import Count
 from streamflow.providers.factory import get_model

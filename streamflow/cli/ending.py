@@ -13,8 +13,7 @@ from streamflow.jobs.display import summary
 from streamflow.jobs.inputs.opening import UNUSABLE
 from streamflow.jobs.options import JobOptions
 from streamflow.jobs.progress import JobResult, Progress
-from streamflow.jobs.prompt import InputError
-from streamflow.jobs.rows import Reason
+from streamflow.jobs.rows import InputError, Reason
 from streamflow.masking import MASK, hide_credentials, mask
 from streamflow.terminal import say
 

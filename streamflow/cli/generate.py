@@ -12,7 +12,7 @@ from streamflow.errors import ConfigError
 from streamflow.jobs.environments.base import EnvironmentOptions
 from streamflow.jobs.inputs import InputFiles, InputOptions
 from streamflow.jobs.options import JobOptions
-from streamflow.jobs.pipelines.chat import ChatPipeline
+from streamflow.jobs.pipelines.pipeline import ChatPipeline
 from streamflow.jobs.usercode import load_module
 from streamflow.llm.options import LoopOptions
 from streamflow.options import about

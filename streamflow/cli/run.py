@@ -10,7 +10,7 @@ from streamflow.errors import ConfigError
 from streamflow.jobs.environments.base import EnvironmentOptions
 from streamflow.jobs.inputs import InputFiles, InputOptions
 from streamflow.jobs.options import JobOptions
-from streamflow.jobs.pipelines.base import Pipeline
+from streamflow.jobs.pipelines.pipeline import Pipeline
 from streamflow.jobs.usercode import load_pipeline
 from streamflow.options import about
 from streamflow.providers.factory import get_model

@@ -18,7 +18,7 @@ from streamflow.jobs.errors import IncompleteError, JobStoppedError, RowsFailedE
 from streamflow.jobs.inputs import InputFiles
 from streamflow.jobs.inputs.options import InputOptions
 from streamflow.jobs.options import JobOptions
-from streamflow.jobs.pipelines.base import Pipeline
+from streamflow.jobs.pipelines.pipeline import Pipeline
 from streamflow.jobs.preview import Preview, preview_job
 from streamflow.jobs.run import run_job
 from streamflow.jobs.usercode import load_validators

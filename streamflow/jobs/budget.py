@@ -281,7 +281,7 @@ class JobBudget(BudgetAccount):
         return True
 
 
-class Funds(Protocol):
+class BudgetState(Protocol):
     """What `OldestFirst` needs to know of a budget."""
 
     @property
@@ -300,7 +300,7 @@ class OldestFirst:
     connection, until older ones end. The oldest never waits for its own job, so the budget is spent to the end.
     """
 
-    def __init__(self, funds: Funds) -> None:
+    def __init__(self, funds: BudgetState) -> None:
         self._funds = funds
         self._rows: dict[Meter, asyncio.Future[None] | None] = {}  # with what wakes the row, if it is waiting
         self._ended = 0

@@ -28,7 +28,7 @@ from streamflow.jobs.display import StageDisplay, also
 from streamflow.jobs.errors import IncompleteError, JobStoppedError
 from streamflow.jobs.files import JobFiles
 from streamflow.jobs.job import Job
-from streamflow.jobs.pipelines.base import Pipeline
+from streamflow.jobs.pipelines.pipeline import Pipeline
 from streamflow.jobs.progress import Progress
 from streamflow.jobs.run import JobCall
 from streamflow.jobs.validators import Validator
@@ -232,7 +232,7 @@ class _JobStage(Abortable):
         if self._has_enough:  # other rows have stood in for any that failed
             return
         if self._next is not None:
-            self._next._hear_of(self._incomplete)
+            self._next._add_incomplete(self._incomplete)
         elif self._incomplete:
             first, *others = self._incomplete
             for other in others:
@@ -243,7 +243,7 @@ class _JobStage(Abortable):
         self._job = job
         job.feed(self)
 
-    def _hear_of(self, errors: list[IncompleteError]) -> None:
+    def _add_incomplete(self, errors: list[IncompleteError]) -> None:
         self._incomplete += errors
 
     async def _prompts(self) -> AsyncIterator[Any]:

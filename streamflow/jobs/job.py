@@ -14,10 +14,8 @@ from streamflow.flow import CancelToken, Flow
 from streamflow.flow.contexts import asynccontextmanager
 from streamflow.flow.tasks import cancel_all, start_task
 from streamflow.jobs.budget import Budget, JobBudget, OldestFirst
-from streamflow.jobs.distinct import Distinct, DuplicateFilter
 from streamflow.jobs.environments import Environment
 from streamflow.jobs.errors import JobStoppedError
-from streamflow.jobs.events import EventLog
 from streamflow.jobs.executors.base import ExecutorSetup, ExecutorStatus
 from streamflow.jobs.executors.choice import check_earlier_batches, choose_executor
 from streamflow.jobs.files import JobFiles
@@ -27,11 +25,12 @@ from streamflow.jobs.journal.output import Output
 from streamflow.jobs.journal.scheduling import Scheduler
 from streamflow.jobs.journal.writer import Journal
 from streamflow.jobs.options import JobOptions
-from streamflow.jobs.pipelines.base import Pipeline
-from streamflow.jobs.progress import Counts, JobResult, Progress, Tally
+from streamflow.jobs.pipelines.pipeline import Pipeline
+from streamflow.jobs.progress import JobResult, Progress, Tally
 from streamflow.jobs.rows import Outcome, Row
-from streamflow.jobs.scope import RowScope
+from streamflow.jobs.scope import EventLog, RowScope
 from streamflow.jobs.tables.formats import SHEET_COLUMNS, SHEET_ROWS, table_format, too_large
+from streamflow.jobs.validators import Distinct, DuplicateFilter
 from streamflow.llm.saved_calls import forget_versions
 from streamflow.llm.usage import Meter, current_meter
 
@@ -125,7 +124,7 @@ class Job:
         return self._result
 
     @property
-    def counts(self) -> Counts:
+    def counts(self) -> Tally:
         return self._tally
 
     @property

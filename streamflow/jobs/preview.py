@@ -14,16 +14,15 @@ from streamflow.jobs.inputs.options import InputOptions
 from streamflow.jobs.journal.numbering import PromptBatch, in_batches, source_of
 from streamflow.jobs.journal.scheduling import Finished, Scheduler
 from streamflow.jobs.options import JobOptions
-from streamflow.jobs.pipelines.base import Pipeline
-from streamflow.jobs.prompt import Prompt
-from streamflow.jobs.rows import Row
+from streamflow.jobs.pipelines.pipeline import Pipeline
+from streamflow.jobs.rows import Prompt, Row
 from streamflow.jobs.run import job_reader, opened_job
 from streamflow.jobs.validators import Validator
 from streamflow.keywords import RunJobKeywords
 from streamflow.llm.errors import StepLimitError
 from streamflow.llm.messages import UserMessage
 from streamflow.llm.model import OUTPUT_CAPS, Request
-from streamflow.llm.tokens import estimate_message, estimate_request
+from streamflow.llm.request import estimate_message, estimate_request
 from streamflow.llm.usage import Usage
 from streamflow.masking import mask_all
 from streamflow.providers.metering import unpriced

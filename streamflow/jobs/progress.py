@@ -2,7 +2,7 @@
 
 import asyncio
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from msgspec import Struct, field
 
@@ -31,19 +31,6 @@ class SlowTool(Struct, frozen=True):
     name: str
     row: str
     seconds: float
-
-
-class Counts(Protocol):
-    """What may be read of a `Tally` while its job runs. The names are those of `Progress`."""
-
-    @property
-    def read(self) -> int: ...
-    @property
-    def scheduled(self) -> int: ...
-    @property
-    def completed(self) -> int: ...
-    @property
-    def written(self) -> int: ...
 
 
 class Tally:

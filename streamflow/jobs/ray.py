@@ -2,8 +2,8 @@
 
 from streamflow.errors import ConfigError
 from streamflow.jobs.job import Job
-from streamflow.jobs.pipelines.base import Pipeline
-from streamflow.jobs.stages.generate import Stage
+from streamflow.jobs.pipelines.pipeline import Pipeline
+from streamflow.jobs.stages import Stage
 
 
 def generate_on_ray(pipeline: Pipeline, job: Job) -> Stage:

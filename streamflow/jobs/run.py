@@ -1,6 +1,9 @@
 """`open_job`, which locks and checks a job's files, and `run_job`, which composes the five stages on it."""
 
+import asyncio
 import logging
+import time
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, ExitStack, nullcontext
@@ -14,6 +17,7 @@ from streamflow.atomic import StrPath
 from streamflow.errors import ConfigError
 from streamflow.flow import CancelToken, Flow
 from streamflow.flow.contexts import asynccontextmanager
+from streamflow.flow.running import RunningFlow
 from streamflow.jobs.budget import Budget
 from streamflow.jobs.display import Display, also
 from streamflow.jobs.environments import CurrentDirectory, take_environment
@@ -24,24 +28,25 @@ from streamflow.jobs.inputs import PromptReader, PromptSource, read_prompts
 from streamflow.jobs.inputs.options import InputOptions
 from streamflow.jobs.job import Job
 from streamflow.jobs.journal.opening import open_journal
-from streamflow.jobs.journal.resume import Recipe
+from streamflow.jobs.journal.resume import JobDefinition
 from streamflow.jobs.journal.writer import Worker
 from streamflow.jobs.options import JobOptions
-from streamflow.jobs.pipelines.base import Pipeline
+from streamflow.jobs.pipelines.pipeline import Pipeline
 from streamflow.jobs.progress import JobResult, Progress
-from streamflow.jobs.prompt import InputError
-from streamflow.jobs.reporter import ProgressReporter
-from streamflow.jobs.stages.generate import generate
-from streamflow.jobs.stages.schedule import schedule
-from streamflow.jobs.stages.validate import validate
-from streamflow.jobs.stages.write import write_ordered
+from streamflow.jobs.rows import InputError
+from streamflow.jobs.stages import generate, schedule, validate, write_ordered
 from streamflow.jobs.tables.formats import check_writable, table_format
 from streamflow.jobs.validators import Validator
 from streamflow.keywords import JobKeywords, RunJobKeywords
+from streamflow.llm.config import resolved
 from streamflow.llm.fingerprint import fingerprint
 from streamflow.llm.resource import logger as default_logger
 from streamflow.llm.saved_tools import unsaved_tools
 from streamflow.options import refuse_unknown
+
+_LOOK_SECONDS = 0.02
+_PACE_SECONDS = 0.5
+_BUSY_CPU = 0.85
 
 
 async def run_job(
@@ -201,7 +206,7 @@ async def opened_job(
         files = job_files(output, chosen.journal, held)
         files.check_apart_from([*inputs, *([Path(chosen.events)] if chosen.events else [])])
         environment.leave_out(files.paths)
-        recipe = Recipe(
+        definition = JobDefinition(
             settings,
             fingerprint(pipeline.user_code),
             fingerprint(validators),
@@ -209,7 +214,7 @@ async def opened_job(
             pipeline.reads_metadata,
             unsaved_tools(pipeline.config, in_batches=chosen.batch_api, has_workspace=has_workspace),
         )
-        journal = open_journal(files, held, work, recipe, chosen, dry_run=dry_run)
+        journal = open_journal(files, held, work, definition, chosen, dry_run=dry_run)
         return Job(
             files,
             chosen,
@@ -243,3 +248,63 @@ def _judged(result: JobResult, options: JobOptions, rows: int) -> JobResult:
         reasons = f"; see {result.errors_path}" if result.errors_path else ""
         raise RowsFailedError(f"{result.failed:,} of {rows:,} rows failed{reasons}", result)
     return result
+
+
+class ProgressReporter:
+    """Calls back soon after the counts change, and twice a second while they do not. No row waits for the callback."""
+
+    def __init__(
+        self,
+        job: Job,
+        reader: PromptReader,
+        flow: RunningFlow[Any],
+        callback: Callable[[Progress], Any],
+    ) -> None:
+        self._job, self._reader, self._flow, self._callback = job, reader, flow, callback
+        self._model = job.pipeline.model
+        self._started = self._stamp = time.monotonic()
+        self._cpu = time.process_time()
+        self._waits: dict[str, float] = {}
+        self._paces: Counter[str] = Counter()
+
+    async def keep_reporting(self) -> None:
+        pace, reported = None, (0, 0)
+        while True:
+            await asyncio.sleep(_LOOK_SECONDS)
+            if due := time.monotonic() - self._stamp >= _PACE_SECONDS:
+                pace = self._pace()
+                self._paces[pace] += 1
+            progress = self._progress(pace)
+            if due or reported != (progress.read, progress.completed):
+                reported = (progress.read, progress.completed)
+                await resolved(self._callback(progress))
+
+    async def report_end(self) -> None:
+        """The last call, whose `pace` is what the job waited for most."""
+        await resolved(self._callback(self._progress(max(self._paces, key=self._paces.__getitem__, default=None))))
+
+    def _progress(self, pace: str | None) -> Progress:
+        return self._job.progress(self._reader.total, time.monotonic() - self._started, pace)
+
+    def _pace(self) -> str:
+        """What has held the job back since the last call."""
+        job, status, report = self._job, self._job.status(), self._flow.report()
+        load = status.load
+        now, cpu = time.monotonic(), time.process_time()
+        waits = {"the input": report["read"].starved}
+        if job.scope.saves_answers:
+            waits["the validators"] = report["generate"].blocked
+        shares = {cause: (total - self._waits.get(cause, 0)) / (now - self._stamp) for cause, total in waits.items()}
+        cpu_share = (cpu - self._cpu) / (now - self._stamp)
+        self._waits, self._stamp, self._cpu = waits, now, cpu
+        if status.waiting_for is not None:
+            return status.waiting_for
+        if load.waiting_for and load.waiting >= load.in_flight:
+            return load.waiting_for
+        if status.in_tools > job.scope.in_flight / 2:
+            return "a tool"
+        if cpu_share > _BUSY_CPU:
+            return "the local model" if self._model and self._model.name.startswith("local:") else "our own CPU"
+        if job.journal.lagging:
+            return "the disk"
+        return next((cause for cause, share in shares.items() if share > 0.5), load.waiting_for or "the provider")

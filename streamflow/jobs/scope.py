@@ -1,12 +1,16 @@
-"""`RowScope`: all of a job that the code which runs its rows may touch."""
+"""`RowScope`: all of a job that the code which runs its rows may touch. And the file to which their events go."""
 
 import asyncio
 import logging
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any, NoReturn, Protocol, TypeVar
 
-from streamflow.errors import AbortedError, Disposition, StreamflowError
+import aiofiles
+import msgspec
+
+from streamflow.errors import AbortedError, ConfigError, Disposition, StreamflowError
 from streamflow.flow import CancelToken
 from streamflow.flow.contexts import contextmanager
 from streamflow.jobs.budget import OldestFirst
@@ -14,8 +18,12 @@ from streamflow.jobs.rows import Outcome, Row
 from streamflow.llm.replay import CallCounts, CallsFactory, Role, SavedCalls, current_calls
 from streamflow.llm.resource import logger as default_logger
 from streamflow.llm.usage import Account, Meter, current_meter
+from streamflow.masking import mask_json
 
 T = TypeVar("T")
+
+_FLUSH_SECONDS = 0.1
+_MOST_BUFFERED = 2**22
 
 
 class EventSink(Protocol):
@@ -205,3 +213,45 @@ class _BudgetedRow(RowInFlight):
             self._queue.count_judging(self._meter)
         else:
             self._queue.end(self._meter, whole=exc_info[0] is None)
+
+
+class EventLog:
+    """A hook that appends every event to a JSON Lines file, a block at a time. Runs wait if the file falls behind."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._buffer = bytearray()
+        self._encoder = msgspec.json.Encoder()
+        self._turn = asyncio.Lock()
+
+    async def __aenter__(self) -> "EventLog":
+        try:
+            self._file = await aiofiles.open(self._path, "ab")
+        except OSError as error:
+            raise ConfigError(f"{self._path} cannot be written: {error.strerror}") from None
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        try:
+            await self._flush()
+        finally:
+            await self._file.close()
+
+    async def on_event(self, context: Any, event: Any) -> None:
+        if (calls := current_calls.get()) is not None and calls.muted:
+            return
+        self._buffer += mask_json(self._encoder.encode(event)) + b"\n"
+        if len(self._buffer) > _MOST_BUFFERED:
+            await self._flush()
+
+    async def keep_flushing(self) -> None:
+        while True:
+            await asyncio.sleep(_FLUSH_SECONDS)
+            await asyncio.shield(self._flush())
+
+    async def _flush(self) -> None:
+        async with self._turn:
+            block, self._buffer = self._buffer, bytearray()
+            if block:
+                await self._file.write(block)
+                await self._file.flush()

@@ -11,8 +11,8 @@ from typing import Any
 
 from streamflow.atomic import StrPath, same_file
 from streamflow.errors import ConfigError
-from streamflow.jobs.distinct import Distinct
-from streamflow.jobs.pipelines.base import Pipeline
+from streamflow.jobs.pipelines.pipeline import Pipeline
+from streamflow.jobs.validators import Distinct
 from streamflow.llm.model import ProviderTool
 from streamflow.llm.resource import Resource
 from streamflow.llm.tools import Tool

@@ -11,8 +11,8 @@ from streamflow.llm.events import CompactionCompleted, Emitter
 from streamflow.llm.messages import AssistantMessage, Message, SystemMessage, ToolMessage, UserMessage, text_of
 from streamflow.llm.model import OUTPUT_CAPS, Model, Reply, Request, context_window_of
 from streamflow.llm.redaction import Redactor
+from streamflow.llm.request import estimate_message, estimate_request, estimate_tokens
 from streamflow.llm.state import LoopState, Memory
-from streamflow.llm.tokens import estimate_message, estimate_request, estimate_tokens
 
 # Shares of the window: when to summarise, what is kept word for word, and what one summary is made from.
 _FULL, _KEPT, _PART = 0.9, 0.3, 0.7

@@ -25,10 +25,9 @@ from streamflow.flow.threads import without_blocking
 from streamflow.llm import errors, events, repairs
 from streamflow.llm.answers import call_in_text
 from streamflow.llm.compaction import Compactor, summarised, with_summary
-from streamflow.llm.config import Decision, LoopConfig, has_system
+from streamflow.llm.config import Decision, LoopConfig, has_system, resolved
 from streamflow.llm.context import RunContext
 from streamflow.llm.errors import ContextOverflowError, LoopError, UnsupportedToolError, describe
-from streamflow.llm.hooks import resolved
 from streamflow.llm.messages import (
     AssistantMessage,
     Content,

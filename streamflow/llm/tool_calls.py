@@ -22,11 +22,10 @@ from streamflow.flow.contexts import add_note
 from streamflow.flow.tasks import cancel_all, start_task
 from streamflow.flow.threads import without_blocking
 from streamflow.llm import tracing
-from streamflow.llm.config import Decision, LoopConfig
+from streamflow.llm.config import Decision, LoopConfig, as_hook, resolved
 from streamflow.llm.context import RunContext, current_row
 from streamflow.llm.errors import InvalidToolCallError, ToolTimeoutError, describe
 from streamflow.llm.events import ActionResult, ActionsRequested, CallInvalid, Emitter, InputRequested
-from streamflow.llm.hooks import as_hook, resolved
 from streamflow.llm.messages import Message, ToolCall, ToolMessage, well_formed
 from streamflow.llm.repairs import CORRECT_CALL, complaint
 from streamflow.llm.replay import current_calls

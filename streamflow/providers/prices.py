@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from streamflow.errors import ConfigError
 from streamflow.llm.messages import AssistantMessage, ImagePart
 from streamflow.llm.model import OUTPUT_CAPS, ProviderTool, Request
-from streamflow.llm.tokens import estimate_request
+from streamflow.llm.request import estimate_request
 from streamflow.llm.usage import Usage
 from streamflow.providers.base import Endpoint
 

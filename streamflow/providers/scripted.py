@@ -31,7 +31,7 @@ from streamflow.llm.messages import (
     text_of,
 )
 from streamflow.llm.model import Listener, Reply, Request, StopReason, ToolSpec
-from streamflow.llm.tokens import estimate_request
+from streamflow.llm.request import estimate_request
 from streamflow.llm.usage import Usage
 from streamflow.providers.base import Endpoint
 from streamflow.providers.schema_example import example_of, nonsense

@@ -17,8 +17,7 @@ from msgspec.json import encode
 from streamflow.errors import ConfigError
 from streamflow.flow import CancelToken
 from streamflow.flow.tasks import cancel_all, start_task
-from streamflow.llm.config import Approver, HookObjects, LoopConfig
-from streamflow.llm.hooks import resolved
+from streamflow.llm.config import Approver, HookObjects, LoopConfig, resolved
 from streamflow.llm.messages import AssistantMessage, Message
 from streamflow.llm.model import Listener, Model, Reply, Request
 from streamflow.llm.options import EndpointOptions

@@ -16,7 +16,7 @@ from streamflow.chat import (
 from streamflow.chat.evidence import show
 from streamflow.llm.errors import ContextOverflowError
 from streamflow.llm.messages import AssistantMessage
-from streamflow.llm.tokens import estimate_request
+from streamflow.llm.request import estimate_request
 from streamflow.llm.usage import Meter, current_meter
 from streamflow.testing import MockProvider, ScriptedModel
 

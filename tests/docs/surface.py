@@ -16,7 +16,7 @@ OTHERS = {
     "streamflow.server.app": ("create_app", "serving"),
 }
 # Types that the manual shows and no signature names.
-EXTRA_TYPES = {"streamflow.llm.hooks": ("Hooks",)}
+EXTRA_TYPES = {"streamflow.llm.config": ("Hooks",)}
 # Of these classes, only these members are for users. The rest serve the package.
 ONLY = {
     "Agent": ("__init__",),

@@ -8,7 +8,7 @@ import pytest
 
 from streamflow.errors import ConfigError
 from streamflow.jobs.inputs import InputFiles, read_prompts
-from streamflow.jobs.prompt import InputError
+from streamflow.jobs.rows import InputError
 from tests.inputs.reading import asked, read
 
 

@@ -9,7 +9,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from streamflow.jobs.inputs import csv_rows, json_rows, read_prompts, source
-from streamflow.jobs.prompt import InputError
+from streamflow.jobs.rows import InputError
 from tests.datasets.samples import job
 from tests.inputs.reading import asked, read, read_file
 

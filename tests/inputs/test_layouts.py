@@ -5,7 +5,7 @@ import json
 import pytest
 
 from streamflow.jobs.inputs import InputOptions, read_prompts, to_prompt
-from streamflow.jobs.prompt import InputError, Prompt
+from streamflow.jobs.rows import InputError, Prompt
 from streamflow.llm.messages import AssistantMessage, UserMessage
 from streamflow.llm.model import ToolSpec
 from tests.inputs.reading import asked, read, read_file

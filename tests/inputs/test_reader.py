@@ -9,7 +9,7 @@ import pytest
 
 from streamflow.errors import ConfigError
 from streamflow.jobs.inputs import InputOptions, read_prompts
-from streamflow.jobs.prompt import InputError
+from streamflow.jobs.rows import InputError
 from tests.inputs.reading import asked, read
 
 ROWS = 20_000

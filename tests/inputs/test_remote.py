@@ -14,7 +14,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 from streamflow.jobs.inputs import read_prompts
-from streamflow.jobs.prompt import InputError
+from streamflow.jobs.rows import InputError
 from tests.inputs.reading import asked, read
 
 # The storage libraries close their sessions only when those are collected.

@@ -4,7 +4,7 @@ import pytest
 
 from streamflow.errors import ConfigError
 from streamflow.jobs.inputs import InputOptions, read_prompts, to_prompt
-from streamflow.jobs.prompt import InputError, Prompt
+from streamflow.jobs.rows import InputError, Prompt
 from streamflow.llm.messages import AssistantMessage, ImagePart, ImageURL, TextPart, UserMessage
 from tests.inputs.reading import asked, read, read_file
 

@@ -3,7 +3,7 @@ from datetime import date, datetime, time
 import pytest
 
 from streamflow import read_prompts
-from streamflow.jobs.prompt import InputError
+from streamflow.jobs.rows import InputError
 from tests.inputs.reading import asked, read_file
 
 pytestmark = pytest.mark.full

@@ -4,8 +4,8 @@ from streamflow import run_loop
 from streamflow.llm.errors import ContextOverflowError, EmptyAnswerError, TruncatedError
 from streamflow.llm.messages import AssistantMessage, SystemMessage, UserMessage
 from streamflow.llm.model import Reply
+from streamflow.llm.request import estimate_request
 from streamflow.llm.state import Memory
-from streamflow.llm.tokens import estimate_request
 from streamflow.llm.usage import Usage
 from streamflow.providers.scripted import ScriptedModel, call
 from tests.llm.support import Events, configure, context_for, roles

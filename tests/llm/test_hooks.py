@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from streamflow import Tool, ToolResult
 from streamflow.errors import ConfigError, StreamflowError
-from streamflow.llm.hooks import Hooks
+from streamflow.llm.config import Hooks
 from streamflow.llm.messages import AssistantMessage, UserMessage
 from streamflow.providers.scripted import call
 from tests.llm.support import add, configure, roles, run

@@ -12,7 +12,7 @@ from streamflow.flow import CancelToken, ConcurrencyLimiter
 from streamflow.llm.errors import BudgetError, ProviderError
 from streamflow.llm.messages import AssistantMessage, UserMessage
 from streamflow.llm.model import Reply, Request
-from streamflow.llm.tokens import estimate_request
+from streamflow.llm.request import estimate_request
 from streamflow.llm.usage import Meter, Usage, current_meter
 from streamflow.providers.base import Endpoint
 from streamflow.providers.options import ModelOptions

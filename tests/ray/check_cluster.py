@@ -244,13 +244,13 @@ async def test_a_drain_finishes_the_rows_under_way_and_a_cancel_releases_their_w
 async def test_workers_buy_nothing_while_the_driver_takes_no_reports(run, out, monkeypatch):
     from streamflow.jobs.executors.ray.driver import Driver
 
-    async def hear(driver, worker, report, real=Driver.hear):
+    async def receive(driver, worker, report, real=Driver.receive):
         if report.calls:
             await listening.wait()
         await real(driver, worker, report)
 
     listening = asyncio.Event()
-    monkeypatch.setattr(Driver, "hear", hear)
+    monkeypatch.setattr(Driver, "receive", receive)
     async with MockProvider(latency=0.1) as mock:
         job = asyncio.create_task(run([{"prompt": numbered(30)}], chat(mock), workers=1))
         await until(lambda: mock.stats.requests)
@@ -353,12 +353,12 @@ async def test_large_answers_wait_at_the_workers_while_the_driver_is_behind(run,
     async def large(context):
         return [{"role": "assistant", "content": "x" * 2**20}]
 
-    async def hear(driver, worker, report, real=Driver.hear):
+    async def receive(driver, worker, report, real=Driver.receive):
         await real(driver, worker, report)
         held.append(len(driver._finished))
 
     held = []
-    monkeypatch.setattr(Driver, "hear", hear)
+    monkeypatch.setattr(Driver, "receive", receive)
     assert (await run(numbered(120), large)).records == 120
     assert max(held) < 20
 

@@ -14,8 +14,7 @@ WORKERS, GATHER_SECONDS = 8, 0.04
 
 
 async def on_workers(server, rows):
-    from streamflow.jobs.executors.ray.budget import BudgetClient, BudgetServer
-    from streamflow.jobs.executors.ray.pace import borrow, lend
+    from streamflow.jobs.executors.ray.limits import BudgetClient, BudgetServer, open_shared_models, share_models
     from streamflow.jobs.executors.ray.protocol import Orders, WorkerConfig
 
     def model():
@@ -24,20 +23,20 @@ async def on_workers(server, rows):
     async def carry(place, client, far, grants, server):
         await asyncio.sleep(GATHER_SECONDS * place / WORKERS)
         while True:
-            server.hear(client.take_report())
-            pace.hear(far.take_traffic())
+            server.receive(client.take_report())
+            pace.receive(far.take_traffic())
             await asyncio.sleep(GATHER_SECONDS)
             far.follow(pace.advice(), place, WORKERS)
-            client.hear(Orders(grants=grants))
+            client.receive(Orders(grants=grants))
             grants.clear()
 
     prompts, models, carriers = map(str, range(rows)), [model() for _ in range(WORKERS)], []
     async with AsyncExitStack() as stack:
-        shared = await lend([model()], None, None, stack)
+        shared = await share_models([model()], None, None, stack)
         (pace,) = shared.paces
         for place, each in enumerate(models):
             client, grants = BudgetClient(WorkerConfig("job", WORKERS, None, 600, None, False, 0)), {}
-            (far,) = await borrow([each], shared.keys, client, stack)
+            (far,) = await open_shared_models([each], shared.keys, client, stack)
             each.limiters[0].tpm = None
             far.follow(pace.advice(), place, WORKERS)  # which comes with a worker's first rows
             server = BudgetServer(None, shared.limiters, grants.__setitem__)

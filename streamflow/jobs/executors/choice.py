@@ -4,8 +4,7 @@ until a job needs it.
 
 from msgspec import Raw
 
-from streamflow.jobs.executors.base import Executor, ExecutorSetup
-from streamflow.jobs.executors.local import LocalExecutor
+from streamflow.jobs.executors.base import Executor, ExecutorSetup, LocalExecutor
 
 
 def choose_executor(setup: ExecutorSetup, *, has_batch_rows: bool) -> Executor:

@@ -11,7 +11,7 @@ from streamflow.jobs.inputs.fields import is_instance
 from streamflow.jobs.inputs.options import LINE_LIMIT
 from streamflow.jobs.inputs.rows import PromptMaker
 from streamflow.jobs.inputs.source import BLOCK, Content
-from streamflow.jobs.prompt import InputError, Prompt
+from streamflow.jobs.rows import InputError, Prompt
 
 try:
     import pyarrow as pa

@@ -20,7 +20,7 @@ from streamflow.jobs.inputs.source import (
     flaw_in,
     split_lines,
 )
-from streamflow.jobs.prompt import InputError, Prompt
+from streamflow.jobs.rows import InputError, Prompt
 
 HEADER_SEARCH = 30
 

@@ -12,7 +12,7 @@ from streamflow.jobs.inputs.json_rows import read_json, read_jsonl
 from streamflow.jobs.inputs.options import Format, format_of
 from streamflow.jobs.inputs.rows import PromptMaker
 from streamflow.jobs.inputs.source import FRAME, Content, Source, flaw_in, split_lines
-from streamflow.jobs.prompt import InputError, Prompt
+from streamflow.jobs.rows import InputError, Prompt
 
 _PARQUET = b"PAR1\x15"
 _FOREIGN = {

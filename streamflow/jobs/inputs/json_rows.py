@@ -13,7 +13,7 @@ from streamflow.jobs.inputs.opening import listed
 from streamflow.jobs.inputs.options import LINE_LIMIT, TOO_DEEP, TOO_LONG
 from streamflow.jobs.inputs.rows import PromptMaker
 from streamflow.jobs.inputs.source import BLOCK, FRAME, Content, flaw_in, split_lines
-from streamflow.jobs.prompt import InputError, Prompt
+from streamflow.jobs.rows import InputError, Prompt
 
 _BAD_JSON = (msgspec.DecodeError, UnicodeError, RecursionError)
 _decode = msgspec.json.Decoder().decode

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from streamflow.jobs.prompt import InputError, Prompt
+from streamflow.jobs.rows import InputError, Prompt
 
 UNUSABLE = "unusable_row"
 """The code of a row's error when the fault may well be that of the whole input."""

@@ -33,7 +33,7 @@ from streamflow.jobs.inputs.opening import OPENING_ROWS, Columns, listed
 from streamflow.jobs.inputs.options import Format, InputOptions, format_of
 from streamflow.jobs.inputs.rows import PromptMaker
 from streamflow.jobs.inputs.source import BLOCK, LocalFile, Source
-from streamflow.jobs.prompt import InputError, Prompt
+from streamflow.jobs.rows import InputError, Prompt
 
 _URL = re.compile(r"[a-zA-Z][\w+.-]+(://|::.*://)")
 _WILDCARD = re.compile(r"[*?[]")

@@ -13,7 +13,7 @@ from streamflow.flow.limiters import Backoff, with_retries
 from streamflow.jobs.inputs.fields import ImageFolder
 from streamflow.jobs.inputs.options import LINE_LIMIT
 from streamflow.jobs.inputs.source import Source
-from streamflow.jobs.prompt import InputError
+from streamflow.jobs.rows import InputError
 
 try:
     import fsspec

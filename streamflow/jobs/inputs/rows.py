@@ -23,7 +23,7 @@ from streamflow.jobs.inputs.fields import (
 )
 from streamflow.jobs.inputs.opening import CONVERSATION, PROMPT, SYSTEM, UNUSABLE, Columns, FirstRowsCheck, listed
 from streamflow.jobs.inputs.options import DEPTH_LIMIT, LINE_LIMIT, TOO_DEEP, TOO_LONG, InputOptions
-from streamflow.jobs.prompt import InputError, Prompt, date_cell, pack_cells
+from streamflow.jobs.rows import InputError, Prompt, date_cell, pack_cells
 from streamflow.llm.messages import Content, Message, SystemMessage, TextPart
 from streamflow.llm.templates import TemplateError, compile_template, template_fields
 

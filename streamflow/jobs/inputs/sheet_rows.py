@@ -14,7 +14,7 @@ from streamflow.jobs.inputs.csv_rows import Header, candidates, find_header, num
 from streamflow.jobs.inputs.opening import listed
 from streamflow.jobs.inputs.rows import PromptMaker
 from streamflow.jobs.inputs.source import BLOCK, Content, Source
-from streamflow.jobs.prompt import InputError, Prompt, date_cell
+from streamflow.jobs.rows import InputError, Prompt, date_cell
 
 try:
     from python_calamine import (

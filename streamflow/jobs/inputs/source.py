@@ -17,7 +17,7 @@ from typing import IO, cast
 
 from streamflow.jobs.inputs.fields import ImageFolder
 from streamflow.jobs.inputs.options import LINE_LIMIT, TOO_LONG
-from streamflow.jobs.prompt import InputError
+from streamflow.jobs.rows import InputError
 
 BLOCK = 64 * 1024
 

@@ -23,7 +23,7 @@ _CHUNKS = (256, 64, 16, 4, 1)
 _CHEAP_TO_COPY = 2**13
 
 
-class Rehearsal(sqlite3.Connection):
+class DryRunConnection(sqlite3.Connection):
     """A connection whose `with` blocks commit nothing, so that closing it undoes all that it did."""
 
     def __exit__(self, *_: object) -> Literal[False]:

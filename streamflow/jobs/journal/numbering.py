@@ -9,8 +9,7 @@ import msgspec
 from streamflow.flow import Flow
 from streamflow.jobs.journal.schema import Shard
 from streamflow.jobs.options import JobOptions
-from streamflow.jobs.prompt import Prompt
-from streamflow.jobs.rows import Row
+from streamflow.jobs.rows import Prompt, Row
 
 BATCH_ROWS, BATCH_BYTES = 1024, 2**21
 _BYTES_PER_ROW = BATCH_BYTES // BATCH_ROWS

@@ -12,10 +12,10 @@ from streamflow.atomic import beside, check_replaceable, create
 from streamflow.errors import ConfigError, ConflictError
 from streamflow.jobs.budget import Spend
 from streamflow.jobs.files import JobFiles, locked
-from streamflow.jobs.journal.database import Rehearsal, connect, create_tables, format_of
+from streamflow.jobs.journal.database import DryRunConnection, connect, create_tables, format_of
 from streamflow.jobs.journal.output import claim
 from streamflow.jobs.journal.rebuild import rebuild, rebuild_in_place
-from streamflow.jobs.journal.resume import Plan, Recipe, plan
+from streamflow.jobs.journal.resume import JobDefinition, Plan, plan
 from streamflow.jobs.journal.schema import TABLES, DamageError, JobNote
 from streamflow.jobs.journal.store import Store
 from streamflow.jobs.journal.writer import Journal, Worker
@@ -23,7 +23,13 @@ from streamflow.jobs.options import JobOptions
 
 
 def open_journal(
-    files: JobFiles, held: ExitStack, work: Worker, recipe: Recipe, options: JobOptions, *, dry_run: bool = False
+    files: JobFiles,
+    held: ExitStack,
+    work: Worker,
+    definition: JobDefinition,
+    options: JobOptions,
+    *,
+    dry_run: bool = False,
 ) -> Journal:
     """The journal for a run with this code and these settings. `held` closes it, in the same thread.
 
@@ -32,21 +38,21 @@ def open_journal(
     for lock in files.locks:
         held.enter_context(locked(lock))
     check_replaceable(files.journal)
-    store = _rehearse(files.journal, held) if dry_run else _open_store(files, held, work)
+    store = _dry_run_store(files.journal, held) if dry_run else _open_store(files, held, work)
     old = store.job
-    if old and old.replaces and not _has_paid_work(store, old, recipe.made(old)):
+    if old and old.replaces and not _has_paid_work(store, old, definition.made(old)):
         store.restore_replaced(old)
         old = store.job
-    start = plan(old, recipe, options, store.holdings)
+    start = plan(old, definition, options, store.holdings)
     outputs = claim(files, old, overwrite=options.overwrite, afresh=start.afresh)
     logs = max(store.last_log(), old.call_logs if old else 0)
     note = replace(start.note, outputs=outputs, errors=str(files.errors), call_logs=logs)
     if start.afresh:
         note = replace(note, replaces=(store.last_answer(), logs))
-    notices = start.notices + (_rerun_notices(store, start, recipe) if options.rerun else [])
+    notices = start.notices + (_rerun_notices(store, start, definition) if options.rerun else [])
     spend = Spend() if start.afresh else store.spend
     start = replace(start, note=note, notices=notices)
-    return Journal(store, work, start, spend, options, by_metadata=recipe.reads_metadata)
+    return Journal(store, work, start, spend, options, by_metadata=definition.reads_metadata)
 
 
 def reopen_journal(files: JobFiles, held: ExitStack, work: Worker) -> Journal:
@@ -95,16 +101,16 @@ def _open_store(files: JobFiles, held: ExitStack, work: Worker) -> Store:
     return store
 
 
-def _rehearse(path: Path, held: ExitStack) -> Store:
+def _dry_run_store(path: Path, held: ExitStack) -> Store:
     """A store that commits nothing."""
-    db = held.enter_context(closing(connect(path if path.exists() else None, Rehearsal)))
+    db = held.enter_context(closing(connect(path if path.exists() else None, DryRunConnection)))
     if (version := format_of(db, path)) == 0:
-        db = held.enter_context(closing(connect(None, Rehearsal)))
+        db = held.enter_context(closing(connect(None, DryRunConnection)))
         create_tables(db)
     elif version == 1:
         copy = Path(held.enter_context(tempfile.TemporaryDirectory()), "journal")
         rebuild(path, copy)
-        db = held.enter_context(closing(connect(copy, Rehearsal)))
+        db = held.enter_context(closing(connect(copy, DryRunConnection)))
     return Store(db)
 
 
@@ -143,7 +149,7 @@ def _repair(path: Path, work: Worker) -> None:
     )
 
 
-def _rerun_notices(store: Store, start: Plan, recipe: Recipe) -> list[str]:
+def _rerun_notices(store: Store, start: Plan, definition: JobDefinition) -> list[str]:
     """What --rerun is about to do that costs money or has side effects."""
     versions = start.note.versions
     if len(start.made) == len(versions):
@@ -152,8 +158,8 @@ def _rerun_notices(store: Store, start: Plan, recipe: Recipe) -> list[str]:
     if not stale:
         return []
     notices = [f"rerunning {sum(each.rows for each in stale):,} rows of earlier code or settings"]
-    if recipe.unsaved_tools:
-        notices.append(f"these tools will run again: {', '.join(recipe.unsaved_tools)}")
+    if definition.unsaved_tools:
+        notices.append(f"these tools will run again: {', '.join(definition.unsaved_tools)}")
     old = {each.made for each in stale if not versions[each.made].saves_calls}
     if bare := sum(store.rows_without_calls(each, any_length=versions[each].plain is None) for each in old):
         notices.append(f"{bare:,} of the rows are from a release that saved no calls, so they are bought again")

@@ -23,7 +23,7 @@ _FAILURES = (Status.FAILED, Status.UNJUDGED)
 _VERDICTS = (Status.ACCEPTED, Status.REJECTED)
 
 
-class Recipe(Struct, frozen=True):
+class JobDefinition(Struct, frozen=True):
     """What this run makes rows with. `code` and `validators` are fingerprints.
 
     `plain` and `reads_metadata` are the pipeline's. `unsaved_tools` are those of its tools that run when a row reruns.
@@ -61,15 +61,17 @@ class Plan(Struct, frozen=True):
     notices: list[str] = []
 
 
-def plan(old: JobNote | None, recipe: Recipe, options: JobOptions, holdings: Callable[[], list[Holdings]]) -> Plan:
+def plan(
+    old: JobNote | None, definition: JobDefinition, options: JobOptions, holdings: Callable[[], list[Holdings]]
+) -> Plan:
     """`holdings` reads every row of the journal, so it is called only if something has changed."""
-    present = Version(0, recipe.code, recipe.validators, recipe.plain)
-    if old is None or (options.overwrite and (old.finished or not recipe.made(old))):
-        return Plan(JobNote(uuid4().hex, [recipe.settings], [present]), old is not None, {0}, {0}, {0})
-    note = _with_version(old, recipe, options)
+    present = Version(0, definition.code, definition.validators, definition.plain)
+    if old is None or (options.overwrite and (old.finished or not definition.made(old))):
+        return Plan(JobNote(uuid4().hex, [definition.settings], [present]), old is not None, {0}, {0}, {0})
+    note = _with_version(old, definition, options)
     versions = note.versions
-    same = {at for at, version in enumerate(versions) if not recipe.pipeline_changes(note, version)}
-    same_validators = {at for at, version in enumerate(versions) if not recipe.validator_changes(version)}
+    same = {at for at, version in enumerate(versions) if not definition.pipeline_changes(note, version)}
+    same_validators = {at for at, version in enumerate(versions) if not definition.validator_changes(version)}
     made, judged = _standing(versions, same), _standing(versions, same_validators)
     if options.rerun:
         made, judged = same, same_validators
@@ -79,7 +81,7 @@ def plan(old: JobNote | None, recipe: Recipe, options: JobOptions, holdings: Cal
             versions[-1] = replace(versions[-1], keeps_earlier=True)
             made = judged = set(range(len(versions)))
         else:
-            _refuse_other_code(note, recipe, held, made, judged)
+            _refuse_other_code(note, definition, held, made, judged)
     judged = judged - set(range(note.judged_since))
     notices = [
         "continuing the unfinished job, since nothing has changed; --overwrite starts afresh once it has finished"
@@ -87,20 +89,20 @@ def plan(old: JobNote | None, recipe: Recipe, options: JobOptions, holdings: Cal
     return Plan(note, False, same, made, judged, notices if options.overwrite else [])
 
 
-def _with_version(old: JobNote, recipe: Recipe, options: JobOptions) -> JobNote:
+def _with_version(old: JobNote, definition: JobDefinition, options: JobOptions) -> JobNote:
     """The note with the present version last."""
     # Rows from format 1 are taken to be of the first code that opens them, since its fingerprint cannot be compared.
     versions = [
-        replace(each, code=recipe.code, validators=recipe.validators) if each.code is None else each
+        replace(each, code=definition.code, validators=definition.validators) if each.code is None else each
         for each in old.versions
     ]
     note = replace(old, versions=versions)
-    if _changed_settings(old.settings[-1], recipe.settings):
-        note = replace(note, settings=[*old.settings, recipe.settings], served_model=None)
+    if _changed_settings(old.settings[-1], definition.settings):
+        note = replace(note, settings=[*old.settings, definition.settings], served_model=None)
     # A revalidation that was cut short goes on, so that no judge is asked twice.
-    revalidates = options.revalidate and not (old.revalidating and not recipe.validator_changes(versions[-1]))
-    if revalidates or not recipe.made(note) or not versions[-1].saves_calls:
-        versions.append(Version(len(note.settings) - 1, recipe.code, recipe.validators, recipe.plain))
+    revalidates = options.revalidate and not (old.revalidating and not definition.validator_changes(versions[-1]))
+    if revalidates or not definition.made(note) or not versions[-1].saves_calls:
+        versions.append(Version(len(note.settings) - 1, definition.code, definition.validators, definition.plain))
     return replace(note, judged_since=len(versions) - 1, revalidating=True) if revalidates else note
 
 
@@ -109,12 +111,14 @@ def _standing(versions: list[Version], same: set[int]) -> set[int]:
     return same | set(range(max((at for at in same if versions[at].keeps_earlier), default=0)))
 
 
-def _refuse_other_code(note: JobNote, recipe: Recipe, held: list[Holdings], made: set[int], judged: set[int]) -> None:
+def _refuse_other_code(
+    note: JobNote, definition: JobDefinition, held: list[Holdings], made: set[int], judged: set[int]
+) -> None:
     """Raise if finished rows were made or judged by other versions than these."""
     makers = {each.made for each in held if each.status in (*_VERDICTS, Status.ANSWERED, Status.UNJUDGED)}
     judges = {each.judged for each in held if each.status in _VERDICTS and each.judged >= note.judged_since}
-    pipeline = [name for at in sorted(makers - made) for name in recipe.pipeline_changes(note, note.versions[at])]
-    checks = [name for at in sorted(judges - judged) for name in recipe.validator_changes(note.versions[at])]
+    pipeline = [name for at in sorted(makers - made) for name in definition.pipeline_changes(note, note.versions[at])]
+    checks = [name for at in sorted(judges - judged) for name in definition.validator_changes(note.versions[at])]
     others = "--allow-changes to keep them as they are, --overwrite to buy them all again, or choose another output"
     if pipeline:
         raise ConflictError(

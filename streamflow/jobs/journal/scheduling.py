@@ -20,8 +20,7 @@ from streamflow.jobs.journal.numbering import (
 from streamflow.jobs.journal.schema import Place, Status, decode_record, split_answer
 from streamflow.jobs.journal.writer import Journal
 from streamflow.jobs.options import JobOptions
-from streamflow.jobs.prompt import InputError
-from streamflow.jobs.rows import Row
+from streamflow.jobs.rows import InputError, Row
 
 _SPAN_PROMPTS = 1024
 

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from streamflow.jobs.pipelines.records import Transcript, from_loop
-from streamflow.jobs.prompt import Prompt
+from streamflow.jobs.rows import Prompt
 from streamflow.llm.context import RunContext
 from streamflow.llm.loop import run_loop
 from streamflow.llm.messages import AssistantMessage, Record, ToolCall

@@ -18,8 +18,7 @@ from streamflow.jobs.environments.base import leased
 from streamflow.jobs.pipelines.earlier import PAUSED, offer_record, resume_paused
 from streamflow.jobs.pipelines.records import Made, Transcript, checked, usage_metadata
 from streamflow.jobs.progress import SlowTool
-from streamflow.jobs.prompt import Prompt
-from streamflow.jobs.rows import SCHEMA_VERSION, Outcome, PlainRecord, Row
+from streamflow.jobs.rows import SCHEMA_VERSION, Outcome, PlainRecord, Prompt, Row
 from streamflow.jobs.scope import RowScope
 from streamflow.llm import tracing
 from streamflow.llm.config import LoopConfig

@@ -16,7 +16,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from streamflow.jobs.inputs.opening import CONVERSATION, PROMPT, SYSTEM, Columns
-from streamflow.jobs.prompt import unpack_cells
+from streamflow.jobs.rows import unpack_cells
 from streamflow.jobs.tables.formats import (
     ADDED,
     ANSWER,

@@ -12,8 +12,8 @@ from streamflow.flow.tasks import loop_clock
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.messages import UserMessage
 from streamflow.llm.model import Listener, Reply, Request
+from streamflow.llm.request import estimate_request
 from streamflow.llm.resource import logger
-from streamflow.llm.tokens import estimate_request
 from streamflow.llm.usage import Account, Meter, Usage
 from streamflow.providers.base import Endpoint
 from streamflow.providers.metering import Metered

@@ -18,13 +18,12 @@ from streamflow.flow import Channel, ConcurrencyLimiter, Flow
 from streamflow.flow.tasks import TaskSet, background, cancel_all
 from streamflow.jobs.environments import CurrentDirectory
 from streamflow.jobs.executors.base import ExecutorSetup, ExecutorStatus
-from streamflow.jobs.executors.batch_api.backlog import Backlog, Waiter, Wanted
+from streamflow.jobs.executors.batch_api.backlog import Backlog, BatchedModel, Round, Waiter, Wanted
 from streamflow.jobs.executors.batch_api.format1 import paid_rows, with_paused_rows
 from streamflow.jobs.executors.batch_api.submitter import BatchSubmitter
 from streamflow.jobs.executors.batch_api.tracker import BatchTracker, read_note
-from streamflow.jobs.executors.batch_api.turns import BatchedModel, Turn
-from streamflow.jobs.pipelines.base import USUAL_CONCURRENCY, Pipeline
 from streamflow.jobs.pipelines.earlier import PAUSED
+from streamflow.jobs.pipelines.pipeline import USUAL_CONCURRENCY, Pipeline
 from streamflow.jobs.pipelines.runner import Runner, RunStart
 from streamflow.jobs.progress import BatchProgress
 from streamflow.jobs.rows import Outcome, Row
@@ -139,7 +138,7 @@ class _Rows:
         self._slots = ConcurrencyLimiter(setup.budget.concurrency or USUAL_CONCURRENCY)
         self._is_plain = setup.pipeline.plain_settings is not None
         self._tasks = TaskSet("streamflow row")
-        self._running: set[Turn] = set()
+        self._running: set[Round] = set()
         self._in_memory: dict[int, asyncio.Event] = {}  # by log number
         self._has_room = asyncio.Event()
         self._costs, self._more, self._started_at = self._submitter.rows, True, time.monotonic()
@@ -202,48 +201,50 @@ class _Rows:
 
     async def _start(self, parked: _Parked, *, closed: int, is_first: bool) -> None:
         await self._until(lambda: len(self._in_memory) < MOST_IN_MEMORY and not self._scope.draining.cancelled)
-        turn = Turn(self._batched, parked.failures, is_first=is_first)
-        await self._take_slot(turn)
-        self._tasks.start(self._run_row(parked, turn, closed))
+        this_round = Round(self._batched, parked.failures, is_first=is_first)
+        await self._take_slot(this_round)
+        self._tasks.start(self._run_row(parked, this_round, closed))
 
-    async def _run_row(self, parked: _Parked, turn: Turn, closed: int) -> None:
+    async def _run_row(self, parked: _Parked, this_round: Round, closed: int) -> None:
         try:
-            if (outcome := await self._play(parked, turn, closed)) and (outcome := self._scope.finish(outcome)):
+            if (outcome := await self._run_round(parked, this_round, closed)) and (
+                outcome := self._scope.finish(outcome)
+            ):
                 await self.outcomes.send(outcome)
                 self._costs.end(outcome.usage)
         except Exception as error:
             self.outcomes.close(error)
         finally:
-            self._give_up_slot(turn)
+            self._give_up_slot(this_round)
 
-    async def _play(self, parked: _Parked, turn: Turn, closed: int) -> Outcome | None:
+    async def _run_round(self, parked: _Parked, this_round: Round, closed: int) -> Outcome | None:
         """Run a row to its end, or else park it. Its saved calls were read when `closed` batches had been closed."""
         row, journal, begun = parked.row, self._setup.journal, bool(parked.row.calls)
 
         async def run() -> Outcome:
-            return await self._runner.run(row, parked.start, turn.saved_calls)
+            return await self._runner.run(row, parked.start, this_round.saved_calls)
 
         async with background(run(), "streamflow row") as running:
-            running.add_done_callback(turn.notify)
-            while needs := await turn.needs(running):
+            running.add_done_callback(this_round.notify)
+            while needs := await this_round.needs(running):
                 if not begun:
                     turns = max(1, len(row.prompt.turns)) if self._is_plain else None
                     self._costs.guess(sum(wanted.worst for wanted, _ in needs), turns)
-                if turn.can_park:
+                if this_round.can_park:
                     break
                 log = journal.call_log(row)
-                self._give_up_slot(turn)
+                self._give_up_slot(this_round)
                 self._scope.release()  # the row's own count, so that no drain waits for it
                 try:
                     await self._wait_in_memory(log, *self._sorted(needs, closed), begun=begun)
-                    await self._take_slot(turn)
+                    await self._take_slot(this_round)
                 finally:
                     self._scope.hold()
                 begun, closed = True, len(self._tracker.closed)
-                turn.answer((await journal.read_calls([log]))[0])
+                this_round.answer((await journal.read_calls([log]))[0])
             if not needs:
                 return running.result()
-            turn.park()
+            this_round.park()
         paused = {PAUSED: row.calls[PAUSED]} if row.calls and PAUSED in row.calls else None
         kept = _encode(replace(parked, row=replace(row, calls=paused, earlier=None)))
         wanted, batch = self._sorted(needs, closed)
@@ -280,15 +281,15 @@ class _Rows:
     def _wake(self, log: int) -> None:
         self._in_memory[log].set()
 
-    async def _take_slot(self, turn: Turn) -> None:
+    async def _take_slot(self, this_round: Round) -> None:
         await self._slots.acquire()
         self._scope.hold()
-        self._running.add(turn)
+        self._running.add(this_round)
         self._started_at = time.monotonic()
 
-    def _give_up_slot(self, turn: Turn) -> None:
-        if turn in self._running:
-            self._running.remove(turn)
+    def _give_up_slot(self, this_round: Round) -> None:
+        if this_round in self._running:
+            self._running.remove(this_round)
             self._scope.release()
             self._slots.release()
             self._note_change()

@@ -14,9 +14,8 @@ from streamflow.errors import Disposition
 from streamflow.flow import Backoff, Channel, Flow
 from streamflow.jobs.errors import JobStoppedError
 from streamflow.jobs.executors.base import ExecutorSetup
-from streamflow.jobs.executors.batch_api.backlog import Backlog, Waiter
+from streamflow.jobs.executors.batch_api.backlog import Backlog, BatchedModel, Waiter
 from streamflow.jobs.executors.batch_api.tracker import UNCONFIRMED, Batch, BatchTracker
-from streamflow.jobs.executors.batch_api.turns import BatchedModel
 from streamflow.jobs.journal.schema import VERSION
 from streamflow.jobs.scope import RowScope
 from streamflow.llm.errors import ProviderError

@@ -23,8 +23,7 @@ from ray import cloudpickle
 
 from streamflow.errors import ConfigError
 from streamflow.jobs.environments import Environment
-from streamflow.jobs.pipelines.base import Pipeline
-from streamflow.jobs.pipelines.function import FunctionPipeline
+from streamflow.jobs.pipelines.pipeline import FunctionPipeline, Pipeline
 from streamflow.jobs.usercode import load_module
 from streamflow.llm.tools import Tool
 from streamflow.llm.user_source import is_installed

@@ -35,7 +35,7 @@ class Driver:
         self._unfinished = self._waiting_bytes = self._finished_bytes = 0
         self._served: str | None = None
         self._may_read, self._may_deal = asyncio.Event(), asyncio.Event()
-        self._workers_needed, self._news = asyncio.Event(), asyncio.Event()
+        self._workers_needed, self._changed = asyncio.Event(), asyncio.Event()
 
     def status(self) -> ExecutorStatus:
         return self._pool.status()
@@ -46,11 +46,11 @@ class Driver:
         work = (self._read(rows), self._keep_dealing(), self._keep_workers(), scope.raise_when_drained())
         reading, *endless = tasks = [start_task(each, "streamflow ray") for each in work]
         for task in tasks:
-            task.add_done_callback(lambda _: self._news.set())
+            task.add_done_callback(lambda _: self._changed.set())
         try:
             while self._unfinished or not reading.done():
-                await self._news.wait()
-                self._news.clear()
+                await self._changed.wait()
+                self._changed.clear()
                 while finished:
                     self._unfinished -= 1
                     yield finished.popleft()
@@ -79,7 +79,7 @@ class Driver:
                 self._unfinished += 1
                 if row.prompt.error or row.saved_record is not None or row.saved_parts is not None:
                     self._finished.append(await runner.run(row))
-                    self._news.set()
+                    self._changed.set()
                 else:
                     if not waiting:
                         self._workers_needed.set()
@@ -121,7 +121,7 @@ class Driver:
     def answer_bytes(self) -> int:
         return 0 if self._finished_bytes >= _MOST_BYTES else _MOST_BYTES
 
-    async def hear(self, worker: WorkerHandle, report: Report) -> None:
+    async def receive(self, worker: WorkerHandle, report: Report) -> None:
         scope = self._scope
         scope.calls.add(report.counts)
         for index, key, value in report.calls:
@@ -137,7 +137,7 @@ class Driver:
                 self._finished.append(Outcome(row, "failed", None, error, failure.usage, transcript))
         scope.release(len(report.answers) + len(report.failures))
         self.take_back(worker, report.returned)
-        self._news.set()
+        self._changed.set()
         for level, message in report.logs:
             scope.logger.log(level, "%s", message)
         if scope.events is not None:
@@ -147,6 +147,7 @@ class Driver:
             raise report.crash.error()
 
     def take_back(self, worker: WorkerHandle, indexes: list[int]) -> None:
+        """Have these rows of a worker's dealt again."""
         self._waiting.extendleft(self._encoded(worker.rows.pop(index)) for index in reversed(indexes))
         self._scope.release(len(indexes))
         self._may_deal.set()

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from time import monotonic
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import ray
 from msgspec import Raw
@@ -18,13 +18,12 @@ from streamflow.flow.tasks import cancel_all, finish, start_task
 from streamflow.jobs.budget import JobBudget
 from streamflow.jobs.errors import JobStoppedError
 from streamflow.jobs.executors.base import ExecutorSetup, ExecutorStatus
-from streamflow.jobs.executors.ray.budget import BudgetServer, Limiter
 from streamflow.jobs.executors.ray.bundle import PipelineBundle
 from streamflow.jobs.executors.ray.cluster import cluster_at
-from streamflow.jobs.executors.ray.pace import Keys, SharedModels, lend, part
+from streamflow.jobs.executors.ray.limits import BudgetServer, Keys, Limiter, SharedModels, part, share_models
 from streamflow.jobs.executors.ray.protocol import (
-    Advice,
     Division,
+    EndpointLimits,
     Grant,
     Orders,
     Report,
@@ -41,32 +40,23 @@ from streamflow.llm.model import Load
 from streamflow.masking import MASK, mask, mask_secrets
 from streamflow.providers.retrying_model import RetryingModel
 
+if TYPE_CHECKING:
+    from streamflow.jobs.executors.ray.driver import Driver
+
 _CLOSE_SECONDS = 10.0
 _MOST_LOSSES = 3
 _PATIENCE_SECONDS = 30.0
 _NO_WORKER = "a Ray worker"
 
 
-class ReportReader(Protocol):
-    def answer_bytes(self) -> int:
-        """About how many bytes of answers the next report may bring."""
-
-    async def hear(self, worker: "WorkerHandle", report: Report) -> None: ...
-
-
-class RowOwner(ReportReader, Protocol):
-    def take_back(self, worker: "WorkerHandle", indexes: list[int]) -> None:
-        """These rows of a worker's are to be dealt again."""
-
-
 class WorkerHandle:
     """`rows` are those in the worker's hands, by index, and `latest` is its last report once it has started."""
 
-    def __init__(self, budget: JobBudget, limiters: Sequence[Limiter], reader: ReportReader) -> None:
+    def __init__(self, budget: JobBudget, limiters: Sequence[Limiter], pool: "WorkerPool") -> None:
         self.rows: dict[int, Row] = {}
         self.latest: Report | None = None
         self.heard_at = 0.0
-        self._budget, self._reader = budget, reader
+        self._budget, self._pool = budget, pool
         self._server = BudgetServer(budget, limiters, self._grant)
         self._orders, self._due = Orders(), asyncio.Event()
         self._ending = False
@@ -124,13 +114,13 @@ class WorkerHandle:
 
     async def _keep_listening(self, actor: Any) -> None:
         while not self._ending:
-            await self._receive(await actor.report.remote(self._reader.answer_bytes()))
+            await self._receive(await actor.report.remote(self._pool.answer_bytes()))
 
     async def _receive(self, message: bytes) -> None:
         report = self.latest = decode_report(message)
         self.heard_at = monotonic()
-        self._server.hear(report)
-        await self._reader.hear(self, report)
+        self._server.receive(report)
+        await self._pool.receive(self, report)
 
     async def _close(self, actor: Any, calls: list[asyncio.Task[None]], lost: bool) -> None:
         self._ending, accounted = True, False
@@ -154,7 +144,7 @@ class WorkerHandle:
 
 
 class WorkerPool:
-    """Keeps `workers`. Their reports go to `owner`, and so do the rows of one that is gone."""
+    """Keeps `workers`. Their reports go to `driver`, and so do the rows of one that is gone."""
 
     def __init__(
         self,
@@ -162,14 +152,14 @@ class WorkerPool:
         scope: RowScope,
         bundle: PipelineBundle,
         models: Sequence[RetryingModel],
-        owner: RowOwner,
+        driver: "Driver",
     ) -> None:
         self.workers: list[WorkerHandle] = []
         self._setup, self._scope, self._bundle, self._models = setup, scope, bundle, models
         self._waiting_for: str | None = None
-        self._owner = owner
+        self._driver = driver
         self._shared = SharedModels()
-        self._advised: tuple[list[Advice], list[WorkerHandle]] = ([], [])
+        self._advised: tuple[list[EndpointLimits], list[WorkerHandle]] = ([], [])
         self._losses: dict[int, list[float]] = {}  # when each row has gone down with a worker
         self._past = Load()  # the totals of workers that are gone
 
@@ -187,7 +177,7 @@ class WorkerPool:
         setup, scope, events = self._setup, self._scope, self._scope.events is not None
         self._waiting_for = _NO_WORKER
         async with AsyncExitStack() as stack:
-            self._shared = await lend(self._models, setup.pipeline.model, setup.budget, stack)
+            self._shared = await share_models(self._models, setup.pipeline.model, setup.budget, stack)
             cluster = await stack.enter_async_context(cluster_at(setup.options.ray or "local"))
             budget, fixed = setup.budget, setup.budget.concurrency
             count = setup.options.workers or max(1, cluster.cpus)
@@ -252,7 +242,7 @@ class WorkerPool:
                 self._count_losses(worker, why)
                 await worker.reload_calls(setup.journal)
             finally:
-                self._owner.take_back(worker, list(worker.rows))
+                self._driver.take_back(worker, list(worker.rows))
                 self.workers.remove(worker)
                 self._waiting_for = _NO_WORKER  # until another reports
                 if worker.latest is not None:
@@ -271,17 +261,18 @@ class WorkerPool:
                 self._scope.stop(JobStoppedError(problem, code="ray"))
 
     def answer_bytes(self) -> int:
-        return self._owner.answer_bytes() // len(self.workers)
+        """About how many bytes of answers a worker's next report may bring."""
+        return self._driver.answer_bytes() // len(self.workers)
 
-    async def hear(self, worker: WorkerHandle, report: Report) -> None:
+    async def receive(self, worker: WorkerHandle, report: Report) -> None:
         self._waiting_for = None
         self._keep_pace(report)
-        await self._owner.hear(worker, report)
+        await self._driver.receive(worker, report)
 
     def _keep_pace(self, report: Report) -> None:
         """Learn from a report, and tell the running workers if the pace or their number has changed."""
         for pace, traffic in zip(self._shared.paces, report.traffic, strict=False):  # one that failed to start has none
-            pace.hear(traffic)
+            pace.receive(traffic)
         advice = [pace.advice() for pace in self._shared.paces]
         running = [worker for worker in self.workers if worker.latest and worker.latest.traffic]
         if (advice, running) != self._advised:

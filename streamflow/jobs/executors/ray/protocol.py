@@ -116,7 +116,7 @@ class Failure(Struct, frozen=True):
     transcript: bytes
 
 
-class Traffic(Struct, omit_defaults=True):
+class RequestStats(Struct, omit_defaults=True):
     """What became of a worker's requests to one endpoint. Times are by its own clock, which now shows `clock`.
 
     `replies` are (sent at, replied at, the job's requests in flight), `timeouts` are when each was sent, and
@@ -133,7 +133,7 @@ class Traffic(Struct, omit_defaults=True):
     refusals: list[tuple[int, float | None]] = []
 
 
-class Advice(Struct, frozen=True):
+class EndpointLimits(Struct, frozen=True):
     """How many requests the whole job should have in flight at an endpoint, and the rate that it is held to, if any."""
 
     window: int
@@ -143,7 +143,7 @@ class Advice(Struct, frozen=True):
 class Division(Struct, frozen=True):
     """The `advice` for each shared endpoint, to be divided among the running `workers`, of which this is at `place`."""
 
-    advice: list[Advice]
+    advice: list[EndpointLimits]
     place: int
     workers: int
 
@@ -183,7 +183,7 @@ class Report(Struct):
     refunds: list[tuple[int, float]] = []
     settled: list[tuple[float, float]] = []
     usage: Usage | None = None
-    traffic: list[Traffic] = []
+    traffic: list[RequestStats] = []
     events: list[bytes] = []
     logs: list[tuple[int, str]] = []
     crash: RemoteError | None = None

@@ -18,10 +18,9 @@ from typing import Any
 from streamflow.flow import CancelToken, Flow
 from streamflow.flow.tasks import start_task
 from streamflow.jobs.budget import OldestFirst
-from streamflow.jobs.executors.local import row_limiter
-from streamflow.jobs.executors.ray.budget import BudgetClient
+from streamflow.jobs.executors.base import row_limiter
 from streamflow.jobs.executors.ray.bundle import PipelineBundle
-from streamflow.jobs.executors.ray.pace import Keys, RemoteLimits, borrow
+from streamflow.jobs.executors.ray.limits import BudgetClient, Keys, RemoteLimits, open_shared_models
 from streamflow.jobs.executors.ray.protocol import (
     Answer,
     Failure,
@@ -95,7 +94,7 @@ class Worker:
         if not self._queue:
             self._started_at = monotonic()
         self._queue.extend(map(decode_row, orders.rows))
-        self._client.hear(orders)
+        self._client.receive(orders)
         if (division := orders.division) is not None:
             for pace, advice in zip(self._paces, division.advice, strict=True):
                 pace.follow(advice, division.place, division.workers)
@@ -148,7 +147,7 @@ class Worker:
                     stack.enter_context(config.traced())
                 scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="streamflow-")))
                 pipeline, environment, models = bundle.unpack(scratch)
-                self._paces = await borrow(models, keys, client, stack)
+                self._paces = await open_shared_models(models, keys, client, stack)
                 await stack.enter_async_context(environment)
                 await stack.enter_async_context(pipeline)
                 runner = Runner(pipeline, self._scope, environment)
@@ -244,7 +243,7 @@ class _ReportedCalls(SavedCalls):
 
 
 def _answer(outcome: Outcome) -> Answer:
-    records = [each.record for each in outcome.parts or (outcome,) if each.record is not None]
+    records = outcome.records
     served = str(records[0].metadata.get("served_model")) if records else ""
     body = b"\n".join(map(encode_answer, records))
     return Answer(outcome.row.index, body, served, encode(outcome.usage), outcome.parts is not None)

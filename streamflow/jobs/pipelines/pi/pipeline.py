@@ -17,8 +17,8 @@ from streamflow.errors import ConfigError, StreamflowError
 from streamflow.flow.contexts import asynccontextmanager
 from streamflow.flow.tasks import TaskSet, interrupt
 from streamflow.jobs.errors import JobStoppedError
-from streamflow.jobs.pipelines.base import Pipeline, describe_tools
 from streamflow.jobs.pipelines.pi.install import TraceOptions, find_installation
+from streamflow.jobs.pipelines.pipeline import Pipeline, describe_tools
 from streamflow.jobs.pipelines.records import Transcript, from_loop
 from streamflow.keywords import TraceKeywords
 from streamflow.llm.config import Approver, HookObjects, LoopConfig

@@ -1,4 +1,4 @@
-"""The models that a job's workers share: the driver opens them, and lends out their keys, rate limits and pace.
+"""The budget, and the keys, rate limits and pace of shared models, stay with the driver. A worker asks for them.
 
 Workers say what became of their requests, and the driver learns from all of them. A worker that learnt alone would take
 the others' load for a slow server, and their share of a rate limit for noise.
@@ -6,22 +6,34 @@ the others' load for a slow server, and their share of a rate limit for noise.
 
 import asyncio
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from functools import partial
 from itertools import count
+from typing import Protocol
 from zlib import crc32
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from streamflow.errors import ConfigError, Disposition
+from streamflow.errors import AbortedError, ConfigError, Disposition
+from streamflow.flow import CancelToken
 from streamflow.flow.limiters import Backoff, with_retries
+from streamflow.flow.tasks import cancel_all, start_task
 from streamflow.jobs.budget import JobBudget
-from streamflow.jobs.executors.ray.budget import BudgetClient, Limiter, RemoteLimiter
-from streamflow.jobs.executors.ray.protocol import Advice, Traffic
+from streamflow.jobs.executors.ray.protocol import (
+    BUDGET,
+    EndpointLimits,
+    Grant,
+    Orders,
+    RemoteError,
+    Report,
+    RequestStats,
+    WorkerConfig,
+)
 from streamflow.llm.errors import ProviderError
-from streamflow.llm.usage import Meter, current_meter
+from streamflow.llm.usage import Meter, Usage, current_meter
 from streamflow.providers.base import Endpoint
 from streamflow.providers.credentials import Credentials, ExpiringKey
 from streamflow.providers.pacing.limiter import REFUSAL_SECONDS, EndpointLimiter
@@ -35,6 +47,136 @@ _KEY_ATTEMPTS = 5
 _ROUND_TRIP_SECONDS = 0.1  # from a report to the orders that answer it
 
 
+class Limiter(Protocol):
+    async def acquire(self, cost: float, /) -> str | None:
+        """What it returns goes to the worker."""
+
+    def refund(self, cost: float) -> None: ...
+
+
+class BudgetClient:
+    """A worker's `Account`. What it has to tell or ask the driver goes into `report`, and sets `news`."""
+
+    def __init__(self, config: WorkerConfig) -> None:
+        self.stall_timeout, self.concurrency = config.stall_timeout, config.concurrency
+        self.remaining = config.remaining
+        self.draining = CancelToken()
+        self.report, self.news = Report(), asyncio.Event()
+        self._numbers, self._requests = count(), 0
+        self._asked: dict[int, asyncio.Future[Grant]] = {}
+
+    async def reserve(self, usd: float) -> None:
+        await self.ask(BUDGET, usd, lambda: self._release(usd, 0.0))
+        self._requests += 1
+
+    def settle(self, reserved: float, spent: float) -> None:
+        self._requests -= 1
+        self._release(reserved, spent)
+
+    def has_requests_out(self) -> bool:
+        return bool(self._requests or self._asked)
+
+    def take_report(self) -> Report:
+        report, self.report = self.report, Report()
+        self.news.clear()
+        return report
+
+    def record(self, usage: Usage) -> None:
+        self.report.usage = usage + self.report.usage
+
+    async def ask(self, what: int, amount: float, undo: Callable[[], None]) -> str | None:
+        """Wait for the driver's grant. If this is cancelled and the grant comes all the same, `undo` is called."""
+        number = next(self._numbers)
+        answer = self._asked[number] = asyncio.get_running_loop().create_future()
+        self.report.asks.append((number, what, amount))
+        self.news.set()
+        try:
+            grant: Grant = await asyncio.shield(answer)
+        except asyncio.CancelledError:
+            self.report.withdrawn.append(number)
+            self.news.set()
+            answer.add_done_callback(lambda done: undo() if done.result() is None else None)
+            raise
+        if isinstance(grant, RemoteError):
+            raise grant.error()
+        return grant
+
+    def receive(self, orders: Orders) -> None:
+        if orders.remaining is not None:
+            self.remaining = orders.remaining
+        for number, grant in orders.grants.items():
+            self._asked.pop(number).set_result(grant)
+        if orders.draining:
+            self.draining.cancel()
+            self.news.set()
+
+    def _release(self, reserved: float, spent: float) -> None:
+        self.report.settled.append((reserved, spent))
+        self.news.set()
+
+
+class BudgetServer:
+    """The driver's side of one worker's `BudgetClient`. All workers' asks are granted in order of arrival."""
+
+    def __init__(self, budget: JobBudget, shared: Sequence[Limiter], answer: Callable[[int, Grant], None]) -> None:
+        self._budget, self._limiters, self._answer = budget, shared, answer
+        self._granting: dict[int, asyncio.Task[str | None]] = {}
+        self._reserved: Counter[float] = Counter()
+
+    def receive(self, report: Report) -> None:
+        if report.usage is not None:
+            self._budget.record(report.usage)
+        for reserved, spent in report.settled:
+            self._reserved[reserved] -= 1
+            if not self._reserved[reserved]:
+                del self._reserved[reserved]
+            self._budget.settle(reserved, spent)
+        for what, amount in report.refunds:
+            self._limiters[what].refund(amount)
+        for number, what, amount in report.asks:
+            task = self._granting[number] = start_task(self._grant(what, amount), "streamflow grant")
+            task.add_done_callback(partial(self._granted, number))
+        for number in self._granting.keys() & report.withdrawn:
+            self._granting[number].cancel()
+
+    async def close(self, *, accounted: bool) -> None:
+        """Unless the worker has `accounted` for its requests, each that it may have sent is charged in full."""
+        try:
+            await cancel_all(*self._granting.values())
+        finally:
+            for usd in self._reserved.elements():
+                self._budget.settle(usd, 0.0 if accounted else usd)
+            self._reserved.clear()
+
+    async def _grant(self, what: int, amount: float) -> str | None:
+        if what != BUDGET:
+            return await self._limiters[what].acquire(amount)
+        await self._budget.reserve(amount)
+        self._reserved[amount] += 1
+        return None
+
+    def _granted(self, number: int, task: asyncio.Task[str | None]) -> None:
+        del self._granting[number]
+        error = AbortedError() if task.cancelled() else task.exception()
+        self._answer(number, task.result() if error is None else RemoteError.of(error))
+
+
+class RemoteLimiter:
+    """A worker's stand-in for one of the driver's limiters. `rate` is about the worker's part of it."""
+
+    rate = math.inf
+
+    def __init__(self, client: BudgetClient, what: int) -> None:
+        self._client, self._what = client, what
+
+    async def acquire(self, cost: float) -> None:
+        await self._client.ask(self._what, cost, lambda: self.refund(cost))
+
+    def refund(self, cost: float) -> None:
+        self._client.report.refunds.append((self._what, cost))
+        self._client.news.set()
+
+
 class SharedLimits:
     """On the driver: what is known of one endpoint. It is also the limiter for a rate that refusals have shown."""
 
@@ -44,11 +186,11 @@ class SharedLimits:
         self._sent, self._held_until = 0, -math.inf
         self._widen_from = -math.inf
 
-    def advice(self) -> Advice:
+    def advice(self) -> EndpointLimits:
         limiter = self._throttle.limiter
-        return Advice(self._window.size, None if limiter is None else limiter.rate)
+        return EndpointLimits(self._window.size, None if limiter is None else limiter.rate)
 
-    def hear(self, traffic: Traffic) -> None:
+    def receive(self, traffic: RequestStats) -> None:
         now = self._clock()
         shift = now - traffic.clock
         if traffic.replies or traffic.timeouts or traffic.refusals:
@@ -90,17 +232,17 @@ class RemoteLimits:
         self.size = self._job_size = self._workers = 1
         self.limiter: RemoteLimiter | None = None
         self._gate, self._client, self._remote_limiter = gate, client, limiter
-        self._traffic = Traffic()
+        self._traffic = RequestStats()
 
-    def follow(self, advice: Advice, place: int, workers: int) -> None:
+    def follow(self, advice: EndpointLimits, place: int, workers: int) -> None:
         self._job_size, self._workers = advice.window, workers
         self.size = max(1, part(advice.window, place, workers))
         self.limiter = None if advice.rate is None else self._remote_limiter
         self._remote_limiter.rate = (advice.rate or math.inf) / workers
         self._gate.set_share(1 / workers)
 
-    def take_traffic(self) -> Traffic:
-        traffic, self._traffic = self._traffic, Traffic()
+    def take_traffic(self) -> RequestStats:
+        traffic, self._traffic = self._traffic, RequestStats()
         traffic.clock, traffic.paced = asyncio.get_running_loop().time(), self.limiter is not None
         return traffic
 
@@ -170,7 +312,9 @@ class SharedModels(Struct):
     limiters: list[Limiter] = []
 
 
-async def lend(models: Sequence[RetryingModel], main: object, budget: JobBudget, stack: AsyncExitStack) -> SharedModels:
+async def share_models(
+    models: Sequence[RetryingModel], main: object, budget: JobBudget, stack: AsyncExitStack
+) -> SharedModels:
     """On the driver: open the models that have keys or rate limits, and make any ephemeral keys."""
     shared = SharedModels()
     for number, model in enumerate(models):
@@ -195,17 +339,19 @@ async def lend(models: Sequence[RetryingModel], main: object, budget: JobBudget,
     return shared
 
 
-async def borrow(
+async def open_shared_models(
     models: Sequence[RetryingModel], keys: Keys, client: BudgetClient, stack: AsyncExitStack
 ) -> list[RemoteLimits]:
-    """On a worker: open the same models, with stand-ins for what `lend` listed, in the same order."""
+    """On a worker: open the same models, with stand-ins for what `share_models` listed, in the same order."""
     paces, places = [], count()
     limiters = map(partial(RemoteLimiter, client), places)
-    for number, accesses in keys.items():
-        for endpoint, (access, expires) in zip(_http(models[number]), accesses, strict=True):
+    for number, per_endpoint in keys.items():
+        for endpoint, (credentials, expires) in zip(_http(models[number]), per_endpoint, strict=True):
             if expires:
-                access = replace(access, key=None, expiring=RemoteKey(access.key or "", client, next(places)))
-            endpoint.use_credentials(access)
+                credentials = replace(
+                    credentials, key=None, expiring=RemoteKey(credentials.key or "", client, next(places))
+                )
+            endpoint.use_credentials(credentials)
         await stack.enter_async_context(models[number])
         for gate in models[number].limiters:
             rpm, tpm = gate.rpm and next(limiters), gate.tpm and next(limiters)

@@ -1,31 +1,90 @@
-"""The validate stage: gives each answer to the validators."""
+"""The stages that follow `read_prompts`, in order. Each public function here makes a stage for `Flow.pipe`."""
 
+import copy
 import re
+from collections import Counter
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from functools import partial
 from inspect import isawaitable, iscoroutine, isroutine
+from typing import Literal
 
 import msgspec
 from msgspec.structs import replace
 
-from streamflow.errors import ConfigError
+from streamflow.errors import ConfigError, StreamflowError
 from streamflow.flow import Flow
-from streamflow.jobs.distinct import Distinct
+from streamflow.flow.contexts import add_note
+from streamflow.jobs.environments import get_environment
+from streamflow.jobs.errors import JobStoppedError
+from streamflow.jobs.executors.base import LocalExecutor
 from streamflow.jobs.job import Job
-from streamflow.jobs.pipelines.function import takes_one_argument
+from streamflow.jobs.journal.numbering import Numbering, PromptBatch, in_batches
+from streamflow.jobs.options import JobOptions
+from streamflow.jobs.pipelines.pipeline import Pipeline, takes_one_argument
 from streamflow.jobs.pipelines.records import usage_metadata
 from streamflow.jobs.pipelines.runner import ROW_ERRORS, is_cancellation
-from streamflow.jobs.rows import Outcome
+from streamflow.jobs.rows import InputError, Outcome, Prompt, Reason, Row
 from streamflow.jobs.scope import RowScope
-from streamflow.jobs.validators import Judgement, Validator, Verdict
+from streamflow.jobs.validators import Distinct, Judgement, Validator, Verdict
+from streamflow.llm.errors import ContextOverflowError
 from streamflow.llm.messages import Record
 from streamflow.llm.replay import Role
 from streamflow.llm.usage import Meter, Usage
 
+Stage = Callable[[AsyncIterable[Row]], AsyncIterator[Outcome]]
+
 _JUDGED_AT_ONCE = 256
 _IF_A_HELPER = "If it is a helper, start its name with _, or list the real ones in `validators = [...]`"
 _JUDGE = Role(b"judge")
+
+_LONGEST_STREAK = 50
+_REMEMBERED = 20_000
+
+
+def schedule(job: Job | None = None) -> Callable[[AsyncIterable[Prompt]], Flow[Row]]:
+    """Make rows of prompts, in order. It reads ahead a thousand prompts or two, or a few MB of long ones.
+
+    With a job it applies `samples`, `shard` and `target`, skips finished rows, and pauses while the journal lags.
+    """
+
+    def stage(prompts: AsyncIterable[Prompt]) -> Flow[Row]:
+        batches = in_batches(prompts)
+        if job is None:
+            return batches.pipe(_every_row)
+        job.expect_rows()
+        return batches.pipe(job.read, name="read").pipe(job.admit)
+
+    return stage
+
+
+async def _every_row(batches: AsyncIterable[PromptBatch]) -> AsyncIterator[Row]:
+    numbering = Numbering(JobOptions())
+    async for prompts in batches:
+        for row in numbering.rows(prompts):
+            yield row
+
+
+def generate(pipeline: Pipeline, job: Job | None = None, *, concurrency: int | Literal["auto"] | None = None) -> Stage:
+    """Yield each row's outcome as it finishes, in any order. The pipeline and environment are open meanwhile.
+
+    A row's failure is an outcome; an error that is about no one row is raised, after the rows in flight have finished.
+    With a job, its concurrency and budget apply, each answer is journalled before any later stage sees it, and the rows
+    run where its options say: here, on Ray or in batches.
+    """
+    chosen = JobOptions.parse({"concurrency": concurrency or "auto"}).concurrency
+    if job is not None:
+        return job.stage_for(pipeline) if concurrency is None else job.stage_for(pipeline, concurrency=chosen)
+
+    async def stage(rows: AsyncIterable[Row]) -> AsyncIterator[Outcome]:
+        scope = RowScope.within_current_job()
+        executor = LocalExecutor(pipeline, get_environment(pipeline.environment), chosen)
+        answered = Flow(rows).pipe(scope.until_draining).pipe(lambda admitted: executor.run(admitted, scope))
+        async with answered.open() as outcomes:
+            async for outcome in outcomes:
+                yield outcome
+
+    return stage
 
 
 def validate(
@@ -161,3 +220,70 @@ def _apply(outcome: Outcome, judgement: Judgement, check: Validator) -> Outcome:
     raise ConfigError(
         f"the validator {name} returned {type(judgement).__name__}; return None, a bool, a reason, accept() or reject()"
     )
+
+
+def write_ordered(job: Job) -> Callable[[AsyncIterable[Outcome]], AsyncIterator[Outcome]]:
+    """Save outcomes, which may come in any order, and pass them on. Every scheduled row must arrive.
+
+    The output appears when they have run out, and `job.result` with it. A flow that is left early commits nothing.
+    """
+
+    async def write(outcomes: AsyncIterable[Outcome]) -> AsyncIterator[Outcome]:
+        streaks = _FailureStreaks()
+        async for outcome in outcomes:
+            outcome = job.save_outcome(outcome)
+            if outcome.status == "failed":
+                if job.options.on_failure == "stop":
+                    raise _located(outcome)
+                if (error := streaks.add(outcome)) is not None:
+                    job.scope.stop(error)
+            yield outcome
+        await job.commit()
+
+    return write
+
+
+class _FailureStreaks:
+    """Finds runs of failed rows in input order. The order of finishing would mislead: failures come back first."""
+
+    def __init__(self) -> None:
+        # Each run stands under its first and its last serial, as (first, last, reasons).
+        self._runs: dict[int, tuple[int, int, Counter[tuple[str, str]]]] = {}
+
+    def add(self, outcome: Outcome) -> JobStoppedError | None:
+        """Count a failed row, and return the error that stops the job if its run is too long."""
+        first = last = outcome.row.serial
+        if first is None or last is None:
+            return None
+        reasons: Counter[tuple[str, str]] = Counter()
+        # One prompt counts once, however many samples it has.
+        if not (outcome.row.sample or isinstance(outcome.error, InputError | ContextOverflowError)):
+            reason = Reason.of(outcome.error)
+            reasons[reason.code, reason.message] = 1
+        for neighbour in (first - 1, last + 1):
+            if (run := self._runs.pop(neighbour, None)) is not None:
+                first, last = min(first, run[0]), max(last, run[1])
+                reasons += run[2]
+        self._runs[first] = self._runs[last] = (first, last, reasons)
+        if len(self._runs) > _REMEMBERED:
+            self._runs = dict(list(self._runs.items())[_REMEMBERED // 2 :])
+        if reasons.total() < _LONGEST_STREAK:
+            return None
+        code = Counter(code for code, _ in reasons.elements()).most_common(1)[0][0]
+        message = next(message for (each, message), _ in reasons.most_common() if each == code)
+        return JobStoppedError(
+            f"{_LONGEST_STREAK} rows in a row failed, most often with: {message}. Mend that, then run the same command "
+            "with --retry-failed",
+            code="too_many_failures",
+        )
+
+
+def _located(outcome: Outcome) -> BaseException:
+    """The row's error, saying which row it is about."""
+    error, place = outcome.error or StreamflowError("the row failed"), outcome.row.prompt.place
+    if not isinstance(error, StreamflowError):
+        add_note(error, f"in the row at {place}")
+    elif not str(error).startswith(place):
+        error = copy.copy(error).with_traceback(error.__traceback__)
+        error.args = (f"{place}: {error}",)
+    return error

@@ -1,1 +1,0 @@
-"""The stages that follow `read_prompts`. Each function here makes a stage for `Flow.pipe`."""
