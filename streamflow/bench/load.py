@@ -139,7 +139,7 @@ class LoadGenerator:
         objectives = parse_objectives(options.slo)
         self.tally = Tally(target.name, {options.kind: level}, objectives, self._monitor)
         self._requests, self.rounds = options.requests_at(level), 1
-        self._fewest = max((objective.fewest for objective in objectives), default=1)
+        self._fewest = max((each.fewest for each in objectives if options.may_prolong(target.is_priced)), default=1)
         if options.keeps_clock:
             length = rig.source.description["prompts"]
             self._requests, self._fewest = min(options.requests or length, length), min(self._fewest, length)
@@ -184,7 +184,7 @@ class LoadGenerator:
         """The warm-up, and then the measured prompts, for which the monitor is put on `watch`.
 
         Each is sent when a stream is free for it, and not before it is due. After its `share` or its duration, a round
-        goes on to `fewest` prompts, unless the SLO is lost already.
+        goes on to `fewest` prompts, unless the SLO can be judged already.
         """
         rig, this, options = self._rig, self._round, self._rig.options
         began = perf_counter()
@@ -205,7 +205,7 @@ class LoadGenerator:
         arrivals = chain(self._arrivals(0, share), self._arrivals(share, fewest))
         for place in count():
             is_enough = place >= most or (place > 0 and perf_counter() >= deadline)
-            if rig.stop is not None or (is_enough and (place >= fewest or self.tally.is_lost)):
+            if rig.stop is not None or (is_enough and (place >= fewest or self.tally.can_be_judged)):
                 break
             session, due = next(self._measured), None
             if options.kind != "concurrency":

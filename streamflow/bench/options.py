@@ -10,10 +10,11 @@ from streamflow.llm.options import Parameters, Temperature, TopP
 from streamflow.options import Count, Natural, Options, Positive, about
 from streamflow.providers.options import ABOUT_MODEL, ModelOptions
 
+MOST_RATE = 1_000_000
 _FEWEST_REQUESTS, _REQUESTS_A_STREAM, _SECONDS_OF_RATE = 20, 10, 20
 
 _Streams = Annotated[int, Meta(ge=1, le=65_535)]  # each takes one of this machine's ports
-_Rate = Annotated[float, Meta(gt=0, le=1_000_000)]
+_Rate = Annotated[float, Meta(gt=0, le=MOST_RATE)]
 
 
 class TargetOptions(ModelOptions, frozen=True, kw_only=True):
@@ -110,6 +111,10 @@ class LoadOptions(Options, frozen=True, kw_only=True):
         """The loads asked for, each once."""
         given = self.speed or self.rate or self.concurrency or 1
         return tuple(dict.fromkeys(given)) if isinstance(given, tuple) else (given,)
+
+    def may_prolong(self, is_priced: bool) -> bool:
+        """Whether a run may go on until its SLO can be judged. Only a sweep that costs nothing passes a given limit."""
+        return not self.requests and (not self.duration or (self.sweep and not is_priced))
 
     def requests_at(self, level: float) -> int:
         """How many requests to measure at a load. For streams with a `duration`, it is only a guess."""

@@ -61,7 +61,14 @@ def _featured(report: Report) -> Run:
 
     def merit(run: Run) -> tuple[float, ...]:
         answered = round(1 - (run.error_rate or 0), 2)
-        return bool(run.slo_met), answered, not run.queue_growth, not run.client.limited, _throughput(run)[1]
+        return (
+            bool(run.slo_met),
+            run.slo_met is None,
+            answered,
+            not run.queue_growth,
+            not run.client.limited,
+            _throughput(run)[1],
+        )
 
     return max(report.runs, key=merit)
 
@@ -74,7 +81,7 @@ def _throughput(run: Run) -> tuple[str, float]:
 
 def _headline(report: Report, run: Run) -> Html:
     limited = sum(each.client.limited for each in report.runs)
-    best = "None met the SLO; fastest" if run.slo_met is False else "Best"
+    best = "None met the SLO; fastest" if run.slo and not run.slo_met else "Best"
     best += f": {run.name}" if len(report.endpoints) > 1 else " load"
     unit, throughput = _throughput(run)
     first = "ttft_ms" if run.ttft_ms.count else "latency_ms"

@@ -51,14 +51,14 @@ class Figures(Distribution, frozen=True):
 
 
 class ObjectiveResult(Struct, frozen=True):
-    """One objective at one load. `reason` says how it was missed.
+    """One objective at one load. `reason` says why it was not `met`, which is None if requests were too few to judge.
 
     `value` is None if nothing was measured, or the percentile falls among failures.
     """
 
     objective: str
     value: float | None
-    met: bool
+    met: bool | None
     reason: str | None = None
 
 
@@ -105,7 +105,8 @@ class Run(Struct, frozen=True, kw_only=True):
     """One endpoint at one load, without its warm-up. `FORMULAS` defines the figures.
 
     It is not `complete` if the benchmark stopped during it. `speed` is that of a trace on its own clock. `reconnects`
-    are requests that met a closed connection and were sent again. `server` is what its metrics said.
+    are requests that met a closed connection and were sent again. `server` is what its metrics said. `slo_met` is None
+    with no SLO, or no verdict on it.
     """
 
     name: str
@@ -162,7 +163,7 @@ class Run(Struct, frozen=True, kw_only=True):
     @property
     def overloaded(self) -> bool:
         """Whether it missed an objective other than a floor on throughput, which more load may yet meet."""
-        return any(not each.met and "_per_s" not in each.objective for each in self.slo)
+        return any(each.met is False and "_per_s" not in each.objective for each in self.slo)
 
 
 class Report(Struct, frozen=True, kw_only=True):

@@ -176,7 +176,7 @@ def _report(rig: Rig, targets: list[Target], runs: list[Run], work: dict[str, An
     if rig.options.sweep:
         passed = all(highest.values())
     else:
-        passed = all(run.latency_ms.count and run.slo_met is not False for run in runs)
+        passed = all(run.latency_ms.count and (run.slo_met or not run.slo) for run in runs)
     return Report(
         created_at=began.isoformat(timespec="seconds"),
         passed=passed and rig.stop is None,

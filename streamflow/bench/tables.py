@@ -17,6 +17,8 @@ TIMES = {
     "conversation_ms": "Conversation",
 }
 GAUGES = {"queued": "Queued", "running": "Running", "cache_percent": "KV cache %"}
+_MEASURE_MORE = "; allow more with --requests, --duration or a longer trace, or name a lower percentile"
+_VERDICTS = {True: "met", False: "MISSED", None: "NO VERDICT"}
 _PERCENTILES = {"p50": "p50", "p90": "p90", "p95": "p95", "p99": "p99", "p99.9": "p999", "max": "max"}
 
 
@@ -34,7 +36,7 @@ def throughput(report: Report) -> Table:
             "Mean out": lambda run: run.output_tokens.mean or None,
             "Cached %": _cached_percent,
             "USD": lambda run: run.cost_usd,
-            "SLO": lambda run: None if run.slo_met is None else "met" if run.slo_met else "MISSED",
+            "SLO": lambda run: _VERDICTS[run.slo_met] if run.slo else None,
             "Client": lambda run: "THE LIMIT" if run.client.limited else "ok",
         },
     )
@@ -179,9 +181,12 @@ def findings(report: Report) -> Iterator[tuple[str, str]]:
         if best := next((run for run in own if run.level == level), None):
             more = "; no higher one was tried" if best is own[-1] else ""
             yield "Highest load within the SLO", f"{name}: {best.load}, at {number(best.requests_per_s)} req/s{more}"
-        if missed := next((run for run in own if not run.slo_met and run.level > (level or 0)), None):
-            misses = (f"{each.objective}, {each.reason}" for each in missed.slo if not each.met)
-            yield "SLO missed", f"{report.label(missed)}: {'; '.join(misses)}"
+        for kind, verdict, advice in (("SLO missed", False, ""), ("No verdict", None, _MEASURE_MORE)):
+            runs = [run for run in own if run.slo_met is verdict]
+            # Of those above the highest that met it, the lowest tells most.
+            if told := next((run for run in runs if run.level > (level or 0)), runs[-1] if runs else None):
+                reasons = (f"{each.objective}, {each.reason}" for each in told.slo if each.met is verdict)
+                yield kind, f"{report.label(told)}: {'; '.join(reasons)}{advice}"
     warned: dict[str, list[Run]] = {}
     for run in report.runs:
         for warning in run.warnings:

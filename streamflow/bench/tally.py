@@ -115,9 +115,10 @@ class Tally:
         self._good = self._estimated = self._reconnects = self._asked = 0
 
     @property
-    def is_lost(self) -> bool:
-        """Whether measuring for longer could not meet the SLO."""
-        return any(objective.is_lost for objective in self._objectives)
+    def can_be_judged(self) -> bool:
+        """Whether there are requests enough for every objective, or one is lost however the rest go."""
+        objectives = self._objectives
+        return any(each.is_lost for each in objectives) or all(self.requests >= each.fewest for each in objectives)
 
     def start_round(self) -> Round:
         self.rounds.append(Round())
@@ -179,10 +180,11 @@ class Tally:
         growth = (
             round(median_high([each.queue_growth() for each in self.rounds] or [0]), 4) if self.load["rate"] else None
         )
-        verdicts = [objective.verdict(self.requests, rates) for objective in self._objectives]
+        verdicts = [objective.verdict(rates) for objective in self._objectives]
         if verdicts and growth:
             reason = f"as the wait grew by {number(growth * 1000)} ms each second"
             verdicts.append(ObjectiveResult("a steady queue", growth, False, reason))
+        met = {verdict.met for verdict in verdicts}
         peak = max((each.peak for each in self.rounds), default=0)
         turns = [Turn(call + 1, *map(Figures.of, values.values())) for call, values in sorted(self._turns.items())]
         run = Run(
@@ -208,7 +210,7 @@ class Tally:
             turns=turns if len(turns) > 1 else [],
             server={name: Figures.of(values) for name, values in self.monitor.gauges.items()},
             slo=verdicts,
-            slo_met=all(verdict.met for verdict in verdicts) if verdicts else None,
+            slo_met=False if False in met else True if met == {True} else None,
             client=check_client(self.monitor, figures, Figures.of(self._delays), peak, cap),
             warnings=[],
         )

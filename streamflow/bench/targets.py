@@ -154,7 +154,7 @@ class Target(Resource):
         self.streams = options.stream
         self.metrics = ServerMetrics(options.server_metrics) if options.server_metrics else None
         self.prompt_seconds: float | None = None
-        self.answered = False
+        self.answered = self.is_priced = False
         self.description = {
             "model": stack.name,
             "urls": [each.url for each in stack.endpoints if each.url is not None],
@@ -167,6 +167,7 @@ class Target(Resource):
             await stack.enter_async_context(self.metrics)
         # Looked up now, since loading the price list beside a request would delay its chunks.
         price = await asyncio.to_thread(lambda: self._stack.price)
+        self.is_priced = price is not None
         self.routes = cycle([Metered(endpoint, price) for endpoint in self._stack.endpoints])
 
 

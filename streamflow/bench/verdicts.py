@@ -9,7 +9,7 @@ from typing import Self
 import msgspec
 from msgspec.structs import replace
 
-from streamflow.bench.options import LoadOptions
+from streamflow.bench.options import MOST_RATE, LoadOptions
 from streamflow.bench.report import Change, Interval, ObjectiveResult, Report, Run
 from streamflow.bench.targets import Sample
 from streamflow.errors import ConfigError
@@ -86,7 +86,7 @@ class Objective:
         self._within += within
         return within
 
-    def verdict(self, requests: int, rates: dict[str, float | None]) -> ObjectiveResult:
+    def verdict(self, rates: dict[str, float | None]) -> ObjectiveResult:
         """`rates` are the run's throughputs, by name."""
         if self.floor is not None:
             rate = rates[self.metric or ""]
@@ -94,17 +94,16 @@ class Objective:
         needed, timed = math.ceil(round(self._judged * self.percent / 100, 6)), self._values.count
         if self.metric is None and self._judged:
             value = (self._judged - timed) / self._judged
-            shown = f"{value:.1%}"
+            miss = f"at {value:.1%}"
         elif 0 < needed <= timed:
             value = round(self._values.percentile(100 * needed / timed), 3)
-            shown = f"{number(value)} ms"
+            miss = f"at {number(value)} ms"
         else:
-            return self._result(None, "as too many requests failed or had no such figure")
-        if self._within < needed:
-            return self._result(value, f"at {shown}")
-        if requests < self.fewest:
-            return self._result(value, f"as it takes {self.fewest:,} requests to judge, and there were {requests:,}")
-        return self._result(value, None)
+            value, miss = None, "as too many requests failed or had no such figure"
+        if self._judged < self.fewest and not self.is_lost:
+            reason = f"as it takes {self.fewest:,} requests to judge, and {self._judged:,} had this figure"
+            return ObjectiveResult(self.text, value, None, reason)
+        return self._result(value, miss if self._within < needed else None)
 
     def _result(self, value: float | None, reason: str | None) -> ObjectiveResult:
         return ObjectiveResult(self.text, value, reason is None, reason)
@@ -119,10 +118,13 @@ def next_level(options: LoadOptions, done: Sequence[Run]) -> float | None:
     """An endpoint's next load after the runs that it has `done`, or None if it has finished.
 
     A sweep doubles the load until the SLO is missed, then halves the difference until it is a tenth. It goes no
-    higher than a load at which the client was the limit, or than the server could finish while its queue grew.
+    higher than a load at which the client was the limit, or than the server could finish while its queue grew. A run
+    with no verdict ends it, since more of them would only cost money.
     """
     if not (options.sweep and done):
         return options.levels[len(done)] if len(done) < len(options.levels) else None
+    if done[-1].slo_met is None:
+        return None
     is_whole = options.kind == "concurrency"
     met = max((run for run in done if not run.overloaded), key=lambda run: run.level, default=None)
     missed = min((run.level for run in done if run.overloaded), default=None)
@@ -133,7 +135,7 @@ def next_level(options: LoadOptions, done: Sequence[Run]) -> float | None:
     else:
         missed = min([missed, *(most for most in map(_capacity, done) if most > met.level)])
         level = (met.level + missed) / 2 if missed > met.level * _PRECISION else 0
-    level = min(int(level), options.max_concurrency) if is_whole else float(f"{level:.3g}")
+    level = min(int(level), options.max_concurrency) if is_whole else min(float(f"{level:.3g}"), MOST_RATE)
     return level if level and all(run.level != level for run in done) else None
 
 

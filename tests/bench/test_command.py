@@ -31,8 +31,10 @@ def test_it_prints_tables_and_writes_its_files(tmp_path, capsys):
     assert len(list(tmp_path.iterdir())) == 3
 
 
-def test_a_missed_slo_exits_with_3(capsys):
-    assert bench("--model", "mock:echo", "--slo", "ttft_p99=100s") == 0
+def test_an_slo_that_is_missed_or_not_judged_exits_with_3(capsys):
+    assert bench("--model", "mock:echo", "--slo", "ttft_p50=100s") == 0
+    assert bench("--model", "mock:echo", "--slo", "ttft_p99=100s") == 3
+    assert "NO VERDICT" in capsys.readouterr().out
     assert bench("--model", "mock:echo", "--slo", "ttft_p50=100s", "--slo", "latency_p50=0ms") == 3
     assert "SLO missed: 1 at once: latency_p50=0ms" in capsys.readouterr().out
 

@@ -7,6 +7,7 @@ import pytest
 
 from streamflow.bench import run_bench
 from streamflow.bench.options import LoadOptions
+from streamflow.bench.tables import findings
 from streamflow.bench.targets import Sample
 from streamflow.bench.verdicts import Objective, highest_met, next_level
 from streamflow.errors import ConfigError
@@ -20,12 +21,12 @@ def verdict(text, samples):
     objective = Objective.parse(text)
     for sample in samples:
         objective.judge(sample)
-    found = objective.verdict(objective.fewest, {})
+    found = objective.verdict({})
     return found.value, found.met
 
 
 def test_a_failure_is_slower_than_any_limit():
-    samples = [Sample(ttft_ms=10.0)] * 98 + [Sample(ttft_ms=1.0, error="throttled")] * 2
+    samples = [Sample(ttft_ms=10.0)] * 294 + [Sample(ttft_ms=1.0, error="throttled")] * 6
     assert verdict("ttft_p99=1s", samples) == (None, False)
     assert verdict("ttft_p98=10ms", samples) == (10, True)
     assert verdict("error_rate=2%", samples) == (0.02, True)
@@ -33,11 +34,13 @@ def test_a_failure_is_slower_than_any_limit():
 
 
 def test_a_wait_in_the_client_counts():
-    assert verdict("latency_p50=200ms", [Sample(latency_ms=190.0, send_delay_ms=110.0)]) == (300, False)
+    assert verdict("latency_p50=200ms", [Sample(latency_ms=190.0, send_delay_ms=110.0)] * 5) == (300, False)
 
 
-def test_an_objective_with_nothing_to_judge_is_missed():
-    assert verdict("tpot_p99.9=50ms", [Sample()]) == (None, False)
+def test_too_few_samples_give_no_verdict_unless_more_could_not_save_it():
+    quick, slow = [Sample(ttft_ms=10.0)] * 40, [Sample(ttft_ms=2000.0)]
+    assert [verdict("ttft_p99=1s", quick + slow * count)[1] for count in range(4)] == [None, None, None, False]
+    assert verdict("tpot_p99=50ms", [Sample()] * 999 + [Sample(tpot_ms=1.0)]) == (1, None)
 
 
 @pytest.mark.parametrize("text", ["ttft=1s", "ttft_p99=500", "speed_p50=1s", "ttft_p0=1s", "error_rate=5"])
@@ -67,6 +70,7 @@ def test_a_sweep_ends_within_a_tenth_of_the_capacity(capacity, start):
 def test_a_sweep_stops_at_its_ceiling_at_the_clients_limit_and_at_nothing():
     assert search(1e9, max_concurrency=100) == 100
     assert search(1e9, client_limit=100, rate=1) == 128
+    assert search(1e9, rate=1000) == 1_000_000
     assert search(0) is search(0, rate=8) is None
 
 
@@ -83,7 +87,7 @@ async def test_a_sweep_finds_where_a_server_starts_refusing():
         active -= 1
         return "two words"
 
-    options = {"concurrency": 8, "requests": 24, "warmup": 0, "slo": "latency_p99=100s"}
+    options = {"concurrency": 8, "requests": 29, "warmup": 0, "slo": "latency_p90=100s"}
     report = await run_bench(ScriptedModel(five_at_most), sweep=True, **options)
     assert (report.highest_load, report.passed) == ({"scripted": 5}, True)
     assert [(run.concurrency, run.slo_met) for run in report.runs] == [(4, True), (5, True), (6, False), (8, False)]
@@ -109,10 +113,34 @@ async def test_a_growing_queue_is_a_miss_though_every_request_was_quick_enough(j
 
 @virtual
 async def test_a_percentile_is_measured_for_longer_unless_it_is_lost_already(jumping_clock):
-    (met,) = (await run_bench(Slotted(1, 1), requests=5, slo="latency_p90=2s")).runs
-    (lost,) = (await run_bench(Slotted(1, 1), requests=5, slo="latency_p90=0.5s")).runs
-    assert (met.requests, met.slo_met, lost.requests, lost.slo_met) == (29, True, 5, False)
+    (met,) = (await run_bench(Slotted(1, 1), slo="latency_p90=2s")).runs
+    (lost,) = (await run_bench(Slotted(1, 1), slo="latency_p90=0.5s")).runs
+    assert (met.requests, met.slo_met, lost.requests, lost.slo_met) == (29, True, 20, False)
     assert any("longer" in warning for warning in met.warnings)
+
+
+@virtual
+async def test_every_turn_of_a_session_counts_toward_a_percentile(jumping_clock):
+    (run,) = (await run_bench(Slotted(1, 1), turns=10, slo="latency_p99=2s")).runs
+    assert (run.slo_met, run.requests) == (True, pytest.approx(310, abs=10))
+
+
+@pytest.mark.parametrize(
+    "limit",
+    [
+        {"requests": 40},
+        {"requests": 40, "sweep": True},
+        {"duration": 5},
+        {"duration": 5, "sweep": True, "price": "1,1"},
+    ],
+    ids=str,
+)
+@virtual
+async def test_a_given_limit_holds_though_it_leaves_no_verdict(jumping_clock, limit):
+    model = Slotted(9, 0.1)
+    report = await run_bench(model, rate=8, warmup=0, slo="ttft_p99=1s", **limit)
+    assert (len(model.requests), report.runs[0].slo_met, report.passed) == (40, None, False)
+    assert "it takes 299 requests to judge, and 40" in dict(findings(report))["No verdict"]
 
 
 @virtual
