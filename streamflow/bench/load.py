@@ -244,7 +244,7 @@ class LoadGenerator:
         rig, monitor = self._rig, self._monitor
         model = TimedModel(self._target, Meter(rig.budget), rig.origin)
         monitor.in_flight += 1
-        self._round.start(monitor.in_flight)
+        self._round.start(model.began, monitor.in_flight)
         try:
             await rig.work.do(ticket.session, model)
         except (Exception, asyncio.CancelledError) as error:

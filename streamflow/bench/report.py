@@ -21,14 +21,15 @@ FORMULAS = {
     "scheduled_ttft_ms": "first chunk of any output - the time that the request was due (rates and traces)",
     "scheduled_latency_ms": "last chunk - the time that the request was due (rates and traces)",
     "conversation_ms": "end of a prompt's last reply - its start, tools included (follow-ups and pipelines only)",
-    "seconds": "the steady window, from the start of the first measured request until sending stops; "
+    "seconds": "the steady window, from the start of the first measured request until sending stops, "
+    "less any part in which a rate was still filling; "
     "if that is under 1.5 times the mean request, until the last one ends",
     "requests_per_s": "requests that succeeded within the window / seconds",
     "output_tokens_per_s": "their output tokens, reasoning included / seconds",
     "total_tokens_per_s": "their input and output tokens / seconds",
     "goodput_per_s": "requests_per_s * the share of successful requests within every time limit of the SLO",
-    "queue_growth": "under a rate, the seconds by which the wait for the first chunk grew each second, "
-    "if that trend is over 0.02, over three standard errors, and over 0.1 s in all",
+    "queue_growth": "under a rate, the seconds by which the wait for the first chunk, and the writing of a mean reply, "
+    "grew each second; each counts if over 0.02, three standard errors and 0.1 s in all, and writing if by half",
     "error_rate": "failed requests / requests",
     "percentiles": "nearest rank among successful requests, within 0.2%; an SLO ranks failures as the slowest",
     "ci95": "for a percentile p of n values, those at the ranks n * p ± 1.96 * sqrt(n * p * (1 - p)); "

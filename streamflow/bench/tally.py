@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from statistics import linear_regression, median_high, pvariance
+from statistics import fmean, linear_regression, median_high, pvariance
 from typing import Any, NamedTuple
 
 from streamflow.bench.monitor import Monitor, check_client, warnings_for
@@ -11,7 +11,7 @@ from streamflow.bench.report import ErrorCount, Figures, Interval, ObjectiveResu
 from streamflow.bench.targets import Sample, TimedModel
 from streamflow.bench.verdicts import Objective
 from streamflow.reporting.histogram import Histogram, Thinned
-from streamflow.reporting.page import number
+from streamflow.reporting.page import Point, number
 
 _OF_SAMPLES = ("ttft_ms", "first_answer_ms", "tpot_ms", "latency_ms", "input_tokens", "output_tokens")
 _DERIVED = ("gap_ms", "scheduled_ttft_ms", "scheduled_latency_ms", "conversation_ms")
@@ -19,7 +19,8 @@ _SUMMED = ("cached_tokens", "reasoning_tokens", "cost_usd")
 _BY_TURN = ("ttft_ms", "latency_ms", "input_tokens", "cached_tokens")
 _MOST_KINDS, _MOST_TURNS = 50, 50
 _STUDENT_95 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26)  # by degrees of freedom
-_SHORTEST_WINDOW = 1.5  # mean requests
+_SHORTEST_WINDOW = 1.5  # mean prompts
+_MOST_FILLING = 0.02  # of a window
 _LEAST_GROWTH, _LEAST_RISE_SECONDS = 0.02, 0.1
 
 
@@ -40,21 +41,36 @@ class Totals(NamedTuple):
 class Round:
     """An unbroken stretch of load. `peak` is the most prompts in flight, and `ends` how many have ended.
 
-    `busy` is the sum of the seconds that its measured `prompts` took. Each of `waits` is when a request was due, and
-    how many seconds later its first output came.
+    `busy` is the sum of the seconds that its measured `prompts` took. A round `at_rate` takes the length of a prompt
+    to fill, which its warm-up may not have given it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, at_rate: bool = False) -> None:
         self.peak = self.ends = self.prompts = 0
         self.busy = 0.0
-        self.waits = Thinned[tuple[float, float]]()
+        self._at_rate = at_rate
+        self._began = math.inf
+        self._waits, self._paces = Thinned[Point](), Thinned[Point]()
         self._all = self._measured = Totals()
         self._marks = Thinned[Totals](8)
         self._closed: Totals | None = None
         self._last_end = 0.0
 
-    def start(self, in_flight: int) -> None:
-        self.peak = max(self.peak, in_flight)
+    @property
+    def is_steady(self) -> bool:
+        """Whether its window was long enough for what ended in it to stand for the throughput."""
+        return not self.prompts or self._bounds[-1].seconds - self._bounds[0].seconds >= _SHORTEST_WINDOW * self._mean
+
+    @property
+    def _mean(self) -> float:
+        return self.busy / self.prompts
+
+    @property
+    def _bounds(self) -> list[Totals]:
+        return [*self._marks.items, self._closed or self._all._replace(seconds=self._last_end)]
+
+    def start(self, at: float, in_flight: int) -> None:
+        self._began, self.peak = min(self._began, at), max(self.peak, in_flight)
 
     def mark(self, at: float) -> None:
         """Note that a measured prompt is leaving. The first opens the steady window."""
@@ -74,26 +90,34 @@ class Round:
             self.prompts += 1
             self.busy += model.ended - model.began
             self._last_end = model.ended
+            # Once sending stops, the load drains and replies quicken.
+            if self._closed is None and model.calls and (pace := model.calls[0][0].tpot_ms):
+                self._paces.add((model.began, pace / 1000))
+
+    def waited(self, due: float, seconds: float) -> None:
+        """Note how long after it was `due` a request's first output came."""
+        self._waits.add((due, seconds))
 
     def slices(self) -> list[Totals]:
         """What succeeded in each part of the window; or in the whole round, if that was too short to be steady."""
         if not self.prompts:
             return []
-        marks, closed = self._marks.items, self._closed or self._all._replace(seconds=self._last_end)
-        if closed.seconds - marks[0].seconds < _SHORTEST_WINDOW * self.busy / self.prompts:
-            return [self._measured._replace(seconds=self._last_end - marks[0].seconds)]
-        bounds = pairwise([*marks, closed])
-        return [Totals._make(b - a for a, b in zip(before, after, strict=True)) for before, after in bounds]
+        bounds = self._bounds
+        if not self.is_steady:
+            return [self._measured._replace(seconds=self._last_end - bounds[0].seconds)]
+        filled = self._began + self._mean - _MOST_FILLING * (bounds[-1].seconds - bounds[0].seconds)
+        while self._at_rate and len(bounds) > 2 and bounds[0].seconds < filled:
+            del bounds[0]
+        return [Totals._make(b - a for a, b in zip(*pair, strict=True)) for pair in pairwise(bounds)]
 
-    def queue_growth(self) -> float:
-        """By how many seconds the wait grew each second, or 0 if it shows no clear trend."""
-        times, waits = ([each[place] for each in self.waits.items] for place in (0, 1))
-        if len(set(times)) < 10:
-            return 0.0
-        slope, start = linear_regression(times, waits)
-        scatter = pvariance([wait - start - slope * time for time, wait in self.waits.items])
-        error = math.sqrt(scatter / pvariance(times) / (len(times) - 2))
-        return slope if slope > max(_LEAST_GROWTH, 3 * error, _LEAST_RISE_SECONDS / (max(times) - min(times))) else 0.0
+    def queue_growth(self, tokens: float) -> float:
+        """By how many seconds a reply of that many `tokens` grew later each second, or 0 with no clear trend.
+
+        A server that takes all requests into its batch has no wait for the first chunk: its replies slow down instead.
+        """
+        writing = [(at, pace * tokens) for at, pace in self._paces.items]
+        usual = fmean([seconds for _, seconds in writing] or [0])
+        return _trend(self._waits.items, _LEAST_RISE_SECONDS) + _trend(writing, max(_LEAST_RISE_SECONDS, usual / 2))
 
 
 class Tally:
@@ -121,7 +145,7 @@ class Tally:
         return any(each.is_lost for each in objectives) or all(self.requests >= each.fewest for each in objectives)
 
     def start_round(self) -> Round:
-        self.rounds.append(Round())
+        self.rounds.append(Round(at_rate=bool(self.load["rate"])))
         return self.rounds[-1]
 
     def add(self, sample: Sample, chunks: list[float]) -> None:
@@ -158,7 +182,7 @@ class Tally:
             if sample.ttft_ms is not None:
                 values["scheduled_ttft_ms"].add(sample.ttft_ms + delay)
             wait = delay + (sample.latency_ms if sample.ttft_ms is None else sample.ttft_ms)
-            self.rounds[-1].waits.add((sample.sent_s - delay / 1000, wait / 1000))
+            self.rounds[-1].waited(sample.sent_s - delay / 1000, wait / 1000)
         self._estimated += sample.tokens_estimated
         self._asked += sample.max_tokens or 0
         self.points.add(sample)
@@ -177,12 +201,11 @@ class Tally:
             "total_tokens_per_s": _rate(slices, "total_tokens")[0],
             "goodput_per_s": good if self._objectives else None,
         }
-        growth = (
-            round(median_high([each.queue_growth() for each in self.rounds] or [0]), 4) if self.load["rate"] else None
-        )
+        growths = [each.queue_growth(figures["output_tokens"].mean or 0) for each in self.rounds if self.load["rate"]]
+        growth = round(median_high(growths), 4) if growths else None
         verdicts = [objective.verdict(rates) for objective in self._objectives]
         if verdicts and growth:
-            reason = f"as the wait grew by {number(growth * 1000)} ms each second"
+            reason = f"as replies came {number(growth * 1000)} ms later each second"
             verdicts.append(ObjectiveResult("a steady queue", growth, False, reason))
         met = {verdict.met for verdict in verdicts}
         peak = max((each.peak for each in self.rounds), default=0)
@@ -217,7 +240,20 @@ class Tally:
         run.warnings.extend(
             warnings_for(run, self.monitor, self._asked / succeeded if sets_lengths and succeeded else None)
         )
+        if complete and not all(each.is_steady for each in self.rounds):
+            run.warnings.append("the run was too short to be steady, so throughput is understated; measure for longer")
         return run
+
+
+def _trend(points: Sequence[Point], least_rise: float) -> float:
+    """The slope of seconds against time, or 0 if it is slight, within chance, or short of `least_rise` in all."""
+    times = [at for at, _ in points]
+    if len(set(times)) < 10:
+        return 0.0
+    slope, start = linear_regression(times, [seconds for _, seconds in points])
+    scatter = pvariance([seconds - start - slope * at for at, seconds in points])
+    error = math.sqrt(scatter / pvariance(times) / (len(times) - 2))
+    return slope if slope > max(_LEAST_GROWTH, 3 * error, least_rise / (max(times) - min(times))) else 0.0
 
 
 def _rate(slices: Sequence[Totals], name: str) -> tuple[float | None, Interval | None]:

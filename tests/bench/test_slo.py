@@ -12,9 +12,12 @@ from streamflow.bench.targets import Sample
 from streamflow.bench.verdicts import Objective, highest_met, next_level
 from streamflow.errors import ConfigError
 from streamflow.llm.errors import ProviderError
+from streamflow.llm.messages import AssistantMessage
+from streamflow.llm.model import Reply
+from streamflow.llm.usage import Usage
 from streamflow.testing import ScriptedModel
 from tests.bench.support import Slotted
-from tests.flow.clock import virtual
+from tests.flow.clock import now, virtual
 
 
 def verdict(text, samples):
@@ -109,6 +112,34 @@ async def test_a_growing_queue_is_a_miss_though_every_request_was_quick_enough(j
     assert (steady.queue_growth, steady.slo_met, growing.slo_met) == (0, True, False)
     assert [each.objective for each in growing.slo if not each.met] == ["a steady queue"]
     assert growing.queue_growth == pytest.approx(0.2, abs=0.08)
+
+
+class Batching:
+    """Takes every request at once, and writes more slowly the more it holds. It can finish 20 a second."""
+
+    held = 0
+
+    async def complete(self, request, listen=None):
+        self.held += 1
+        for _ in range(10):
+            listen.chunk(now(), "word", "")
+            await asyncio.sleep(0.03 + 0.005 * self.held)
+        self.held -= 1
+        return Reply(AssistantMessage("live"), usage=Usage(5, 10))
+
+
+@virtual
+async def test_a_growing_batch_is_a_miss_though_no_request_waits(jumping_clock):
+    steady, growing = (await run_bench(Batching(), rate=[12, 22], slo="ttft_p99=1ms")).runs
+    assert (steady.slo_met, [each.met for each in growing.slo]) == (True, [True, False])
+
+
+@virtual
+async def test_throughput_leaves_out_the_time_that_long_sessions_take_to_fill_a_rate(jumping_clock):
+    sessions = {"rate": 2, "arrivals": "constant", "turns": 4, "think_time": 8}
+    long, short = [(await run_bench(Slotted(99, 1), duration=each, **sessions)).runs[0] for each in (60, 20)]
+    assert long.requests_per_s == pytest.approx(8, rel=0.03)
+    assert ["too short" in run.warnings[-1] for run in (long, short)] == [False, True]
 
 
 @virtual
