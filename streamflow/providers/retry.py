@@ -122,6 +122,7 @@ class RetryState:
     async def _admit(self) -> tuple[EndpointLimiter, float]:
         """Wait for an endpoint. The one move of rule 2 is not spent on an endpoint that may be bad."""
         balancer, account = self._balancer, self._account
+        doubted: set[EndpointLimiter] = set()
         while True:
             limiter, tokens = await balancer.admit(self._request, account, self._avoid, self._check, self._needs_room)
             if self._moving_since is None or account is None:
@@ -133,8 +134,11 @@ class RetryState:
                 if await self._works(limiter, balancer.clock(), self._moving_since, account.stall_timeout):
                     return limiter, tokens
             self._avoid.add(limiter)
-            if not balancer.has_idle_besides(limiter):
+            if limiter in doubted or not balancer.has_idle_besides(limiter):
                 self._check(0.0)
+            if limiter in doubted and limiter.breaker.is_up:  # it throttles every test, and there is no better one
+                return limiter, tokens
+            doubted.add(limiter)
 
     async def _is_own_fault(self, limiter: EndpointLimiter, account: Account) -> bool:
         """Whether `limiter`'s endpoint worked when the latest attempt failed."""

@@ -53,7 +53,7 @@ class CircuitBreaker:
 
     def __init__(self, send_test: Callable[[Account | None], Awaitable[object]], on_change: Callable[[], None]) -> None:
         self.state, self.is_up, self.reached = State.UP, True, False
-        self.served_at = self.answered_at = self.failing_since = self.examined_at = -math.inf
+        self.served_at = self.answered_at = self.failing_since = self.examined_at = self.timed_out_at = -math.inf
         self.blocks_tests = False
         self.last_error: ProviderError | None = None
         self._send_test, self._on_change, self._clock = send_test, on_change, loop_clock()
@@ -112,6 +112,8 @@ class CircuitBreaker:
         if error.disposition is Disposition.THROTTLE or error.code == "stale_connection":
             return
         self._run += 1
+        if timed_out(error):
+            self.timed_out_at = now
         self._disproven_at = max(self._disproven_at, sent_at)
         is_silent = timed_out(error) and self.answered_at < (sent_at + now) / 2
         # Failures come back sooner than answers, so a run of them means little while more requests are still out.

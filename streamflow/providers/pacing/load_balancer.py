@@ -104,9 +104,9 @@ class LoadBalancer:
     def check_progress(self, since: float, account: Account) -> bool:
         """For a call that has waited `since` then: raise if its job should stop.
 
-        A job stops when no request is in flight and nothing has been answered for the stall timeout, not even a last
-        test, or when every endpoint is hopeless or has never been reached. Returns whether it has stalled but for the
-        requests in flight.
+        A job stops when no request is in flight and nothing has been answered for the stall timeout, not even a test
+        after the latest timeout, or when every endpoint is hopeless or has never been reached. Returns whether it has
+        stalled but for the requests in flight.
         """
         breakers, stall_timeout = [limiter.breaker for limiter in self.limiters], account.stall_timeout
         if not any(breaker.is_up for breaker in breakers):
@@ -114,7 +114,7 @@ class LoadBalancer:
         waited = self.clock() - max(since, *(breaker.answered_at for breaker in breakers))
         is_busy = any(limiter.in_flight for limiter in self.limiters)
         for breaker in breakers if waited >= stall_timeout and not is_busy else ():
-            if self.clock() - breaker.examined_at >= stall_timeout:
+            if breaker.examined_at < max(each.timed_out_at for each in breakers):
                 breaker.poll(account)
         if is_busy or any(breaker.is_undecided for breaker in breakers):
             return waited >= stall_timeout
