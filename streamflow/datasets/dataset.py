@@ -88,12 +88,11 @@ class Dataset:
 
     def results(self) -> Results:
         """What a table of the dataset is made of."""
-        lines = {
-            "records": lambda: (line for _, line in self.rows(msgspec.Raw)),
-            "errors": lambda: (line for _, line in self.errors(msgspec.Raw)),
-        }
-        return (
-            replace(Results.of(self.journal), **lines) if self.journal else Results(lines["records"], lines["errors"])
+        results = Results.of(self.journal) if self.journal else Results(tuple, tuple)
+        return replace(
+            results,
+            records=lambda: (line for _, line in self.rows(msgspec.Raw)),
+            errors=lambda: (line for _, line in self.errors(msgspec.Raw)),
         )
 
     def write_table(self, parts: list[Results], path: Path, *, exact: bool) -> TableReport:

@@ -18,8 +18,8 @@ from streamflow.jobs.executors.batch_api.tracker import (
     UNCONFIRMED,
     Batch,
     BatchNote,
+    BatchOutcome,
     BatchTracker,
-    Ending,
     LostBatchError,
     read_note,
 )
@@ -99,7 +99,7 @@ def _own_model(journal: Journal, note: BatchNote, options: dict[str, Any]) -> Ma
 
 
 async def _forget(tracker: BatchTracker, batch: Batch) -> Cancelled:
-    await tracker.close(batch, Ending(unpriced=batch.rows), tidy=False)
+    await tracker.close(batch, BatchOutcome(unpriced=batch.rows), tidy=False)
     return Cancelled(batch.name, batch.rows, 0)
 
 

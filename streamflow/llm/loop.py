@@ -13,14 +13,16 @@ What always holds:
 """
 
 import asyncio
-from collections.abc import Mapping, Sequence
+import secrets
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from msgspec import UNSET
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from streamflow.errors import ConfigError
+from streamflow.flow import CancelToken
 from streamflow.flow.threads import without_blocking
 from streamflow.llm import errors, events, repairs
 from streamflow.llm.answers import call_in_text
@@ -36,11 +38,14 @@ from streamflow.llm.messages import (
     ToolMessage,
     UserMessage,
     last_text,
+    text_of,
     unanswered_calls,
 )
-from streamflow.llm.model import Listener, Model, Output, Reply, Request
+from streamflow.llm.model import Generation, Listener, ManagedModel, Model, Output, Reply, Request
+from streamflow.llm.options import LoopOptions
 from streamflow.llm.redaction import Redactor
 from streamflow.llm.request import RequestOverrides, checked_calls, refused_tools, unfinished_error, without_tools
+from streamflow.llm.resource import logger
 from streamflow.llm.schema import MismatchError
 from streamflow.llm.state import Deferred, LoopResult, LoopState, Memory
 from streamflow.llm.tool_calls import ToolCalls, check_decisions
@@ -392,3 +397,18 @@ def _check_continuable(messages: Sequence[Message], has_turns: bool) -> None:
         raise LoopError("the conversation ends in a tool call with no result; add one", code="bad_conversation")
     if not (has_turns or (messages and isinstance(messages[-1], UserMessage | ToolMessage))):
         raise LoopError("there is nothing to answer: end the conversation with a user message", code="bad_conversation")
+
+
+async def generate_in_loop(
+    model: ManagedModel, messages: Sequence[Message], tools: Iterable[Any], output_schema: Any, options: LoopOptions
+) -> Generation[Any]:
+    """`model.generate` with tools, a schema or the loop's options: one run in its own context, on an open model."""
+    config = LoopConfig(options, tools=tools, output_schema=output_schema)
+    if config.needs_approver:
+        raise ConfigError("a tool needs approval, which generate cannot ask for: use a ChatSession with an approver")
+    prompt = text_of(messages[-1].content)
+    context = RunContext(None, secrets.token_hex(8), prompt, {}, list(messages), model, CancelToken(), logger)
+    result = await run_loop(context, config, ())
+    assert result.reply is not None
+    reply = replace(result.reply, usage=result.usage, provider_calls=result.provider_calls)
+    return Generation(*astuple(reply), messages=result.messages, output=result.output, instance=result.instance)

@@ -309,7 +309,7 @@ class ManagedModel(Resource, ABC):
         parameters, options = _split(keywords)
         async with self:
             if tools or options or output_schema is not None:
-                from streamflow.llm.side_calls import generate_in_loop  # the loop is built on this module
+                from streamflow.llm.loop import generate_in_loop  # the loop is built on this module
 
                 parsed = LoopOptions.parse({**options, "parameters": parameters})
                 return await generate_in_loop(self, conversation, tools, output_schema, parsed)

@@ -101,10 +101,6 @@ def _checksum_if_json(answer: int, body: bytes) -> int | None:
     return answer_checksum(answer, body)
 
 
-def draft_of(journal: Path) -> Path:
-    return beside(journal.resolve(), ".new")
-
-
 def rebuild(path: Path, draft: Path, *, salvage: bool = False) -> int:
     """Copy the journal at `path` to a new one at `draft`. Returns how many rows with an answer it holds.
 
@@ -126,7 +122,8 @@ def rebuild(path: Path, draft: Path, *, salvage: bool = False) -> int:
 
 def rebuild_in_place(path: Path, *, keep_damaged_as: Path | None = None) -> int:
     """Replace the journal by its rebuilt copy. With `keep_damaged_as`, damage is left out and the old file kept."""
-    draft, target = draft_of(path), path.resolve()
+    target = path.resolve()
+    draft = beside(target, ".new")
     try:
         rows = rebuild(target, draft, salvage=keep_damaged_as is not None)
         with draft.open("r+b") as file:

@@ -34,7 +34,7 @@ _ENTRY_BYTES = 200  # more than surrounds a request in a batch
 _QUIET_TURNS = 6  # of the event loop: more than a branch of a row takes from one call to its next
 
 
-class Wanted(Struct, frozen=True, array_like=True, gc=False):
+class PendingRequest(Struct, frozen=True, array_like=True, gc=False):
     """A request for a batch, whose reply will be the saved call `key`. It may cost `worst`."""
 
     key: bytes
@@ -42,12 +42,12 @@ class Wanted(Struct, frozen=True, array_like=True, gc=False):
     worst: float
 
 
-class Waiter(Struct, frozen=True, array_like=True, gc=False):
+class WaitingRow(Struct, frozen=True, array_like=True, gc=False):
     """A row that needs replies. `log` is its handle in the journal, and `parked` is empty if it waits in memory."""
 
     log: int
     parked: bytes
-    wanted: tuple[Wanted, ...] = ()
+    wanted: tuple[PendingRequest, ...] = ()
 
 
 class Spool:
@@ -58,8 +58,8 @@ class Spool:
 
     def __init__(self, folder: Path, work: Worker) -> None:
         self._folder, self._work = folder, work
-        self._head: list[Waiter] = []
-        self._tail: list[Waiter] = []
+        self._head: list[WaitingRow] = []
+        self._tail: list[WaitingRow] = []
         self._tail_bytes = 0
         self._sizes: deque[int] = deque()  # of the blocks in the file
         self._file: IO[bytes] | None = None
@@ -68,7 +68,7 @@ class Spool:
     def __len__(self) -> int:
         return self._length
 
-    async def put(self, waiter: Waiter) -> None:
+    async def put(self, waiter: WaitingRow) -> None:
         self._length += 1
         self._tail.append(waiter)
         self._tail_bytes += len(waiter.parked) + sum(len(each.body) for each in waiter.wanted)
@@ -77,7 +77,7 @@ class Spool:
             self._sizes.append(len(block))
             await self._work(self._write, block)
 
-    async def take(self) -> list[Waiter]:
+    async def take(self) -> list[WaitingRow]:
         """The next block."""
         if self._head:
             block, self._head = self._head, []
@@ -88,7 +88,7 @@ class Spool:
         self._length -= len(block)
         return block
 
-    def put_back(self, rest: list[Waiter]) -> None:
+    def put_back(self, rest: list[WaitingRow]) -> None:
         """Return the end of the block that was last taken."""
         self._head = rest
         self._length += len(rest)
@@ -96,7 +96,7 @@ class Spool:
     async def aclose(self) -> None:
         await self._work(self._close)
 
-    def _take_tail(self) -> list[Waiter]:
+    def _take_tail(self) -> list[WaitingRow]:
         block, self._tail, self._tail_bytes = self._tail, [], 0
         return block
 
@@ -134,13 +134,13 @@ class Backlog:
         self._in_memory: defaultdict[str, list[int]] = defaultdict(list)
         self._ready: deque[Spool] = deque()
 
-    async def queue(self, waiter: Waiter, *, begun: bool) -> None:
+    async def queue(self, waiter: WaitingRow, *, begun: bool) -> None:
         await (self.begun if begun else self.new).put(waiter)
 
-    async def assign(self, waiter: Waiter, batch: str) -> None:
+    async def assign(self, waiter: WaitingRow, batch: str) -> None:
         """Have a row wait for a batch, which takes any requests that it had queued."""
         if waiter.parked:
-            await self._parked[batch].put(Waiter(waiter.log, waiter.parked))
+            await self._parked[batch].put(WaitingRow(waiter.log, waiter.parked))
         else:
             self._in_memory[batch].append(waiter.log)
 
@@ -153,7 +153,7 @@ class Backlog:
             self._wake(log)
         self.changed.set()
 
-    async def take_ready(self) -> list[Waiter]:
+    async def take_ready(self) -> list[WaitingRow]:
         """The next block of rows that are ready, when there is one. Until the next call, `has_ready` stays set."""
         while not (self._ready and self._ready[0]):
             if self._ready:
@@ -171,7 +171,7 @@ class Backlog:
 
 _encode = msgspec.msgpack.Encoder().encode
 
-_decode = msgspec.msgpack.Decoder(list[Waiter]).decode
+_decode = msgspec.msgpack.Decoder(list[WaitingRow]).decode
 
 
 class BatchedModel(Struct, frozen=True):
@@ -188,12 +188,14 @@ class BatchedModel(Struct, frozen=True):
         assert usual is not None
         return model.version == self.model.version and codec_for(usual, request) in (usual, self.service.codec)
 
-    async def wanted(self, key: bytes, request: Request) -> Wanted:
+    async def wanted(self, key: bytes, request: Request) -> PendingRequest:
         sent = await request_as_sent(self.model.endpoints[0], request)
         body = self.service.codec.encode(sent)
         if len(body) + _ENTRY_BYTES > self.service.most_bytes:
             raise ProviderError("the request is larger than a whole batch may be", code="request_too_large")
-        return Wanted(key, body, self.price.worst(sent) * BATCH_SHARE if self.price and self.is_budgeted else 0.0)
+        return PendingRequest(
+            key, body, self.price.worst(sent) * BATCH_SHARE if self.price and self.is_budgeted else 0.0
+        )
 
 
 class Round:
@@ -207,7 +209,7 @@ class Round:
         self.batched, self.failures, self.is_first = batched, failures, is_first
         self.catching_up, self.is_parked = not is_first, False
         self._calls: _BatchedCalls
-        self._needs: dict[bytes, tuple[Wanted, str | None]] = {}
+        self._needs: dict[bytes, tuple[PendingRequest, str | None]] = {}
         self._busy = 0
         self._changed, self._answered = asyncio.Event(), asyncio.Event()
 
@@ -223,7 +225,7 @@ class Round:
     def notify(self, _: object = None) -> None:
         self._changed.set()
 
-    async def needs(self, row: asyncio.Task[Any]) -> list[tuple[Wanted, str | None]]:
+    async def needs(self, row: asyncio.Task[Any]) -> list[tuple[PendingRequest, str | None]]:
         """Wait until the row can only wait, and give its requests, each with the batch that it was last put in.
 
         There are none if it has ended. Its end must `notify`.
@@ -254,7 +256,7 @@ class Round:
     def go_live(self) -> None:
         self.catching_up = False
 
-    async def wait_for(self, wanted: Wanted, batch: str | None) -> None:
+    async def wait_for(self, wanted: PendingRequest, batch: str | None) -> None:
         if self.is_parked:  # the row has caught its cancellation, and asks again
             raise asyncio.CancelledError
         self._needs[wanted.key] = wanted, batch

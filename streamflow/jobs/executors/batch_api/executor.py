@@ -18,7 +18,7 @@ from streamflow.flow import Channel, ConcurrencyLimiter, Flow
 from streamflow.flow.tasks import TaskSet, background, cancel_all
 from streamflow.jobs.environments import CurrentDirectory
 from streamflow.jobs.executors.base import ExecutorSetup, ExecutorStatus
-from streamflow.jobs.executors.batch_api.backlog import Backlog, BatchedModel, Round, Waiter, Wanted
+from streamflow.jobs.executors.batch_api.backlog import Backlog, BatchedModel, PendingRequest, Round, WaitingRow
 from streamflow.jobs.executors.batch_api.format1 import paid_rows, with_paused_rows
 from streamflow.jobs.executors.batch_api.submitter import BatchSubmitter
 from streamflow.jobs.executors.batch_api.tracker import BatchTracker, read_note
@@ -84,7 +84,7 @@ class BatchExecutor:
             raise ConfigError("a workspace cannot be kept between batches: drop either the environment or --batch-api")
         self._setup, self._service = setup, _service_of(setup.pipeline)
         self._has_format1_rows = has_format1_rows
-        self._rows: _Rows | None = None
+        self._rows: _BatchRun | None = None
 
     async def run(self, rows: AsyncIterable[Row], scope: RowScope) -> AsyncIterator[Outcome]:
         setup, service, model = self._setup, self._service, self._setup.pipeline.model
@@ -100,7 +100,7 @@ class BatchExecutor:
             tracker = BatchTracker(setup.journal, setup.budget, service)
             await tracker.attach(keeps_format1_rows=self._has_format1_rows)
             batched = BatchedModel(model, service, price, is_budgeted=setup.budget.capped)
-            work = self._rows = _Rows(setup, scope, batched, tracker)
+            work = self._rows = _BatchRun(setup, scope, batched, tracker)
             try:
                 async with background(work.run(Flow(first).concat(source)), "streamflow batches"):
                     async for outcome in work.outcomes:
@@ -126,7 +126,7 @@ class _Parked(Struct, frozen=True, array_like=True):
     failures: dict[bytes, int]
 
 
-class _Rows:
+class _BatchRun:
     """The rows of one run. Each has a task, and one of the `concurrency` slots, only while it runs."""
 
     def __init__(self, setup: ExecutorSetup, scope: RowScope, batched: BatchedModel, tracker: BatchTracker) -> None:
@@ -248,10 +248,12 @@ class _Rows:
         paused = {PAUSED: row.calls[PAUSED]} if row.calls and PAUSED in row.calls else None
         kept = _encode(replace(parked, row=replace(row, calls=paused, earlier=None)))
         wanted, batch = self._sorted(needs, closed)
-        await self._enqueue(Waiter(journal.call_log(row), kept, wanted), batch, begun)
+        await self._enqueue(WaitingRow(journal.call_log(row), kept, wanted), batch, begun)
         return None
 
-    def _sorted(self, needs: list[tuple[Wanted, str | None]], closed: int) -> tuple[tuple[Wanted, ...], str | None]:
+    def _sorted(
+        self, needs: list[tuple[PendingRequest, str | None]], closed: int
+    ) -> tuple[tuple[PendingRequest, ...], str | None]:
         """The requests that are to be sent, or if there are none, a batch whose results the row has not seen."""
         tracker = self._tracker
 
@@ -261,7 +263,7 @@ class _Rows:
         unsent = tuple(wanted for wanted, tag in needs if tag is None or not is_unseen(tag))
         return unsent, None if unsent else needs[0][1]
 
-    async def _enqueue(self, waiter: Waiter, batch: str | None, begun: bool) -> None:
+    async def _enqueue(self, waiter: WaitingRow, batch: str | None, begun: bool) -> None:
         if batch is None:
             await self._backlog.queue(waiter, begun=begun)
             return
@@ -269,10 +271,12 @@ class _Rows:
         if batch in self._tracker.closed:
             self._backlog.release(batch)
 
-    async def _wait_in_memory(self, log: int, wanted: tuple[Wanted, ...], batch: str | None, *, begun: bool) -> None:
+    async def _wait_in_memory(
+        self, log: int, wanted: tuple[PendingRequest, ...], batch: str | None, *, begun: bool
+    ) -> None:
         woken = self._in_memory[log] = asyncio.Event()
         try:
-            await self._enqueue(Waiter(log, b"", wanted), batch, begun)
+            await self._enqueue(WaitingRow(log, b"", wanted), batch, begun)
             self._note_change()
             await woken.wait()
         finally:

@@ -14,7 +14,7 @@ from streamflow.errors import Disposition
 from streamflow.flow import Backoff, Channel, Flow
 from streamflow.jobs.errors import JobStoppedError
 from streamflow.jobs.executors.base import ExecutorSetup
-from streamflow.jobs.executors.batch_api.backlog import Backlog, BatchedModel, Waiter
+from streamflow.jobs.executors.batch_api.backlog import Backlog, BatchedModel, WaitingRow
 from streamflow.jobs.executors.batch_api.tracker import UNCONFIRMED, Batch, BatchTracker
 from streamflow.jobs.journal.schema import VERSION
 from streamflow.jobs.scope import RowScope
@@ -162,7 +162,7 @@ class BatchSubmitter:
         backlog, work = self._backlog, self._setup.journal.work
         size, self._next_cost = 0, 0.0
         for spool, most in ((backlog.begun, inf), (backlog.new, self._new_rows())):
-            rest: list[Waiter] = []
+            rest: list[WaitingRow] = []
             while not rest and (block := await spool.take()):
                 entries: list[bytes] = []
                 for place, waiter in enumerate(block):
@@ -179,7 +179,7 @@ class BatchSubmitter:
         await work(file.flush)
         return size
 
-    def _put(self, batch: Batch, waiter: Waiter, size: int) -> list[bytes]:
+    def _put(self, batch: Batch, waiter: WaitingRow, size: int) -> list[bytes]:
         """Put as many of a row's requests in `batch` as fit, and give their entries. The row will ask for the rest."""
         entries, room = [], self._room()
         for wanted in waiter.wanted:

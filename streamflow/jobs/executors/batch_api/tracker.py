@@ -103,7 +103,7 @@ class BatchNote(Struct):
         return f"{count} batch{'es' * (count > 1)} of {rows:,} request{'s' * (rows > 1)}"
 
 
-class Ending(Struct):
+class BatchOutcome(Struct):
     """What a batch came to. `problem` is a reason to stop the job, and `unpriced` replies reported no cost."""
 
     answered: int = 0
@@ -162,7 +162,7 @@ class BatchTracker:
             # After any other server error, or with no reply, the batch may exist all the same.
             turned_away = error.code == "connect" or error.status == 529 or 300 <= (error.status or 0) < 500
             if batch.sent_at is None or turned_away:
-                await self.close(batch, Ending())
+                await self.close(batch, BatchOutcome())
                 raise
             batch.state = UNCONFIRMED
         else:
@@ -183,9 +183,9 @@ class BatchTracker:
         batch.state, batch.done = status.state, status.done
         return status
 
-    async def collect(self, batch: Batch, status: Status) -> Ending:
+    async def collect(self, batch: Batch, status: Status) -> BatchOutcome:
         """Save the results of a batch that has ended. Until it is closed, this can be done again."""
-        ending, batch.state = Ending(), "downloading"
+        ending, batch.state = BatchOutcome(), "downloading"
         try:
             await self._download(batch, status, ending)
         except ProviderError as error:
@@ -198,7 +198,7 @@ class BatchTracker:
             await self._assign_faults(batch, status, ending)
         return ending
 
-    async def close(self, batch: Batch, ending: Ending, *, tidy: bool = True) -> None:
+    async def close(self, batch: Batch, ending: BatchOutcome, *, tidy: bool = True) -> None:
         """Count what a batch cost. A reply of unknown cost is charged its share of the worst."""
         spent = (ending.usage.cost_usd or 0.0) + batch.reserved * ending.unpriced / batch.rows
         self._budget.settle_batch(batch.reserved, spent)
@@ -230,7 +230,7 @@ class BatchTracker:
 
         return await with_retries(attempt, delay)
 
-    async def _download(self, batch: Batch, status: Status, ending: Ending) -> None:
+    async def _download(self, batch: Batch, status: Status, ending: BatchOutcome) -> None:
         seen: set[str] = set()
         never_ran = 0
         async with aclosing(self._service.results(status)) as blocks:
@@ -247,7 +247,7 @@ class BatchTracker:
         if (found := len(seen) - (never_ran if status.promised < status.total else 0)) < status.promised:
             raise incomplete(f"the results of {batch.id} hold {found:,} of {status.promised:,} lines", None)
 
-    async def _keep(self, batch: Batch, results: list[tuple[str, Result]], ending: Ending) -> None:
+    async def _keep(self, batch: Batch, results: list[tuple[str, Result]], ending: BatchOutcome) -> None:
         """Count results, and save those that are about their rows. One that is about the job is not kept."""
         kept: list[tuple[str, BatchResult]] = []
         for address, result in results:
@@ -268,7 +268,7 @@ class BatchTracker:
             self._journal.save_call(int.from_bytes(call[:_LOG_BYTES]), call[_LOG_BYTES:], stored(saved))
         await self._journal.keep_up()
 
-    async def _assign_faults(self, batch: Batch, status: Status, ending: Ending) -> None:
+    async def _assign_faults(self, batch: Batch, status: Status, ending: BatchOutcome) -> None:
         """The whole file was refused. Requests that are named for it fail, and the others will be sent again.
 
         If an earlier run sent it, all are sent again, and this run then learns which request is on which line.
