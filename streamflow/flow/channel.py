@@ -4,7 +4,7 @@ import asyncio
 import sys
 from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any, Generic, Self, TypeVar
 
 from streamflow.errors import StreamflowError
@@ -13,6 +13,7 @@ from streamflow.flow.limiters import ConcurrencyLimiter
 
 T = TypeVar("T")
 Consumer = Callable[[AsyncIterable[Any]], Awaitable[Any]]
+Watcher = Callable[[], AbstractContextManager[None] | None]
 
 
 class ChannelClosedError(StreamflowError):
@@ -34,7 +35,7 @@ class Channel(Generic[T]):
         self._arrived = asyncio.Event()
         self._error: Exception | None = None
         self._refusal = "the channel is closed, so the item was not sent"
-        self._watchers: list[Callable[[], AbstractContextManager[None]]] = []
+        self._watchers: list[Watcher] = []
         self.closed = False
 
     def __len__(self) -> int:
@@ -47,7 +48,10 @@ class Channel(Generic[T]):
         """Queue `item`, waiting while the channel is full. Raises `ChannelClosedError` if it closes first."""
         if not self._slots.try_acquire():
             # Of several Flows that read it, none can tell that no room will come.
-            with self._watchers[0]() if len(self._watchers) == 1 else nullcontext():
+            if len(self._watchers) == 1 and (waiting := self._watchers[0]()):
+                with waiting:
+                    await self._slots.acquire()
+            else:
                 await self._slots.acquire()
         self._put(item)
 
@@ -96,10 +100,10 @@ class Channel(Generic[T]):
             raise error
 
 
-def watch_senders(channel: Channel[Any], waiting: Callable[[], AbstractContextManager[None]]) -> None:
-    """Have each sender that finds `channel` full wait inside `waiting()`. For the Flow that reads it."""
+def watch_senders(channel: Channel[Any], watcher: Watcher) -> None:
+    """Have each sender that finds `channel` full wait inside what `watcher` gives, if anything."""
     if not channel.closed:
-        channel._watchers.append(waiting)
+        channel._watchers.append(watcher)
 
 
 def refuse_senders(channel: Channel[Any], why: str) -> None:

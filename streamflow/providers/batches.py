@@ -71,16 +71,16 @@ class BatchService(Resource, ABC):
     _batch: ClassVar[type[OpenAIBatch | AnthropicBatch]]
     _line: ClassVar[type[OpenAILine | AnthropicLine]]
 
-    def __init__(self, codec: Codec, access: Credentials, timeout: float) -> None:
-        self.codec, self._access, self._timeout = codec, access, timeout
-        self.label = access.shown()
+    def __init__(self, codec: Codec, credentials: Credentials, timeout: float) -> None:
+        self.codec, self._credentials, self._timeout = codec, credentials, timeout
+        self.label = credentials.shown()
         self.answered = False
         """Whether any reply has come."""
 
     async def open(self, stack: AsyncExitStack) -> None:
-        self._headers = self._access.headers_with(self._access.read_key(), self.codec.headers)
-        if self._access.expiring is not None:
-            await stack.enter_async_context(self._access.expiring)
+        self._headers = self._credentials.headers_with(self._credentials.read_key(), self.codec.headers)
+        if self._credentials.expiring is not None:
+            await stack.enter_async_context(self._credentials.expiring)
 
     @abstractmethod
     def entry(self, custom_id: str, body: bytes, first: bool) -> bytes:
@@ -160,7 +160,7 @@ class BatchService(Resource, ABC):
     async def _request(
         self, method: str, path: tuple[str, ...], headers: Mapping[str, str] = {}, **parts: Any
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        url, label = self._access.url("/".join(path)), self._access.shown("/".join(path))
+        url, label = self._credentials.url("/".join(path)), self._credentials.shown("/".join(path))
         parts["timeout"] = aiohttp.ClientTimeout(self._timeout, sock_connect=CONNECT_TIMEOUT.sock_connect)
         try:
             # A new connection each time: an old one that the server had dropped would leave a submission in doubt.
@@ -190,13 +190,13 @@ class BatchService(Resource, ABC):
         """Send a request, and once more if a key that expires is refused and there is then another."""
 
         async def send(key: str | None) -> aiohttp.ClientResponse:
-            every = {**(self._access.headers_for(key) if key else {}), **self._headers, **headers}
+            every = {**(self._credentials.headers_for(key) if key else {}), **self._headers, **headers}
             body = data() if callable(data) else data
             response = await session.request(method, url, headers=every, data=body, allow_redirects=False, **parts)
             self.answered = True
             return response
 
-        if (expiring := self._access.expiring) is None:
+        if (expiring := self._credentials.expiring) is None:
             return await send(None)
         key, sent_at = await expiring.current(), perf_counter()
         response = await send(key)

@@ -103,6 +103,10 @@ class HTTPError(Exception):
         self.body = completions.error(status, message, code)
         self.headers = {} if retry_after is None else {"Retry-After": str(math.ceil(retry_after))}
 
+    def forbid_retry(self) -> None:
+        """Tell OpenAI's clients not to send the request again."""
+        self.headers["x-should-retry"] = "false"
+
     @classmethod
     def of(cls, error: Exception) -> "HTTPError":
         """What a client may know of `error`. A fault of the server's is logged."""

@@ -170,7 +170,7 @@ class Service(Resource):
                 await exchange.write(event(failure.body))
                 return failure.status
             if _calls_in(context.messages) - _calls_in(asked):
-                failure.headers["x-should-retry"] = "false"  # or OpenAI's clients would have the tools run again
+                failure.forbid_retry()  # or the tools would run again
             raise failure from None
         finally:
             self._runs.remove(token)

@@ -22,9 +22,9 @@ from streamflow.llm.resource import logger
 from streamflow.providers.scripted import Responder, as_reply, last_prompt, make_up
 from streamflow.server.completions import Json
 from streamflow.server.mock import messages, responses
-from streamflow.server.mock.api import Api
-from streamflow.server.mock.chat import CHAT, Completions, Embeddings
+from streamflow.server.mock.chat import CHAT, Api, Completions, Embeddings
 from streamflow.server.mock.conditions import Conditions
+from streamflow.server.mock.options import MockOptions
 
 APIS: dict[str, Api] = {
     "/v1/chat/completions": CHAT,
@@ -80,12 +80,18 @@ class Received(Struct, frozen=True):
 class Answerer:
     """Each refusal is a `ProviderError` with the HTTP status to send."""
 
-    def __init__(self, conditions: Conditions, respond: Responder | None, logs: bool) -> None:
-        self.conditions = conditions
+    def __init__(self, options: MockOptions, respond: Responder | None, logs: bool) -> None:
+        self.conditions = Conditions(options)
         self.respond = respond
         self.stats = Stats()
         self.log: list[Received] = []
         self._logs = logs
+
+    def configure(self, options: MockOptions) -> None:
+        self.conditions = Conditions(options, self.conditions)
+
+    def answer_with(self, respond: Responder | None) -> None:
+        self.respond = respond
 
     def parse(
         self, api: Api, path: str, headers: Mapping[str, str], raw: bytes | Raw, now: float

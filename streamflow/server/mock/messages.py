@@ -15,7 +15,7 @@ from streamflow.llm.messages import (
 from streamflow.llm.model import ProviderTool, Reply, Request, ToolSpec
 from streamflow.llm.usage import Usage
 from streamflow.server.completions import Json
-from streamflow.server.mock.api import Events, split_evenly, text_in
+from streamflow.server.mock.chat import Events, split_evenly, text_in
 
 _SIGNATURE = "bW9jaw=="
 _STOP_REASONS = {

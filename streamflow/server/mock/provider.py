@@ -22,10 +22,9 @@ from streamflow.server.completions import model_card
 from streamflow.server.exchange import cannot_listen, read_body, refusal
 from streamflow.server.mock import messages
 from streamflow.server.mock.answerer import APIS, Answerer, error_body
-from streamflow.server.mock.api import Api, Events
 from streamflow.server.mock.batches import BatchServices, MockBatch
-from streamflow.server.mock.chat import CHAT
-from streamflow.server.mock.conditions import Conditions, RunningBatch, retry_headers
+from streamflow.server.mock.chat import CHAT, Api, Events
+from streamflow.server.mock.conditions import RunningBatch, retry_headers
 from streamflow.server.mock.options import MockOptions
 
 _HOST = "127.0.0.1"
@@ -33,7 +32,7 @@ _BACKLOG = 8192
 _MODELS = {"object": "list", "data": [model_card("mock")]}
 
 _TICKS_A_SECOND = 2000
-END_OF_STREAM = b"0\r\n\r\n"
+_STREAM_HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n%b\r\n"
 
 
 class MockProvider(Resource):
@@ -47,7 +46,7 @@ class MockProvider(Resource):
     url: str
 
     def __init__(self, *, respond: Responder | None = None, log: bool = False, **options: Unpack[MockKeywords]) -> None:
-        answerer = self._answerer = Answerer(Conditions(MockOptions.parse(options)), respond, log)
+        answerer = self._answerer = Answerer(MockOptions.parse(options), respond, log)
         self.stats, self.log = answerer.stats, answerer.log
         self._batching = BatchServices(lambda: self.options, answerer.in_batch)
 
@@ -57,7 +56,7 @@ class MockProvider(Resource):
 
     @respond.setter
     def respond(self, respond: Responder | None) -> None:
-        self._answerer.respond = respond
+        self._answerer.answer_with(respond)
 
     @property
     def batches(self) -> list[MockBatch]:
@@ -70,8 +69,7 @@ class MockProvider(Resource):
 
     def configure(self, **changes: Unpack[MockKeywords]) -> None:
         """Change options for the requests that arrive from now on. POST /options does the same."""
-        options = MockOptions.parse(msgspec.structs.asdict(self.options) | changes)
-        self._answerer.conditions = Conditions(options, self._answerer.conditions)
+        self._answerer.configure(MockOptions.parse(msgspec.structs.asdict(self.options) | changes))
 
     async def open(self, stack: AsyncExitStack) -> None:
         self._direct = DirectService(self._answerer)
@@ -162,17 +160,13 @@ def whole_reply(status: int, body: bytes, headers: bytes = b"") -> bytes:
     return reply % (status, b"OK" if status == 200 else b"Error", len(body), headers, body)
 
 
-def stream_head(headers: bytes) -> bytes:
-    return b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n%b\r\n" % headers
-
-
 def reset(transport: asyncio.Transport) -> None:
     """End the connection with a TCP reset."""
     transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     transport.abort()
 
 
-class Timetable:
+class _Pacer:
     """Paces every stream from one timer a tick, where a timer and a task switch for each token would not keep up."""
 
     def __init__(self) -> None:
@@ -216,7 +210,7 @@ class DirectService:
     def __init__(self, answerer: Answerer) -> None:
         self._answerer, self._stats = answerer, answerer.stats
         self._loop = asyncio.get_running_loop()
-        self._timetable = Timetable()
+        self._pacer = _Pacer()
 
     async def serve(self, api: Api, http: web.BaseRequest, transport: asyncio.Transport) -> None:
         """Write the reply to `transport`, or raise the `ProviderError` that is to be written."""
@@ -299,20 +293,18 @@ class DirectService:
         self, transport: asyncio.Transport, frames: list[bytes], first_token: float, writing: float
     ) -> None:
         if len(frames) > 1 and writing:
-            await self._timetable.send(transport, frames, first_token, writing / (len(frames) - 1))
+            await self._pacer.send(transport, frames, first_token, writing / (len(frames) - 1))
         else:
-            await self._timetable.send(transport, [b"".join(frames)], first_token + writing, 0)
+            await self._pacer.send(transport, [b"".join(frames)], first_token + writing, 0)
 
 
 def _frames(api: Api, request: Request, reply: Reply, serial: int, headers: bytes, chunks: int | None) -> list[bytes]:
     headers += b"x-request-id: req_%d\r\n" % serial if api is not messages else b"request-id: req_%d\r\n" % serial
     if not request.stream:
         return [whole_reply(200, encode(api.render(reply, serial, request)), headers)]
-    events = Events(chunks)
-    events.frames[0] = stream_head(headers)
+    events = Events(_STREAM_HEAD % headers, chunks)
     api.stream(reply, serial, request, events)
-    events.frames[-1] += END_OF_STREAM
-    return events.frames
+    return events.finish()
 
 
 def _cut(frames: list[bytes]) -> list[bytes]:

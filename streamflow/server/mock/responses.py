@@ -18,7 +18,7 @@ from streamflow.llm.model import ProviderTool, Reply, Request
 from streamflow.llm.usage import Usage
 from streamflow.server import completions
 from streamflow.server.completions import Json
-from streamflow.server.mock.api import Events, listed_logprobs, split_evenly, text_in
+from streamflow.server.mock.chat import Events, listed_logprobs, split_evenly, text_in
 
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter", "incomplete": "incomplete"}
 _ROLES: dict[str, Callable[[str], Message]] = {
