@@ -16,6 +16,8 @@ from streamflow.llm.replay import current_calls, json_result
 if TYPE_CHECKING:
     from streamflow.jobs.environments import Lease
     from streamflow.llm.config import LoopConfig
+else:  # both import this module, and `help(RunContext)` evaluates the annotations
+    Lease = LoopConfig = Any
 
 T = TypeVar("T")
 

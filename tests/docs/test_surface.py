@@ -1,8 +1,10 @@
+import pydoc
 import re
 import subprocess
 import sys
 import zipfile
 from collections import Counter
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +39,11 @@ def test_the_reference_is_current_for_the_commands():
     """Only flags and headings are compared, since the layout depends on the libraries' versions."""
     words = re.compile(r"--[a-z-]+|(?<=## ).*").findall
     assert set(words(cli())) == set(words((ROOT / "docs/cli.md").read_text())), "run `make docs`"
+
+
+def test_every_public_name_has_help():
+    for module in (streamflow, import_module("streamflow.types")):
+        assert all(pydoc.render_doc(getattr(module, name)) for name in module.__all__)
 
 
 def test_every_type_in_a_public_signature_has_a_name_of_its_own_in_one_module():
