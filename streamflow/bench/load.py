@@ -5,6 +5,7 @@ import errno
 import math
 import os
 import random
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack
 from contextvars import ContextVar
@@ -37,6 +38,7 @@ from streamflow.llm.usage import Account, Meter
 
 _LONGEST_RAMP = 10.0
 _SETTLING_SECONDS = 0.1  # the transport holds a connection back after its first stream, which would delay a trace
+_AHEAD, _SPARE_SECONDS = 32, 0.001  # how many of a trace's prompts are written before they are due, and how far apart
 _BACKLOG = 4096  # finished prompts that may wait to be counted, so that a slow disk holds back no request
 
 
@@ -150,6 +152,7 @@ class LoadGenerator:
             )
             self.rounds = min(options.rounds, max(most, 1))
         self._warming, self._measured = (_batched(rig.source.stream(each), rig.batch) for each in (True, False))
+        self._written: deque[Session] = deque()
         self._random = random.Random(options.seed)
         self._indexes = count()
         self._round, self._prolonged = Round(), False
@@ -191,13 +194,13 @@ class LoadGenerator:
         warmup, gap = self._ramp()
         for place in range(warmup):
             # Streams that start together stay together, and would hit the server and the client in waves.
-            if (options.rate or not this.ends) and (early := began + place * gap - perf_counter()) > 0:
-                await asyncio.sleep(early)
+            if options.rate or not this.ends:
+                await self._wait_until(began + place * gap)
             if rig.stop is not None:
                 return
             yield _Ticket(next(self._warming), None)
         if options.keeps_clock:
-            await asyncio.sleep(_SETTLING_SECONDS)
+            await self._wait_until(perf_counter() + _SETTLING_SECONDS)
         await watch.enter_async_context(self._monitor.watching(self._target.metrics))
         began = max(began + warmup * gap, perf_counter()) if options.rate else perf_counter()
         deadline = began + options.duration / self.rounds if options.duration else math.inf
@@ -207,13 +210,12 @@ class LoadGenerator:
             is_enough = place >= most or (place > 0 and perf_counter() >= deadline)
             if rig.stop is not None or (is_enough and (place >= fewest or self.tally.can_be_judged)):
                 break
-            session, due = next(self._measured), None
+            session, due = self._written.popleft() if self._written else next(self._measured), None
             if options.kind != "concurrency":
                 due = began + (next(arrivals) if options.rate else session.at / self._level)
                 if options.keeps_clock and due >= deadline and place >= fewest:
                     break
-                if (early := due - perf_counter()) > 0:
-                    await asyncio.sleep(early)
+                await self._wait_until(due)
                 if rig.stop is not None:
                     break
             if options.keeps_clock:
@@ -222,6 +224,16 @@ class LoadGenerator:
             this.mark(perf_counter())
             yield _Ticket(session, next(self._indexes), due)
         this.close(perf_counter())
+
+    async def _wait_until(self, due: float) -> None:
+        """A trace writes its next prompts meanwhile, so that long ones delay no burst."""
+        while (
+            self._rig.options.keeps_clock and len(self._written) < _AHEAD and due - perf_counter() > 3 * _SPARE_SECONDS
+        ):
+            await asyncio.sleep(_SPARE_SECONDS)
+            self._written.append(next(self._measured))
+        if (early := due - perf_counter()) > 0:
+            await asyncio.sleep(early)
 
     def _ramp(self) -> tuple[int, float]:
         """How many prompts warm a round up, and the seconds between them. A ramp ends when the first reply does."""

@@ -8,7 +8,7 @@ from streamflow import ChatPipeline, ConfigError, get_model, run_bench, run_job,
 from streamflow.providers.scripted import last_prompt, make_up
 from streamflow.testing import MockProvider, ScriptedModel
 from tests.bench.support import Slotted, read_lines, write_lines
-from tests.flow.clock import virtual
+from tests.flow.clock import now, virtual
 
 LINES = [
     {"timestamp": 5000, "input_length": 915, "output_length": 355, "hash_ids": [0, 1]},
@@ -45,6 +45,15 @@ async def test_a_trace_keeps_its_clock_lengths_and_shared_prefixes(jumping_clock
     assert (run.load, run.requests, run.scheduled_ttft_ms.count) == (f"{speed}x speed", 4, 4)
 
 
+@virtual
+async def test_a_bursts_prompts_are_written_before_it_is_due(jumping_clock, tmp_path, monkeypatch):
+    written = []
+    monkeypatch.setattr("streamflow.bench.traces.passage", lambda *_: written.append(now()) or "text ")
+    model, lines = Slotted(99, 1), [LINES[0] | {"timestamp": place // 10 * 50} for place in range(100)]
+    await run_bench(model, trace=write_lines(tmp_path / "t.jsonl", lines), warmup=0)
+    assert min(sent - at for at, sent in zip(written, model.times, strict=False)) > 0.05
+
+
 @pytest.mark.parametrize(
     ("options", "requests"),
     [({"duration": 5}, 3), ({"requests": 2}, 2), ({"requests": 9}, 4), ({"concurrency": 2}, 20)],
@@ -56,7 +65,7 @@ async def test_a_trace_can_be_cut_short_or_sent_at_another_load(jumping_clock, t
 
 
 @virtual
-async def test_a_trace_too_short_for_a_percentile_does_not_meet_it(jumping_clock, tmp_path):
+async def test_a_trace_too_short_for_a_percentile_does_not_pass(jumping_clock, tmp_path):
     report = await run_bench(Slotted(9, 1), trace=write_lines(tmp_path / "t.jsonl", LINES), slo="ttft_p99=9s")
     assert (report.passed, "299 requests" in report.runs[0].slo[0].reason) == (False, True)
 
