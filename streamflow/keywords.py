@@ -270,7 +270,7 @@ class BenchKeywords(ModelKeywords, InputKeywords, total=False):
     max_concurrency: int
     """The most requests in flight under a --rate or a --sweep."""
     requests: int | None
-    """Measured requests at each load; by default ten for each stream."""
+    """The prompts to measure at each load, with all their turns."""
     duration: float | None
     """Seconds for which to send measured requests at each load."""
     warmup: int | None

@@ -71,7 +71,7 @@ class LoadOptions(Options, frozen=True, kw_only=True):
     trace: Annotated[str | None, about("A Mooncake trace or a job's dataset, to replay.", path=True)] = None
     speed: Annotated[_Rate | tuple[_Rate, ...], about("How fast a trace's clock runs, such as 2 or 1,2,4.")] = ()
     max_concurrency: Annotated[_Streams, about("The most requests in flight under a --rate or a --sweep.")] = 4096
-    requests: Annotated[Count | None, about("Measured requests at each load; by default ten for each stream.")] = None
+    requests: Annotated[Count | None, about("The prompts to measure at each load, with all their turns.")] = None
     duration: Annotated[Positive | None, about("Seconds for which to send measured requests at each load.")] = None
     warmup: Annotated[Natural | None, about("Unmeasured requests before each round, in place of a ramp.")] = None
     rounds: Annotated[Count, about("The turns that compared endpoints take at each load.")] = 4

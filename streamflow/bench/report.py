@@ -171,8 +171,8 @@ class Report(Struct, frozen=True, kw_only=True):
     """`runs` are by endpoint and then by load. `stopped` says why the benchmark ended early, if it did.
 
     `highest_load` is, for each endpoint, the highest that met the SLO with none below it overloaded. `passed` is
-    whether it ran to its end, none of its `changes` regressed, every run had a success, and every run met the SLO; in
-    a sweep, some run of each endpoint. `cost_usd` includes the warm-up.
+    whether it ran to its end, its `changes` could be judged and none regressed, every run had a success, and
+    every run met the SLO; in a sweep, some run of each endpoint. `cost_usd` includes the warm-up.
     """
 
     schema_version: int = 1

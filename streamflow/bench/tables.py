@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from itertools import groupby
 
 from streamflow.bench.report import Figures, Interval, Report, Run
+from streamflow.bench.verdicts import unjudged
 from streamflow.reporting.page import Cell, Table, number
 
 TIMES = {
@@ -176,6 +177,8 @@ def findings(report: Report) -> Iterator[tuple[str, str]]:
     for change in report.changes:
         if change.regressed:
             yield "Regression", f"{change.run}: {change.figure} went from {number(change.old)} to {number(change.new)}"
+    for label in unjudged(report):
+        yield "No verdict", f"{label}: too few samples to compare with the baseline; measure both for longer"
     for name, level in report.highest_load.items():
         own = [run for run in report.runs if run.name == name]
         if best := next((run for run in own if run.level == level), None):

@@ -5,7 +5,7 @@ import random
 import sqlite3
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
-from datetime import datetime
+from datetime import UTC, datetime
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated, Any
@@ -50,6 +50,10 @@ class _Row(Struct, tag_field="stored as"):
     usage: Usage = Usage()
     tools: Any = None
 
+    @property
+    def began(self) -> float:
+        return self.created_at.replace(tzinfo=self.created_at.tzinfo or UTC).timestamp()
+
 
 _decode = msgspec.json.Decoder(_Line | _Row).decode
 
@@ -60,7 +64,6 @@ class Trace:
     sets_lengths = True
 
     def __init__(self, store: sqlite3.Connection, options: WorkOptions, seed: int) -> None:
-        self.length = 0
         self.description: dict[str, Any] = {}
         self._store, self._shape, self._tagged = store, Shape(options, seed), not options.reuse_prompts
         self._replayed = False
@@ -78,17 +81,12 @@ class Trace:
                 if len(kinds) > 1:
                     raise InputError(f"{prompt.place}: a trace holds lengths or conversations, not both")
                 # A dataset has whole seconds, and its rows did not all start on them.
-                at = (
-                    entry.timestamp / 1000
-                    if isinstance(entry, _Line)
-                    else entry.created_at.timestamp() + chance.random()
-                )
+                at = entry.timestamp / 1000 if isinstance(entry, _Line) else entry.began + chance.random()
                 store.execute("INSERT INTO trace VALUES (?, ?)", (at, msgspec.json.encode(entry)))
-                self.length += 1
-        if not self.length:
+        if not kinds:
             raise InputError(f"{path} holds no requests to replay")
         kind = "dataset" if _Row in kinds else "trace"
-        self.description = {"kind": kind, "source": path, "prompts": self.length} | self._shape.description
+        self.description = {"kind": kind, "source": path, "prompts": store.total_changes} | self._shape.description
 
     def stream(self, warming: bool) -> Iterator[Session]:
         """Only the first measured pass has the text as it was written, unless prompts are to be reused."""

@@ -28,6 +28,8 @@ _PRECISION = 1.1
 _MOST_HALVINGS = 4
 _TIMER_NOISE_MS = 2.0
 
+_Measured = tuple[float | None, Interval | None]
+
 
 class Objective:
     """One objective, and how one run stands against it: `percent` of its requests must be within `limit_ms`.
@@ -101,7 +103,7 @@ class Objective:
         else:
             value, miss = None, "as too many requests failed or had no such figure"
         if self._judged < self.fewest and not self.is_lost:
-            reason = f"as it takes {self.fewest:,} requests to judge, and {self._judged:,} had this figure"
+            reason = f"as it takes {self.fewest:,} requests to judge, and {self._judged:,} were measured"
             return ObjectiveResult(self.text, value, None, reason)
         return self._result(value, miss if self._within < needed else None)
 
@@ -179,12 +181,13 @@ class Baseline:
                 raise ConfigError(f"the baseline {path} has no like run of {name}; repeat its loads and SLO: {had}")
 
     def compared(self, report: Report) -> Report:
-        """`report` with its changes, and failed if any is a regression."""
+        """`report` with its changes. It fails if any is a regression, or if a run was too short to show one."""
         changes, work = [*self._changes(report)], report.settings["work"]
         if other := [name for name, value in self._work.items() if work.get(name) != value]:
             for run in report.runs:
                 run.warnings.append(f"the baseline's work was not the same, in its {', '.join(other)}")
-        return replace(report, changes=changes, passed=report.passed and not any(each.regressed for each in changes))
+        report = replace(report, changes=changes)
+        return replace(report, passed=report.passed and not (unjudged(report) or any(c.regressed for c in changes)))
 
     def _changes(self, report: Report) -> Iterator[Change]:
         """A sweep is judged by its highest load alone, since figures swing widely near a server's limit."""
@@ -198,7 +201,7 @@ class Baseline:
                 for figure, measured in _figures(new).items():
                     yield from self._change(report.label(new), figure, old[figure], measured)
 
-    def _change(self, run: str, figure: str, before: "_Measured", after: "_Measured") -> Iterator[Change]:
+    def _change(self, run: str, figure: str, before: _Measured, after: _Measured) -> Iterator[Change]:
         (old, old_bounds), (new, new_bounds) = before, after
         if old is None or new is None or not (old or new):
             return
@@ -214,7 +217,10 @@ class Baseline:
         yield Change(run, figure, old, new, interval, regressed)
 
 
-_Measured = tuple[float | None, Interval | None]
+def unjudged(report: Report) -> list[str]:
+    """The runs in which neither a time nor a throughput had samples enough to be compared with the baseline's."""
+    judged = {each.run for each in report.changes if each.ci95 and each.figure != "error_rate"}
+    return [*dict.fromkeys(each.run for each in report.changes if each.run not in judged)]
 
 
 def _figures(run: Run) -> dict[str, _Measured]:

@@ -65,7 +65,7 @@ async def bench(
 
 
 def _announce(run: Run) -> None:
-    say(f"{run.name}, {run.load}: {run.requests:,} requests in {number(run.seconds)} s")
+    say(f"{run.name}, {run.load}: {run.requests:,} requests, {number(run.requests_per_s)} a second")
 
 
 def _lines(report: Report, width: int) -> Iterator[str]:

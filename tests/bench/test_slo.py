@@ -171,7 +171,7 @@ async def test_a_given_limit_holds_though_it_leaves_no_verdict(jumping_clock, li
     model = Slotted(9, 0.1)
     report = await run_bench(model, rate=8, warmup=0, slo="ttft_p99=1s", **limit)
     assert (len(model.requests), report.runs[0].slo_met, report.passed) == (40, None, False)
-    assert "it takes 299 requests to judge, and 40" in dict(findings(report))["No verdict"]
+    assert "it takes 299 requests to judge, and 40 were" in dict(findings(report))["No verdict"]
 
 
 @virtual
@@ -217,6 +217,14 @@ async def test_a_regression_is_a_change_past_the_tolerance(jumping_clock, tmp_pa
     report = await run_bench(kind(4, seconds), baseline=old, **load, **options)
     assert ({each.figure for each in report.changes if each.regressed}, report.passed) == (regressed, not regressed)
     assert report.changes[0].ci95 == pytest.approx((seconds - 1, seconds - 1), abs=0.01)
+
+
+@virtual
+async def test_a_run_too_short_to_compare_does_not_pass_the_gate(jumping_clock, tmp_path):
+    load, old = {"concurrency": 4, "requests": 4}, tmp_path / "old.json"
+    await run_bench(Slotted(4, 1), json=old, **load)
+    report = await run_bench(Slotted(4, 10), baseline=old, **load)
+    assert (report.passed, "too few samples" in dict(findings(report))["No verdict"]) == (False, True)
 
 
 @virtual
