@@ -5,7 +5,8 @@ In a job:
 2. A call with no retry left fails, once its endpoint is shown to have worked. If the endpoint was bad, the call moves
    once to one that works, which may be the same after its recovery.
 3. A refusal is the row's own, and fails it, if the test request passes where the row does not: at once for a firewall's
-   block, and for any other after a minute in which the row had the endpoint to itself.
+   block, and for any other after a minute in which the row had the endpoint to itself. A whole crowd of refused rows
+   is spared, since a limit on tokens looks the same, unless the user allows no retries.
 4. While a call waits, `LoadBalancer.check_progress` may stop the job.
 
 Outside a job somebody is waiting for the answer. So every failure spends a retry, and no wait is long.
@@ -110,7 +111,8 @@ class RetryState:
     async def _after_refusal(self, limiter: EndpointLimiter, error: ProviderError, account: Account) -> None:
         breaker, now = limiter.breaker, self._balancer.clock()
         is_long = now - max(self._troubled_at, breaker.served_at) >= min(_LIMIT_SECONDS, account.stall_timeout / 2)
-        is_odd = is_long and not (limiter.in_flight or breaker.refuses_all or error.code == "connect")
+        is_spared = breaker.refuses_all and self._balancer.max_retries > 0
+        is_odd = is_long and not (limiter.in_flight or is_spared or error.code == "connect")
         with self._waiting(RATE_LIMIT if breaker.is_up else OUTAGE):
             is_own = is_odd and await self._works(limiter, self._sent_at, now, patience=0.0)
             self._own_refusals = self._own_refusals + 1 if is_own else 0

@@ -201,6 +201,19 @@ def test_a_limit_that_lets_only_the_test_request_through_fails_no_row(run, refus
     assert ending.seconds < STALL + 30
 
 
+@pytest.mark.parametrize("refusal", [throttled, unavailable])
+def test_a_crowd_of_prompts_that_are_always_refused_can_be_failed(run, refusal):
+    bad = {str(n) for n in range(10, 22)}
+    assert "--max-retries 0" in str(run([Server(1, fault=only_for(bad, refusal))], 22).error)
+    ending = run([Server(1, fault=only_for(bad, refusal))], 22, max_retries=0)
+    assert (ending.error, set(ending.failed), len(ending.written)) == (None, bad, 10)
+
+
+def test_a_job_of_one_row_at_a_time_stops_early_if_every_prompt_times_out(run):
+    ending = run([Server(lambda prompt: 1 if prompt == TEST else FOR_EVER)], 500, concurrency=1)
+    assert (ending.error.code, ending.bought.total() <= 18) == ("hopeless", True)
+
+
 @pytest.mark.parametrize("server", [lambda: silent_after(2), lambda: Server(1, fault=after(2, server_error))])
 def test_an_outage_is_probed_with_test_requests_and_not_with_prompts(run, server):
     ending = run([server()], 200, max_retries=0)

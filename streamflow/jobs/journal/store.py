@@ -2,6 +2,7 @@
 
 import sqlite3
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import NamedTuple
 
 import msgspec
@@ -12,6 +13,7 @@ from streamflow.jobs.journal.database import insert, transaction
 from streamflow.jobs.journal.reader import JournalReader
 from streamflow.jobs.journal.schema import TABLES, Cells, DamageError, JobNote, Place, Status, answer_checksum, sealed
 
+_KEPT_BYTES = 2**22
 _OF_ONE_JOB = ("notes", "places", "shelf", "left_out")  # the tables that --overwrite sets aside
 
 
@@ -126,7 +128,8 @@ class Store(JournalReader):
             insert(self.db, "places", [sealed(astuple(group.places[each][0])) for each in sorted(group.places)])
             insert(self.db, "spans", group.spans)
             self._write_notes(group.notes)
-        self._earlier, self._latest = self._latest, dict(group.places)
+        is_small = sum(map(len, map(itemgetter(1), group.places.values()))) < _KEPT_BYTES
+        self._earlier, self._latest = (self._latest, dict(group.places)) if is_small else ({}, {})
 
     def ended(self, positions: range) -> Iterator[tuple[Place, bytes]]:
         """These rows, all of which have ended, with their accepted records."""

@@ -107,7 +107,7 @@ class CircuitBreaker:
             self.served(number, sent_at, now)
             return
         self._note(error)
-        if not is_retry:
+        if not is_retry or (timed_out(error) and not in_flight):  # or one row at a time would time out for days
             self._streak.append((number, 0 if is_refusal(error) else _TIMEOUT_WEIGHT if timed_out(error) else 1))
         if error.disposition is Disposition.THROTTLE or error.code == "stale_connection":
             return

@@ -128,6 +128,8 @@ class LoadBalancer:
             raise StalledError(_hopeless(error) + cost, code="hopeless")
         if waited >= stall_timeout:
             cause = f"{error or 'the rate limit is used up'}{cost}"
+            if any(breaker.refuses_all and breaker.state is not State.DOWN for breaker in breakers):
+                cause += ". If just these prompts are at fault, --max-retries 0 fails them and goes on"
             raise StalledError(f"no request has succeeded for {waited:.0f} s (--stall-timeout allows more): {cause}")
         return False
 
