@@ -75,3 +75,10 @@ class AbortedError(StreamflowError):
     def __init__(self, reason: object = None) -> None:
         super().__init__("aborted" if reason is None else f"aborted: {reason}")
         self.reason = reason
+
+
+class JobStoppedError(StreamflowError):
+    """The job stopped for a reason that is about no single row. The same command continues it."""
+
+    code = "stopped"
+    disposition = Disposition.STOP_JOB

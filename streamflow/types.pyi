@@ -77,7 +77,7 @@ from streamflow.llm.config import Hooks as Hooks
 from streamflow.providers.http.transport import HTTPTarget as HTTPTarget
 from streamflow.llm.messages import ImagePart as ImagePart
 from streamflow.llm.messages import ImageURL as ImageURL
-from streamflow.jobs.errors import IncompleteError as IncompleteError
+from streamflow.jobs.progress import IncompleteError as IncompleteError
 from streamflow.jobs.rows import InputError as InputError
 from streamflow.jobs.inputs.reader import InputFiles as InputFiles
 from streamflow.keywords import InputKeywords as InputKeywords
@@ -143,7 +143,7 @@ from streamflow.llm.model import Request as Request
 from streamflow.providers.scripted import Responder as Responder
 from streamflow.jobs.rows import Row as Row
 from streamflow.jobs.pipelines.pipeline import RowFunction as RowFunction
-from streamflow.jobs.errors import RowsFailedError as RowsFailedError
+from streamflow.jobs.progress import RowsFailedError as RowsFailedError
 from streamflow.bench.report import Run as Run
 from streamflow.llm.context import RunContext as RunContext
 from streamflow.keywords import RunJobKeywords as RunJobKeywords

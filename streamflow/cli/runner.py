@@ -11,15 +11,16 @@ from msgspec.structs import asdict
 from streamflow.cli import exits
 from streamflow.cli.ending import report_done, report_stop
 from streamflow.cli.process import on_interrupt, prepare_for_load
+from streamflow.errors import JobStoppedError
 from streamflow.flow import CancelToken
 from streamflow.jobs.display import Display
 from streamflow.jobs.environments.base import EnvironmentOptions
-from streamflow.jobs.errors import IncompleteError, JobStoppedError, RowsFailedError
 from streamflow.jobs.inputs import InputFiles
 from streamflow.jobs.inputs.options import InputOptions
 from streamflow.jobs.options import JobOptions
 from streamflow.jobs.pipelines.pipeline import Pipeline
 from streamflow.jobs.preview import Preview, preview_job
+from streamflow.jobs.progress import IncompleteError, RowsFailedError
 from streamflow.jobs.run import run_job
 from streamflow.jobs.usercode import load_validators
 from streamflow.llm.usage import money

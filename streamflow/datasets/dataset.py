@@ -15,7 +15,7 @@ from streamflow.atomic import StrPath, atomic_write, beside, same_file
 from streamflow.errors import ConfigError, ConflictError
 from streamflow.flow import CancelToken
 from streamflow.jobs.files import JobFiles, is_locked
-from streamflow.jobs.journal.reader import END, JournalReader, read_journal
+from streamflow.jobs.journal.store import END, JournalReader, read_journal
 from streamflow.jobs.tables.formats import TableReport, table_format
 from streamflow.jobs.tables.write import Results, write_table
 

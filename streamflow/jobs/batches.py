@@ -3,8 +3,6 @@
 import asyncio
 import time
 from collections.abc import Collection
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -25,7 +23,7 @@ from streamflow.jobs.executors.batch_api.tracker import (
 )
 from streamflow.jobs.files import JobFiles
 from streamflow.jobs.journal.opening import reopen_journal
-from streamflow.jobs.journal.writer import Journal, Worker
+from streamflow.jobs.journal.writer import Journal, JournalThread
 from streamflow.jobs.options import JobOptions
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.model import ManagedModel, Model
@@ -59,34 +57,30 @@ async def cancel_batches(
     are given up without asking the provider, and the others are left running. This can be interrupted and repeated.
     """
     files = JobFiles.of(output, journal)
-    with ThreadPoolExecutor(1, "streamflow-journal") as executor:
-        work, held = Worker(executor), ExitStack()
-        try:
-            opened, note = await work(_open, files, held, work)
-            names = [forget] if isinstance(forget, str) else list(forget)
-            if unknown := set(names) - {batch.name for batch in note.sent}:
-                raise ConfigError(f"this job has no batch named {min(unknown)}")
-            if not note.sent:
-                return []
-            sender = get_model(model, **options) if model else _own_model(opened, note, options)
-            assert isinstance(sender, RetryingModel)
-            service = service_for(sender.endpoints, sender.options.timeout)
-            if service.codec.path != note.path:
-                raise ConfigError(f"the batches were sent to {note.path}: give the same --api as the job had")
-            # With any cap, each batch's cost is settled against what was reserved for it.
-            budget = JobBudget(JobOptions(budget=float("inf")), opened.spend, CancelToken(), opened.commit)
-            tracker = BatchTracker(opened, budget, service)
-            await tracker.attach()
-            if names:
-                return [await _forget(tracker, batch) for batch in tracker.note.sent if batch.name in names]
-            async with service:
-                return await _cancel_all(tracker, service)
-        finally:
-            await work(held.close)
+    async with JournalThread() as work:
+        opened, note = await work(_open, files, work)
+        names = [forget] if isinstance(forget, str) else list(forget)
+        if unknown := set(names) - {batch.name for batch in note.sent}:
+            raise ConfigError(f"this job has no batch named {min(unknown)}")
+        if not note.sent:
+            return []
+        sender = get_model(model, **options) if model else _own_model(opened, note, options)
+        assert isinstance(sender, RetryingModel)
+        service = service_for(sender.endpoints, sender.options.timeout)
+        if service.codec.path != note.path:
+            raise ConfigError(f"the batches were sent to {note.path}: give the same --api as the job had")
+        # With any cap, each batch's cost is settled against what was reserved for it.
+        budget = JobBudget(JobOptions(budget=float("inf")), opened.spend, CancelToken(), opened.commit)
+        tracker = BatchTracker(opened, budget, service)
+        await tracker.attach()
+        if names:
+            return [await _forget(tracker, batch) for batch in tracker.note.sent if batch.name in names]
+        async with service:
+            return await _cancel_all(tracker, service)
 
 
-def _open(files: JobFiles, held: ExitStack, work: Worker) -> tuple[Journal, BatchNote]:
-    journal = reopen_journal(files, held, work)
+def _open(files: JobFiles, work: JournalThread) -> tuple[Journal, BatchNote]:
+    journal = reopen_journal(files, work)
     return journal, read_note(journal.store) or BatchNote(0, "", "")
 
 

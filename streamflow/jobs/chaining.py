@@ -18,18 +18,17 @@ import msgspec
 from msgspec.structs import replace
 
 from streamflow.atomic import StrPath
-from streamflow.errors import AbortedError, ConflictError
+from streamflow.errors import AbortedError, ConflictError, JobStoppedError
 from streamflow.flow import CancelToken, Flow
 from streamflow.flow.contexts import add_note
 from streamflow.flow.stage_output import Abortable
 from streamflow.flow.tasks import finish, start_task
 from streamflow.jobs.budget import Budget
 from streamflow.jobs.display import StageDisplay, also
-from streamflow.jobs.errors import IncompleteError, JobStoppedError
 from streamflow.jobs.files import JobFiles
 from streamflow.jobs.job import Job
 from streamflow.jobs.pipelines.pipeline import Pipeline
-from streamflow.jobs.progress import Progress
+from streamflow.jobs.progress import IncompleteError, Progress
 from streamflow.jobs.run import JobCall
 from streamflow.jobs.validators import Validator
 from streamflow.keywords import RunJobKeywords

@@ -9,18 +9,17 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
-from streamflow.errors import AbortedError, ConfigError, StreamflowError
+from streamflow.errors import AbortedError, ConfigError, JobStoppedError, StreamflowError
 from streamflow.flow import CancelToken, Flow
 from streamflow.flow.contexts import asynccontextmanager
 from streamflow.flow.tasks import cancel_all, start_task
 from streamflow.jobs.budget import Budget, JobBudget, OldestFirst
 from streamflow.jobs.environments import Environment
-from streamflow.jobs.errors import JobStoppedError
 from streamflow.jobs.executors.base import ExecutorSetup, ExecutorStatus
 from streamflow.jobs.executors.choice import check_earlier_batches, choose_executor
 from streamflow.jobs.files import JobFiles
 from streamflow.jobs.inputs import PromptReader
-from streamflow.jobs.journal.numbering import PromptBatch, source_of
+from streamflow.jobs.journal.matching import PromptBatch, source_of
 from streamflow.jobs.journal.output import Output
 from streamflow.jobs.journal.scheduling import Scheduler
 from streamflow.jobs.journal.writer import Journal
@@ -73,7 +72,7 @@ class Job:
         shared_budget: Budget | None = None,
     ) -> None:
         """It blocks. `saves_answers` is needless if no stage can delay or change an answer before it is written."""
-        self.id, self.options, self.journal = journal.job_id, options, journal
+        self.id, self.options, self.journal = journal.note.job_id, options, journal
         self.pipeline, self.environment = pipeline, environment
         self._files, self._tally = files, Tally()
         self._output = Output(files, journal, self._tally.count_left_out)
@@ -201,7 +200,7 @@ class Job:
     def expect_verdicts(self, *, validators: bool, in_order: list[Distinct]) -> None:
         """Hear what will judge the rows, before any is admitted."""
         if validators:
-            self.journal.rejudge_edited_rows()
+            self.journal.matcher.rejudge_edited_rows()
         if in_order:
             self._unprepared.append(duplicates := DuplicateFilter(in_order))
             self._output.filter(duplicates)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from streamflow.atomic import StrPath
 from streamflow.jobs.inputs import PromptSource
 from streamflow.jobs.inputs.options import InputOptions
-from streamflow.jobs.journal.numbering import PromptBatch, in_batches, source_of
+from streamflow.jobs.journal.matching import PromptBatch, in_batches, source_of
 from streamflow.jobs.journal.scheduling import Finished, Scheduler
 from streamflow.jobs.options import JobOptions
 from streamflow.jobs.pipelines.pipeline import Pipeline

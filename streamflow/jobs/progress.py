@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct, field
 
-from streamflow.errors import ConfigError
+from streamflow.errors import ConfigError, StreamflowError
 from streamflow.jobs.rows import Outcome
 from streamflow.jobs.tables.formats import TableReport
 from streamflow.llm.replay import CallCounts
@@ -133,10 +133,26 @@ class JobResult(Struct, frozen=True):
 
     def table(self) -> "pyarrow.Table":
         """The input's columns beside the answers, exact, in Arrow. It reads the job's journal, and blocks."""
-        from streamflow.jobs.journal.reader import read_journal
+        from streamflow.jobs.journal.store import read_journal
         from streamflow.jobs.tables.write import Results, to_arrow
 
         if self.journal_path is None or not self.journal_path.is_file():
             raise ConfigError("a job's table is made from its journal, and there is none")
         with read_journal(self.journal_path) as journal:
             return to_arrow(Results.of(journal))
+
+
+class IncompleteError(StreamflowError):
+    """The dataset was written, but with fewer rows than were asked for. `result` has the counts."""
+
+    code = "target_missed"
+
+    def __init__(self, message: str, result: JobResult) -> None:
+        super().__init__(message)
+        self.result = result
+
+
+class RowsFailedError(IncompleteError):
+    """The dataset was written without the rows that failed."""
+
+    code = "rows_failed"

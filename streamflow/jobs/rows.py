@@ -2,7 +2,7 @@
 
 import traceback
 from datetime import date, datetime, time
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Struct, field, msgpack
 from msgspec.structs import replace
@@ -12,6 +12,9 @@ from streamflow.llm.messages import Content, Message, Record, SystemMessage, wel
 from streamflow.llm.model import ToolSpec
 from streamflow.llm.usage import Usage
 from streamflow.masking import mask
+
+if TYPE_CHECKING:
+    pass
 
 _DATE_CELL = 1  # the MessagePack extension for a date or time, as ISO 8601 text
 
@@ -166,3 +169,9 @@ class Reason(Struct, frozen=True, omit_defaults=True):
             return cls(error.code, well_formed(str(error)))
         message, trace = f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error))
         return cls("exception", well_formed(mask(message)), well_formed(mask(trace)))
+
+
+class RecordError(StreamflowError):
+    """A pipeline or a stage made something that is not a valid record."""
+
+    code = "invalid_record"

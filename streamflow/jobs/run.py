@@ -5,8 +5,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractAsyncContextManager, ExitStack, nullcontext
+from contextlib import AbstractAsyncContextManager, nullcontext
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -22,17 +21,16 @@ from streamflow.jobs.budget import Budget
 from streamflow.jobs.display import Display, also
 from streamflow.jobs.environments import CurrentDirectory, take_environment
 from streamflow.jobs.environments.base import EnvironmentOptions
-from streamflow.jobs.errors import IncompleteError, RowsFailedError
 from streamflow.jobs.files import job_files
 from streamflow.jobs.inputs import PromptReader, PromptSource, read_prompts
 from streamflow.jobs.inputs.options import InputOptions
 from streamflow.jobs.job import Job
 from streamflow.jobs.journal.opening import open_journal
 from streamflow.jobs.journal.resume import JobDefinition
-from streamflow.jobs.journal.writer import Worker
+from streamflow.jobs.journal.writer import JournalThread
 from streamflow.jobs.options import JobOptions
 from streamflow.jobs.pipelines.pipeline import Pipeline
-from streamflow.jobs.progress import JobResult, Progress
+from streamflow.jobs.progress import IncompleteError, JobResult, Progress, RowsFailedError
 from streamflow.jobs.rows import InputError
 from streamflow.jobs.stages import generate, schedule, validate, write_ordered
 from streamflow.jobs.tables.formats import check_writable, table_format
@@ -199,11 +197,9 @@ async def opened_job(
         raise ConfigError("the system prompt, the model's name or a parameter is not valid UTF-8") from None
     settings |= environment.settings
     has_workspace = type(environment) is not CurrentDirectory
-    held, thread = ExitStack(), ThreadPoolExecutor(1, "streamflow-journal")
-    work = Worker(thread)
 
-    def acquire() -> Job:
-        files = job_files(output, chosen.journal, held)
+    def acquire(work: JournalThread) -> Job:
+        files = job_files(output, chosen.journal, work.held)
         files.check_apart_from([*inputs, *([Path(chosen.events)] if chosen.events else [])])
         environment.leave_out(files.paths)
         definition = JobDefinition(
@@ -214,7 +210,7 @@ async def opened_job(
             pipeline.reads_metadata,
             unsaved_tools(pipeline.config, in_batches=chosen.batch_api, has_workspace=has_workspace),
         )
-        journal = open_journal(files, held, work, definition, chosen, dry_run=dry_run)
+        journal = open_journal(files, work, definition, chosen, dry_run=dry_run)
         return Job(
             files,
             chosen,
@@ -228,15 +224,10 @@ async def opened_job(
             shared_budget=shared,
         )
 
-    try:
-        job = await work(acquire)
+    async with JournalThread() as work:
+        job = await work(acquire, work)
         async with nullcontext() if dry_run else job.running():
             yield job
-    finally:
-        try:
-            await work(held.close)
-        finally:
-            thread.shutdown(wait=False)
 
 
 def _judged(result: JobResult, options: JobOptions, rows: int) -> JobResult:

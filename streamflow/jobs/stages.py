@@ -12,14 +12,13 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from streamflow.errors import ConfigError, StreamflowError
+from streamflow.errors import ConfigError, JobStoppedError, StreamflowError
 from streamflow.flow import Flow
 from streamflow.flow.contexts import add_note
 from streamflow.jobs.environments import get_environment
-from streamflow.jobs.errors import JobStoppedError
 from streamflow.jobs.executors.base import LocalExecutor
 from streamflow.jobs.job import Job
-from streamflow.jobs.journal.numbering import Numbering, PromptBatch, in_batches
+from streamflow.jobs.journal.matching import Numbering, PromptBatch, in_batches
 from streamflow.jobs.options import JobOptions
 from streamflow.jobs.pipelines.pipeline import Pipeline, takes_one_argument
 from streamflow.jobs.pipelines.records import usage_metadata

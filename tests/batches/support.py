@@ -6,7 +6,7 @@ import pytest
 from streamflow import CancelToken, ChatPipeline, get_model
 from streamflow.errors import AbortedError
 from streamflow.jobs.batches import cancel_batches
-from streamflow.jobs.journal.reader import read_journal
+from streamflow.jobs.journal.store import read_journal
 from tests.jobs.support import Desk, until
 
 NEVER = 10_000  # as a batch's delay

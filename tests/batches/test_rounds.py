@@ -7,8 +7,8 @@ import pytest
 
 from streamflow import as_pipeline, inspect_dataset, preview_job, run_loop, tool
 from streamflow.errors import ConfigError
-from streamflow.jobs.errors import RowsFailedError
 from streamflow.jobs.executors.batch_api import backlog, executor
+from streamflow.jobs.progress import RowsFailedError
 from streamflow.llm.errors import BudgetError
 from streamflow.llm.messages import UserMessage
 from streamflow.llm.model import Request

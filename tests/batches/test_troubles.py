@@ -4,10 +4,10 @@ import asyncio
 
 import pytest
 
-from streamflow.errors import StreamflowError
-from streamflow.jobs.errors import JobStoppedError, RowsFailedError
+from streamflow.errors import JobStoppedError, StreamflowError
 from streamflow.jobs.executors.batch_api import tracker
 from streamflow.jobs.executors.batch_api.tracker import LostBatchError
+from streamflow.jobs.progress import RowsFailedError
 from streamflow.llm.errors import ProviderError, StalledError
 from streamflow.providers.scripted import last_prompt
 from streamflow.server.mock.batches import BatchServices

@@ -12,7 +12,7 @@ import pytest
 from aiohttp import ClientSession, ClientTimeout, web
 from aiohttp.test_utils import TestServer
 
-from streamflow.jobs.journal.reader import read_journal
+from streamflow.jobs.journal.store import read_journal
 from streamflow.testing import MockProvider
 from tests.jobs.support import read
 

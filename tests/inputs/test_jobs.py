@@ -5,8 +5,8 @@ import json
 import pytest
 
 from streamflow import ChatPipeline, run_job, tool
-from streamflow.jobs.errors import RowsFailedError
 from streamflow.jobs.preview import preview_job
+from streamflow.jobs.progress import RowsFailedError
 from streamflow.llm.messages import AssistantMessage, FunctionCall, ToolCall
 from streamflow.providers.scripted import last_prompt
 from streamflow.testing import ScriptedModel

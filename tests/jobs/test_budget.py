@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from streamflow import Budget, ChatPipeline, ConfigError, Reply, Usage, as_pipeline, get_model, run_job, run_loop
-from streamflow.jobs.journal.reader import read_journal
+from streamflow.jobs.journal.store import read_journal
 from streamflow.jobs.journal.writer import Journal
 from streamflow.llm.errors import BudgetError
 from streamflow.llm.messages import AssistantMessage

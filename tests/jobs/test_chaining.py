@@ -21,7 +21,7 @@ from streamflow import (
     distinct,
     get_model,
 )
-from streamflow.jobs.errors import JobStoppedError
+from streamflow.errors import JobStoppedError
 from streamflow.llm.errors import BudgetError
 from streamflow.providers.scripted import last_prompt
 from streamflow.testing import ScriptedModel

@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 from streamflow import ChatPipeline, get_model
-from streamflow.jobs.journal.reader import read_journal
+from streamflow.jobs.journal.store import read_journal
 from streamflow.llm.errors import BudgetError, StalledError
 from streamflow.testing import MockProvider
 from tests.jobs.support import cli, numbered, read, start, until

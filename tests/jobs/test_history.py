@@ -13,10 +13,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule
 
 from streamflow import AbortedError, CancelToken, ConflictError, IncompleteError, ProviderError
-from streamflow.jobs.errors import JobStoppedError
-from streamflow.jobs.journal.reader import read_journal
+from streamflow.errors import JobStoppedError
 from streamflow.jobs.journal.schema import decode_record
-from streamflow.jobs.journal.store import Store
+from streamflow.jobs.journal.store import Store, read_journal
 from tests.jobs.support import Desk, read
 
 FLAGS = st.fixed_dictionaries(

@@ -24,7 +24,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 
 from streamflow import AbortedError, CancelToken, ConflictError, IncompleteError, ProviderError, run_job, run_loop, tool
-from streamflow.jobs.errors import JobStoppedError
+from streamflow.errors import JobStoppedError
 from streamflow.jobs.journal.store import Store
 from streamflow.jobs.usercode import load_module
 from streamflow.llm.messages import AssistantMessage, FunctionCall, ToolCall, UserMessage

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from streamflow import ChatPipeline, ConfigError, StreamflowError, as_pipeline, run_job, run_loop
-from streamflow.jobs.errors import RecordError
+from streamflow.jobs.rows import RecordError
 from streamflow.jobs.usercode import ModuleError, load_pipeline
 from tests.jobs.support import cli, read
 

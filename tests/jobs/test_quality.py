@@ -21,9 +21,9 @@ from streamflow import (
     validate,
     write_ordered,
 )
-from streamflow.jobs.errors import JobStoppedError
-from streamflow.jobs.journal.reader import read_journal
+from streamflow.errors import JobStoppedError
 from streamflow.jobs.journal.schema import Status
+from streamflow.jobs.journal.store import read_journal
 from streamflow.jobs.validators import answer_length, no_repaired_calls, no_tool_call_in_text, unique_answers
 from streamflow.providers.scripted import last_prompt
 from streamflow.testing import ScriptedModel, call

@@ -17,9 +17,8 @@ from streamflow import (
     run_job,
     tool,
 )
-from streamflow.errors import Disposition
-from streamflow.jobs.errors import JobStoppedError
-from streamflow.jobs.journal.reader import read_journal
+from streamflow.errors import Disposition, JobStoppedError
+from streamflow.jobs.journal.store import read_journal
 from streamflow.llm.errors import ContextOverflowError
 from tests.jobs.support import failing, numbered, read, until
 

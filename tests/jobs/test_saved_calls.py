@@ -9,8 +9,8 @@ import pytest
 
 from streamflow import CancelToken, ChatPipeline, as_pipeline, get_model, run_loop, tool
 from streamflow.errors import AbortedError
-from streamflow.jobs.errors import RowsFailedError
-from streamflow.jobs.journal.reader import read_journal
+from streamflow.jobs.journal.store import read_journal
+from streamflow.jobs.progress import RowsFailedError
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.messages import AssistantMessage
 from streamflow.llm.model import Reply

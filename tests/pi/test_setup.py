@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from streamflow import ConfigError, Tool
-from streamflow.jobs.errors import JobStoppedError
+from streamflow.errors import JobStoppedError
 from streamflow.jobs.pipelines.pi.pipeline import PiTracePipeline
 from streamflow.testing import ScriptedModel, call
 from tests.jobs.support import cli

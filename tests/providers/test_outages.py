@@ -14,8 +14,8 @@ import pytest
 
 from streamflow import ChatPipeline, run_job
 from streamflow.errors import StreamflowError
-from streamflow.jobs.errors import RowsFailedError
 from streamflow.jobs.options import JobOptions
+from streamflow.jobs.progress import RowsFailedError
 from streamflow.providers.options import ModelOptions
 from streamflow.wire.errors import incomplete, refused
 from tests.flow.clock import VirtualLoop, now

@@ -15,8 +15,7 @@ import ray
 from ray.cluster_utils import Cluster
 
 from streamflow import CancelToken, ChatPipeline, Prompt, as_pipeline, get_model, otel, run_job, run_loop, tool
-from streamflow.errors import AbortedError, ConfigError
-from streamflow.jobs.errors import JobStoppedError
+from streamflow.errors import AbortedError, ConfigError, JobStoppedError
 from streamflow.jobs.usercode import load_pipeline
 from streamflow.llm.errors import BudgetError, ProviderError
 from streamflow.providers.scripted import last_prompt

@@ -15,9 +15,9 @@ import pytest
 from streamflow import ChatPipeline, Flow, as_pipeline, as_stage, run_job
 from streamflow.datasets import export_dataset, inspect_dataset, merge_shards, read_row
 from streamflow.errors import ConfigError, ConflictError
-from streamflow.jobs.errors import RowsFailedError
 from streamflow.jobs.inputs import InputFiles
-from streamflow.jobs.journal.reader import read_journal
+from streamflow.jobs.journal.store import read_journal
+from streamflow.jobs.progress import RowsFailedError
 from streamflow.jobs.tables import write
 from streamflow.jobs.validators import accept, reject, unique_answers
 from streamflow.providers.scripted import last_prompt

@@ -19,10 +19,9 @@ from pathlib import Path
 from threading import Event
 from typing import Any
 
-from streamflow.errors import ConfigError
+from streamflow.errors import ConfigError, JobStoppedError
 from streamflow.flow.tasks import finish
 from streamflow.jobs.environments.base import Ending, Environment, EnvironmentOptions, Lease
-from streamflow.jobs.errors import JobStoppedError
 from streamflow.llm.context import RunContext
 
 _THREADS = 4

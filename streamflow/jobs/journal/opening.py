@@ -18,32 +18,26 @@ from streamflow.jobs.journal.rebuild import rebuild, rebuild_in_place
 from streamflow.jobs.journal.resume import JobDefinition, Plan, plan
 from streamflow.jobs.journal.schema import TABLES, DamageError, JobNote
 from streamflow.jobs.journal.store import Store
-from streamflow.jobs.journal.writer import Journal, Worker
+from streamflow.jobs.journal.writer import Journal, JournalThread
 from streamflow.jobs.options import JobOptions
 
 
 def open_journal(
-    files: JobFiles,
-    held: ExitStack,
-    work: Worker,
-    definition: JobDefinition,
-    options: JobOptions,
-    *,
-    dry_run: bool = False,
+    files: JobFiles, work: JournalThread, definition: JobDefinition, options: JobOptions, *, dry_run: bool = False
 ) -> Journal:
-    """The journal for a run with this code and these settings. `held` closes it, in the same thread.
+    """The journal for a run with this code and these settings. It is closed when `work` ends.
 
     Whatever a `dry_run` does with it, the file stays as it was.
     """
     for lock in files.locks:
-        held.enter_context(locked(lock))
+        work.held.enter_context(locked(lock))
     check_replaceable(files.journal)
-    store = _dry_run_store(files.journal, held) if dry_run else _open_store(files, held, work)
+    store = _dry_run_store(files.journal, work.held) if dry_run else _open_store(files, work)
     old = store.job
     if old and old.replaces and not _has_paid_work(store, old, definition.made(old)):
         store.restore_replaced(old)
         old = store.job
-    start = plan(old, definition, options, store.holdings)
+    start = plan(old, definition, options, store.row_counts)
     outputs = claim(files, old, overwrite=options.overwrite, afresh=start.afresh)
     logs = max(store.last_log(), old.call_logs if old else 0)
     note = replace(start.note, outputs=outputs, errors=str(files.errors), call_logs=logs)
@@ -55,20 +49,20 @@ def open_journal(
     return Journal(store, work, start, spend, options, by_metadata=definition.reads_metadata)
 
 
-def reopen_journal(files: JobFiles, held: ExitStack, work: Worker) -> Journal:
+def reopen_journal(files: JobFiles, work: JournalThread) -> Journal:
     """The journal of an existing job as it was left, for work that runs no rows."""
     if not files.journal.is_file():
         raise ConfigError(f"there is no journal at {files.journal}; name the job's output, or give its --journal")
     for lock in files.locks:
-        held.enter_context(locked(lock))
-    store = _open_store(files, held, work)
+        work.held.enter_context(locked(lock))
+    store = _open_store(files, work)
     if (job := store.job) is None:
         raise ConfigError(f"{files.journal} holds no job")
     return Journal(store, work, Plan(job), store.spend, JobOptions())
 
 
-def _open_store(files: JobFiles, held: ExitStack, work: Worker) -> Store:
-    path = files.journal
+def _open_store(files: JobFiles, work: JournalThread) -> Store:
+    path, held = files.journal, work.held
     if not path.exists():
         create(path.resolve(), like=files.output).close()
         path.chmod(path.stat().st_mode | 0o600)  # the output may be read-only
@@ -131,7 +125,7 @@ def _has_paid_work(store: Store, job: JobNote, can_use_calls: bool) -> bool:
     return bool(batches.get("open") or (can_use_calls and has_calls))
 
 
-def _repair(path: Path, work: Worker) -> None:
+def _repair(path: Path, work: JournalThread) -> None:
     """If the journal was found damaged, rebuild it and raise, so that the user chooses between it and a backup."""
     if (damage := work.damage) is None:
         return
@@ -154,7 +148,7 @@ def _rerun_notices(store: Store, start: Plan, definition: JobDefinition) -> list
     versions = start.note.versions
     if len(start.made) == len(versions):
         return []
-    stale = [each for each in store.holdings() if each.made not in start.made and not each.shelved]
+    stale = [each for each in store.row_counts() if each.made not in start.made and not each.shelved]
     if not stale:
         return []
     notices = [f"rerunning {sum(each.rows for each in stale):,} rows of earlier code or settings"]

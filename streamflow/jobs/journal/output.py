@@ -15,9 +15,8 @@ import msgspec
 from msgspec.structs import replace
 
 from streamflow.atomic import atomic_write, beside, create, publish, sync
-from streamflow.errors import ConflictError
+from streamflow.errors import ConflictError, JobStoppedError
 from streamflow.flow import CancelToken
-from streamflow.jobs.errors import JobStoppedError
 from streamflow.jobs.files import JobFiles
 from streamflow.jobs.journal.schema import (
     LINE_END,

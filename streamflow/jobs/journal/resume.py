@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from streamflow.errors import ConflictError
 from streamflow.jobs.journal.schema import JobNote, Status, Version
-from streamflow.jobs.journal.store import Holdings
+from streamflow.jobs.journal.store import RowCount
 from streamflow.jobs.options import JobOptions
 
 _LONGEST_SHOWN = 60
@@ -62,9 +62,9 @@ class Plan(Struct, frozen=True):
 
 
 def plan(
-    old: JobNote | None, definition: JobDefinition, options: JobOptions, holdings: Callable[[], list[Holdings]]
+    old: JobNote | None, definition: JobDefinition, options: JobOptions, row_counts: Callable[[], list[RowCount]]
 ) -> Plan:
-    """`holdings` reads every row of the journal, so it is called only if something has changed."""
+    """`row_counts` reads every row of the journal, so it is called only if something has changed."""
     present = Version(0, definition.code, definition.validators, definition.plain)
     if old is None or (options.overwrite and (old.finished or not definition.made(old))):
         return Plan(JobNote(uuid4().hex, [definition.settings], [present]), old is not None, {0}, {0}, {0})
@@ -76,7 +76,7 @@ def plan(
     if options.rerun:
         made, judged = same, same_validators
     elif len(made & judged) < len(versions):
-        held = [each for each in holdings() if not each.shelved or each.judged >= note.finished_with]
+        held = [each for each in row_counts() if not each.shelved or each.judged >= note.finished_with]
         if options.allow_changes or (options.retry_failed and any(each.status in _FAILURES for each in held)):
             versions[-1] = replace(versions[-1], keeps_earlier=True)
             made = judged = set(range(len(versions)))
@@ -112,7 +112,7 @@ def _standing(versions: list[Version], same: set[int]) -> set[int]:
 
 
 def _refuse_other_code(
-    note: JobNote, definition: JobDefinition, held: list[Holdings], made: set[int], judged: set[int]
+    note: JobNote, definition: JobDefinition, held: list[RowCount], made: set[int], judged: set[int]
 ) -> None:
     """Raise if finished rows were made or judged by other versions than these."""
     makers = {each.made for each in held if each.status in (*_VERDICTS, Status.ANSWERED, Status.UNJUDGED)}

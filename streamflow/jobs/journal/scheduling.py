@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from streamflow.errors import ConflictError
-from streamflow.jobs.journal.numbering import (
+from streamflow.jobs.journal.matching import (
     BATCH_BYTES,
     BATCH_ROWS,
     Numbering,

@@ -4,16 +4,16 @@ import asyncio
 import logging
 import sqlite3
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
-from streamflow.errors import ConflictError
+from streamflow.errors import ConflictError, JobStoppedError
 from streamflow.jobs.budget import Spend
-from streamflow.jobs.errors import JobStoppedError, RecordError
 from streamflow.jobs.inputs.opening import Columns
 from streamflow.jobs.journal.database import is_damage
 from streamflow.jobs.journal.matching import Matcher, placed
@@ -30,7 +30,7 @@ from streamflow.jobs.journal.schema import (
 )
 from streamflow.jobs.journal.store import Group, Store
 from streamflow.jobs.options import JobOptions
-from streamflow.jobs.rows import Outcome, Reason, Row
+from streamflow.jobs.rows import Outcome, Reason, RecordError, Row
 from streamflow.llm.messages import Record
 from streamflow.masking import mask_json
 
@@ -46,12 +46,25 @@ Saved = tuple[Place, bytes | None]
 """A pending row's place, and its answer if that is the one that awaits a verdict."""
 
 
-class Worker:
-    """The one thread that does a job's file work, in the order asked. `damage` is the first that it has met."""
+class JournalThread:
+    """The one thread that does a job's file work, in the order asked. `damage` is the first that it has met.
 
-    def __init__(self, executor: Executor) -> None:
-        self._executor = executor
+    The end of its block closes what is `held`, in that thread.
+    """
+
+    def __init__(self) -> None:
+        self._executor = ThreadPoolExecutor(1, "streamflow-journal")
+        self.held = ExitStack()
         self.damage: BaseException | None = None
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        try:
+            await self(self.held.close)
+        finally:
+            self._executor.shutdown(wait=False)
 
     async def __call__(self, function: Callable[..., T], *args: Any) -> T:
         """A call that has been asked for is made, even if its caller is cancelled."""
@@ -75,7 +88,14 @@ class Journal:
     """
 
     def __init__(
-        self, store: Store, work: Worker, plan: Plan, spend: Spend, options: JobOptions, *, by_metadata: bool = False
+        self,
+        store: Store,
+        work: JournalThread,
+        plan: Plan,
+        spend: Spend,
+        options: JobOptions,
+        *,
+        by_metadata: bool = False,
     ) -> None:
         """It blocks. `by_metadata` says that a row with other columns is another row."""
         self.store, self.work, self.plan, self.note, self.spend = store, work, plan, plan.note, spend
@@ -98,10 +118,6 @@ class Journal:
         self._busy_since: float | None = None
 
     @property
-    def job_id(self) -> str:
-        return self.note.job_id
-
-    @property
     def pending(self) -> int:
         """How many rows were scheduled and have no outcome yet."""
         return len(self._pending)
@@ -122,10 +138,6 @@ class Journal:
             logger.warning("%s", notice)
 
     # Scheduling
-
-    def rejudge_edited_rows(self) -> None:
-        """Say that validators will see the rows, so a saved answer whose columns were edited goes to them again."""
-        self.matcher.rejudge_edited_rows()
 
     def offer(self, place: Place, answer: bytes | None) -> None:
         """Tell what is saved of a row that is about to be scheduled."""

@@ -18,12 +18,11 @@ from streamflow.errors import ConfigError
 from streamflow.flow import CancelToken
 from streamflow.jobs.environments import Environment, take_environment
 from streamflow.jobs.environments.base import EnvironmentOptions
-from streamflow.jobs.errors import RecordError
 from streamflow.jobs.inputs import to_prompt
 from streamflow.jobs.inputs.opening import listed
 from streamflow.jobs.pipelines.records import Made, Transcript, from_custom, from_loop
 from streamflow.jobs.pipelines.runner import Runner
-from streamflow.jobs.rows import InputError, PlainRecord, Row
+from streamflow.jobs.rows import InputError, PlainRecord, RecordError, Row
 from streamflow.jobs.scope import RowScope
 from streamflow.keywords import EnvironmentKeywords, LoopKeywords
 from streamflow.llm.config import Approver, HookObjects, LoopConfig, resolved

@@ -7,8 +7,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import asdict, replace
 
-from streamflow.jobs.errors import RecordError
-from streamflow.jobs.rows import PlainRecord
+from streamflow.jobs.rows import PlainRecord, RecordError
 from streamflow.llm.messages import AssistantMessage, Message, Record, ToolMessage, last_reply
 from streamflow.llm.state import LoopResult
 from streamflow.llm.usage import Meter

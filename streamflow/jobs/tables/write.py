@@ -33,7 +33,7 @@ from streamflow.jobs.tables.formats import (
 )
 
 if TYPE_CHECKING:
-    from streamflow.jobs.journal.reader import JournalReader
+    from streamflow.jobs.journal.store import JournalReader
 
 STANDARD_METADATA = frozenset(
     (

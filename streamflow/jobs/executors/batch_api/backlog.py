@@ -17,7 +17,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from streamflow.jobs.journal.writer import Worker
+from streamflow.jobs.journal.writer import JournalThread
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.model import Listener, Reply, Request
 from streamflow.llm.replay import TRANSIENT, Inside, PaidModel, Role, Save, SavedCalls
@@ -56,7 +56,7 @@ class Spool:
     The rest is in a file with no name in `folder`, since the system's own temporary folder may be in memory.
     """
 
-    def __init__(self, folder: Path, work: Worker) -> None:
+    def __init__(self, folder: Path, work: JournalThread) -> None:
         self._folder, self._work = folder, work
         self._head: list[WaitingRow] = []
         self._tail: list[WaitingRow] = []
@@ -126,7 +126,7 @@ class Backlog:
     `changed` is set whenever there may be reason to send a batch.
     """
 
-    def __init__(self, folder: Path, work: Worker, wake: Callable[[int], None]) -> None:
+    def __init__(self, folder: Path, work: JournalThread, wake: Callable[[int], None]) -> None:
         self._spool, self._wake = partial(Spool, folder, work), wake
         self.begun, self.new = self._spool(), self._spool()
         self.changed, self.has_ready = asyncio.Event(), asyncio.Event()

@@ -22,9 +22,8 @@ from streamflow.jobs.executors.batch_api.backlog import Backlog, BatchedModel, P
 from streamflow.jobs.executors.batch_api.format1 import paid_rows, with_paused_rows
 from streamflow.jobs.executors.batch_api.submitter import BatchSubmitter
 from streamflow.jobs.executors.batch_api.tracker import BatchTracker, read_note
-from streamflow.jobs.pipelines.earlier import PAUSED
 from streamflow.jobs.pipelines.pipeline import USUAL_CONCURRENCY, Pipeline
-from streamflow.jobs.pipelines.runner import Runner, RunStart
+from streamflow.jobs.pipelines.runner import PAUSED, Runner, RunStart
 from streamflow.jobs.progress import BatchProgress
 from streamflow.jobs.rows import Outcome, Row
 from streamflow.jobs.scope import RowScope

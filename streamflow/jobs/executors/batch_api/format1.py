@@ -11,7 +11,7 @@ from streamflow.flow import Flow
 from streamflow.jobs.executors.base import Executor, ExecutorSetup, ExecutorStatus
 from streamflow.jobs.executors.batch_api.backlog import BLOCK
 from streamflow.jobs.journal.database import transaction
-from streamflow.jobs.pipelines.earlier import PAUSED
+from streamflow.jobs.pipelines.runner import PAUSED
 from streamflow.jobs.rows import Outcome, Row
 from streamflow.jobs.scope import RowScope
 from streamflow.llm.saved_calls import BatchResult

@@ -10,9 +10,8 @@ from functools import partial
 from math import inf
 from typing import IO
 
-from streamflow.errors import Disposition
+from streamflow.errors import Disposition, JobStoppedError
 from streamflow.flow import Backoff, Channel, Flow
-from streamflow.jobs.errors import JobStoppedError
 from streamflow.jobs.executors.base import ExecutorSetup
 from streamflow.jobs.executors.batch_api.backlog import Backlog, BatchedModel, WaitingRow
 from streamflow.jobs.executors.batch_api.tracker import UNCONFIRMED, Batch, BatchTracker

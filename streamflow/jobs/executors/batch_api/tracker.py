@@ -12,12 +12,11 @@ from typing import IO, TypeVar
 
 from msgspec import Struct
 
-from streamflow.errors import Disposition, StreamflowError
+from streamflow.errors import Disposition, JobStoppedError, StreamflowError
 from streamflow.flow.limiters import Backoff, with_retries
 from streamflow.jobs.budget import JobBudget
-from streamflow.jobs.errors import JobStoppedError
 from streamflow.jobs.executors.batch_api.format1 import store_results
-from streamflow.jobs.journal.reader import JournalReader
+from streamflow.jobs.journal.store import JournalReader
 from streamflow.jobs.journal.writer import Journal
 from streamflow.llm.errors import ProviderError, StalledError
 from streamflow.llm.replay import TRANSIENT

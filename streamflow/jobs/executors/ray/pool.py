@@ -13,10 +13,10 @@ from msgspec import Raw
 from msgspec.structs import replace
 from ray.exceptions import RayError
 
+from streamflow.errors import JobStoppedError
 from streamflow.flow import Flow
 from streamflow.flow.tasks import cancel_all, finish, start_task
 from streamflow.jobs.budget import JobBudget
-from streamflow.jobs.errors import JobStoppedError
 from streamflow.jobs.executors.base import ExecutorSetup, ExecutorStatus
 from streamflow.jobs.executors.ray.bundle import PipelineBundle
 from streamflow.jobs.executors.ray.cluster import cluster_at

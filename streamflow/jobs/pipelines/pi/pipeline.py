@@ -13,10 +13,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack, suppress
 from typing import Any, Unpack
 
-from streamflow.errors import ConfigError, StreamflowError
+from streamflow.errors import ConfigError, JobStoppedError, StreamflowError
 from streamflow.flow.contexts import asynccontextmanager
 from streamflow.flow.tasks import TaskSet, interrupt
-from streamflow.jobs.errors import JobStoppedError
 from streamflow.jobs.pipelines.pi.install import TraceOptions, find_installation
 from streamflow.jobs.pipelines.pipeline import Pipeline, describe_tools
 from streamflow.jobs.pipelines.records import Transcript, from_loop
