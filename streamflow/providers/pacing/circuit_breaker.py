@@ -107,8 +107,11 @@ class CircuitBreaker:
             self.served(number, sent_at, now)
             return
         self._note(error)
-        if not is_retry or (timed_out(error) and not in_flight):  # or one row at a time would time out for days
+        if not is_retry:
             self._streak.append((number, 0 if is_refusal(error) else _TIMEOUT_WEIGHT if timed_out(error) else 1))
+        elif timed_out(error) and self._streak and not in_flight:  # or one row at a time would time out for days
+            first, weight = self._streak.pop()
+            self._streak.append((first, weight + _TIMEOUT_WEIGHT))
         if error.disposition is Disposition.THROTTLE or error.code == "stale_connection":
             return
         self._run += 1
