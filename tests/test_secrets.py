@@ -179,6 +179,24 @@ async def test_a_masked_answer_loses_the_tokens_that_spell_the_key():
     assert (reply.message, reply.masked) == (AssistantMessage("***"), True)
 
 
+@pytest.mark.parametrize("batch_api", [False, True])
+async def test_saved_calls_and_the_request_log_lack_the_tokens_that_spell_the_key(leaks, tmp_path, batch_api):
+    key = SECRETS["keyword"]
+    message = AssistantMessage(key, logprobs=(Logprob("piece-one", 0.0), Logprob("piece-two", 0.0)))
+
+    @as_pipeline("tokens")
+    async def tokens(context):
+        reply = await context.model.generate("a", logprobs=True)
+        return {"said": [reply.text, reply.masked]}
+
+    async with MockProvider(respond=lambda _: message) as server:
+        model = get_model("m", base_url=server.url, api_key=key, log_requests="log.jsonl")
+        await run_job(["a"], "out.jsonl", tokens.with_model(model), batch_api=batch_api)
+    assert json.loads((tmp_path / "out.jsonl").read_text())["said"] == ["***", True]
+    assert [path.name for path in tmp_path.iterdir() if b"piece-" in path.read_bytes()] == []
+    assert leaks() == []
+
+
 @pytest.mark.parametrize("prompt", STOPS)
 def test_a_job_that_stops(streamflow, model, leaks, tmp_path, monkeypatch, prompt):
     monkeypatch.setattr(Echo, "always", prompt)

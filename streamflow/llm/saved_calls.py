@@ -57,10 +57,7 @@ class SavedReply(_Value, frozen=True, tag="reply"):
     @classmethod
     def of(cls, request: Request, reply: Reply, *, with_body: bool) -> "SavedReply":
         body: Sequence[str] = ()
-        spells_secret = reply.masked and any(
-            map(request.parameters.get, ("logprobs", "top_logprobs", "return_token_ids"))
-        )
-        if with_body and reply.body and not (reply.embeddings or spells_secret):
+        if with_body and reply.body and not (reply.embeddings or reply.masked):  # its tokens may spell the secret
             body = reply.body.decode(errors="replace").split(encode(reply.text).decode())
         return cls(
             reply.message,
@@ -112,7 +109,7 @@ class BatchResult(_Value, frozen=True, tag="result"):
     """What a batch service answered. Only a codec that has the request can read it, which makes it a `SavedReply`.
 
     An error stays in this form, and is marked once its row has `seen` it. `usage` is at the batch's price, and
-    `path` is that of the API whose format it is in.
+    `path` is that of the API whose format it is in. One that is `masked` has lost a secret, and its tokens.
     """
 
     status: int
@@ -121,6 +118,7 @@ class BatchResult(_Value, frozen=True, tag="result"):
     usage: Usage | None
     path: str
     seen: bool = False
+    masked: bool = False
 
 
 Value = SavedReply | SavedValue | Awaited | BatchResult

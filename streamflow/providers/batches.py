@@ -1,6 +1,7 @@
 """Clients for the batch services of OpenAI and Anthropic, and requests and replies as their batches hold them."""
 
 import asyncio
+import json
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
@@ -313,15 +314,22 @@ async def request_as_sent(endpoint: Endpoint, request: Request) -> Request:
 
 def saved_result(result: Result, codec: Codec, price: Price | None) -> tuple[BatchResult, ProviderError | None]:
     """A result as it is saved, with its usage at the batch's share of the usual `price`, and its error if it is one."""
-    failure = None
+    failure, masked = None, False
     try:
-        usage = result.read(codec, _ANY_REQUEST).usage
+        reply = result.read(codec, _ANY_REQUEST)
+        usage, masked = reply.usage, reply.masked
     except ProviderError as error:
         failure, usage = error, error.usage
     if usage is not None and usage.cost_usd is None and price is not None and (cost := price.cost(usage)) is not None:
         usage = replace(usage, cost_usd=cost * BATCH_SHARE)
     body = result.body.decode(errors="replace")
-    return BatchResult(result.status, body, result.request_id, usage, codec.path), failure
+    if masked:  # its tokens would spell the secret
+        body = json.dumps(json.loads(body, object_hook=_without_tokens))
+    return BatchResult(result.status, body, result.request_id, usage, codec.path, masked=masked), failure
+
+
+def _without_tokens(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if not name.endswith(("logprobs", "token_ids"))}
 
 
 async def read_result(endpoint: Endpoint, saved: BatchResult, request: Request) -> Reply:
@@ -335,7 +343,10 @@ async def read_result(endpoint: Endpoint, saved: BatchResult, request: Request) 
     def answer(sent: Request) -> Reply:
         if isinstance(http, HTTPEndpoint) and not saved.seen:
             http.log_batched(codec, sent, result.status, result.body)
-        return result.read(codec, sent)
+        if not saved.masked:
+            return result.read(codec, sent)
+        reply = result.read(codec, replace(sent, parameters=_without_tokens(sent.parameters)))
+        return replace(reply, message=replace(reply.message, opaque=None), masked=True)  # no signature fits it
 
     return await _through(endpoint, request, answer)
 
