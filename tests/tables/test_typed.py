@@ -1,9 +1,12 @@
 """Tables as a job's output, in Parquet, Arrow and Excel."""
 
+import gc
 import json
 import math
+from contextlib import closing
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
+from pathlib import Path
 
 import pytest
 
@@ -128,6 +131,17 @@ async def test_a_cell_too_long_for_a_sheet_is_cut_counted_and_kept_in_the_journa
     assert "limit of 32,767 characters: 1." in result.table_report.notes[0]
     await export_dataset(tmp_path / "out.xlsx", tmp_path / "whole.csv", format="table")
     assert cells(tmp_path / "whole.csv")[1][2] == text
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_a_full_disk_under_a_workbook_raises_one_error_and_prints_none(tmp_path):
+    from streamflow.jobs.tables.excel import ExcelWriter
+
+    with Path("/dev/full").open("wb", buffering=0) as file, closing(ExcelWriter(tmp_path / "out.xlsx")) as writer:
+        writer.start(file, {"answer": "answer"})
+        with pytest.raises(OSError, match="No space"):
+            writer.finish(0)
+    gc.collect()
 
 
 async def test_more_rows_than_a_sheet_holds_are_refused_before_any_is_bought(tmp_path):

@@ -5,7 +5,9 @@ import shutil
 from contextlib import ExitStack, suppress
 from datetime import date, datetime, time
 from pathlib import Path
+from traceback import walk_tb
 from typing import Any, BinaryIO
+from zipfile import ZipFile
 
 import xlsxwriter
 from xlsxwriter.exceptions import FileCreateError
@@ -63,11 +65,7 @@ class ExcelWriter:
             self._row += 1
 
     def finish(self, rows: int) -> TableReport:
-        self._is_open = False
-        try:
-            self._book.close()
-        except FileCreateError as error:
-            raise error.args[0] from None  # the OSError, such as that of a full disk
+        self._close_book()
         return TableReport(rows, cut=self._cut)
 
     def close(self) -> None:
@@ -75,8 +73,21 @@ class ExcelWriter:
 
     def _abandon(self) -> None:
         if self._is_open:  # only closing the workbook closes its temporary file
-            with suppress(FileCreateError, OSError):
-                self._book.close()
+            with suppress(OSError):
+                self._close_book()
+
+    def _close_book(self) -> None:
+        self._is_open = False
+        try:
+            self._book.close()
+        except FileCreateError as error:
+            cause = error.args[0]  # the OSError, such as that of a full disk
+            # XlsxWriter leaves its archive open, and that would print a traceback when it is collected.
+            for frame, _ in walk_tb(cause.__traceback__):
+                for archive in [each for each in frame.f_locals.values() if isinstance(each, ZipFile)]:
+                    with suppress(OSError):
+                        archive.close()
+            raise cause from None
 
     def _write_value(self, column: int, value: Any) -> None:
         kind = type(value)
