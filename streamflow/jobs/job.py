@@ -107,7 +107,7 @@ class Job:
         self._served_models: set[str] = set()
         self._enough = CancelToken()
         self._consumer: Consumer | None = None
-        self._reading = False
+        self._reading = self._committing = False
         self._reader: PromptReader | None = None
         self._columns_used: str | None = None
         self._unprepared: list[DuplicateFilter] = []
@@ -296,6 +296,7 @@ class Job:
         self.budget.drop_ceiling()
         if self._reader is not None:
             journal.save_columns(self._reader.columns)
+        self._committing = True
         report = await self._output.commit()
         errors = files.errors if tally.rejected or tally.failed else None
         if errors is not None and files.output is None and self.options.journal is None:
@@ -309,6 +310,8 @@ class Job:
 
     def status(self) -> ExecutorStatus:
         status = self._executor.status()
+        if self._committing:
+            return replace(status, waiting_for="the output's writer")
         held_back = self.budget.waiting or (self._oldest_first and self._oldest_first.waiting)
         return replace(status, waiting_for="the budget") if held_back and status.waiting_for is None else status
 

@@ -1,6 +1,8 @@
 import asyncio
 import logging
+import os
 import pickle
+import threading
 
 import pytest
 
@@ -272,6 +274,25 @@ async def test_progress_names_what_sets_the_pace(desk, cause):
     with pytest.raises(AbortedError):
         await run_job(prompts(), desk.out, pipeline, on_progress=on_progress, **options)
     assert cause in paces
+
+
+async def test_progress_blames_a_slow_commit_on_the_output(desk, monkeypatch):
+    reported, paces, fsync = threading.Event(), [], os.fsync
+
+    def slow_fsync(descriptor):
+        if desk.out.exists():
+            reported.wait(20)
+        fsync(descriptor)
+
+    def on_progress(progress):
+        if progress.pace and desk.out.exists():
+            paces.append(progress.pace)
+        if len(paces) == 2:  # the first may be left from before
+            reported.set()
+
+    monkeypatch.setattr(os, "fsync", slow_fsync)
+    await desk.run(["a"], on_progress=on_progress)
+    assert paces[1] == "the output's writer"
 
 
 async def test_a_job_closes_its_pipeline_once_and_a_failure_to_close_does_not_block_the_commit(desk, caplog):
