@@ -165,16 +165,14 @@ class LoadGenerator:
         return run
 
     async def send_round(self) -> None:
-        rig, target, tally = self._rig, self._target, self.tally
+        rig, target = self._rig, self._target
         if target.prompt_seconds is None and rig.options.warmup is None:
             # One goes alone, to check the endpoint and to learn how long the ramp should be.
             ((_, trial),) = await Flow([_Ticket(next(self._warming), None)]).map(self._send).collect(token=rig.token)
             target.prompt_seconds = trial.ended - trial.began
-        # The later rounds take the remainder.
-        share, fewest = ((total + len(tally.rounds)) // self.rounds for total in (self._requests, self._fewest))
-        this = self._round = tally.start_round()
+        this = self._round = self.tally.start_round()
         async with AsyncExitStack() as watch:
-            flow = Flow(self._tickets(share, fewest, watch))
+            flow = Flow(self._tickets(watch))
             sent = flow.map(self._send, concurrency=self._cap, ordered=False, window=self._cap + _BACKLOG)
             async with sent.open(token=rig.token) as finished:
                 async for ticket, model in finished:
@@ -183,11 +181,10 @@ class LoadGenerator:
         if this.prompts:
             target.prompt_seconds = this.busy / this.prompts
 
-    async def _tickets(self, share: int, fewest: int, watch: AsyncExitStack) -> AsyncIterator[_Ticket]:
+    async def _tickets(self, watch: AsyncExitStack) -> AsyncIterator[_Ticket]:
         """The warm-up, and then the measured prompts, for which the monitor is put on `watch`.
 
-        Each is sent when a stream is free for it, and not before it is due. After its `share` or its duration, a round
-        goes on to `fewest` prompts, unless the SLO can be judged already.
+        Each is sent when a stream is free for it, and not before it is due.
         """
         rig, this, options = self._rig, self._round, self._rig.options
         began = perf_counter()
@@ -202,28 +199,35 @@ class LoadGenerator:
         if options.keeps_clock:
             await self._wait_until(perf_counter() + _SETTLING_SECONDS)
         await watch.enter_async_context(self._monitor.watching(self._target.metrics))
-        began = max(began + warmup * gap, perf_counter()) if options.rate else perf_counter()
+        for ticket in self._schedule(max(began + warmup * gap, perf_counter()) if options.rate else perf_counter()):
+            if ticket.due is not None:
+                await self._wait_until(ticket.due)
+            if rig.stop is not None:
+                break
+            this.mark(perf_counter())
+            yield ticket
+        this.close(perf_counter())
+
+    def _schedule(self, began: float) -> Iterator[_Ticket]:
+        """A round's share of the prompts or of the duration, and then as many more as the SLO needs and may have."""
+        options, level = self._rig.options, self._level
+        # The later rounds take the remainder.
+        share, fewest = ((n + len(self.tally.rounds) - 1) // self.rounds for n in (self._requests, self._fewest))
         deadline = began + options.duration / self.rounds if options.duration else math.inf
         most = math.inf if options.duration and options.kind == "concurrency" else share
         arrivals = chain(self._arrivals(0, share), self._arrivals(share, fewest))
         for place in count():
             is_enough = place >= most or (place > 0 and perf_counter() >= deadline)
-            if rig.stop is not None or (is_enough and (place >= fewest or self.tally.can_be_judged)):
-                break
-            session, due = self._written.popleft() if self._written else next(self._measured), None
-            if options.kind != "concurrency":
-                due = began + (next(arrivals) if options.rate else session.at / self._level)
-                if options.keeps_clock and due >= deadline and place >= fewest:
-                    break
-                await self._wait_until(due)
-                if rig.stop is not None:
-                    break
+            if is_enough and (place >= fewest or self.tally.can_be_judged):
+                return
+            session = self._written.popleft() if self._written else next(self._measured)
+            due = began + next(arrivals) if options.rate else None
             if options.keeps_clock:
-                session = replace(session, steps=[replace(s, pause=s.pause / self._level) for s in session.steps])
+                if (due := began + session.at / level) >= deadline and place >= fewest:
+                    return
+                session = replace(session, steps=[replace(step, pause=step.pause / level) for step in session.steps])
             self._prolonged |= is_enough
-            this.mark(perf_counter())
             yield _Ticket(session, next(self._indexes), due)
-        this.close(perf_counter())
 
     async def _wait_until(self, due: float) -> None:
         """A trace writes its next prompts meanwhile, so that long ones delay no burst."""

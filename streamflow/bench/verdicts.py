@@ -229,9 +229,9 @@ def _figures(run: Run) -> dict[str, _Measured]:
         for name in ("ttft_ms", "tpot_ms", "latency_ms")
         for percentile in ("p50", "p99")
     }
-    # Wilson's interval, with 1.96 rounded to 2.
-    margin = 2 * math.sqrt(run.failed * (1 - (run.error_rate or 0)) + 1)
-    failures = (run.failed + 2 - margin) / (run.requests + 4), (run.failed + 2 + margin) / (run.requests + 4)
+    # Wilson's interval at √2 standard errors. Two of those are apart when the rates differ with 95% confidence.
+    margin = math.sqrt(2 * run.failed * (1 - (run.error_rate or 0)) + 1)
+    failures = (run.failed + 1 - margin) / (run.requests + 2), (run.failed + 1 + margin) / (run.requests + 2)
     return found | {
         "requests_per_s": (run.requests_per_s, run.requests_per_s_ci95),
         "output_tokens_per_s": (run.output_tokens_per_s, run.output_tokens_per_s_ci95),

@@ -220,6 +220,13 @@ async def test_a_regression_is_a_change_past_the_tolerance(jumping_clock, tmp_pa
 
 
 @virtual
+async def test_five_failures_after_none_in_fifty_are_a_regression(jumping_clock, tmp_path):
+    await run_bench(Slotted(1, 1), json=(old := tmp_path / "old.json"), requests=50)
+    report = await run_bench(Failing(1, 1), baseline=old, requests=50)
+    assert [(each.figure, each.new) for each in report.changes if each.regressed] == [("error_rate", 0.1)]
+
+
+@virtual
 async def test_a_run_too_short_to_compare_does_not_pass_the_gate(jumping_clock, tmp_path):
     load, old = {"concurrency": 4, "requests": 4}, tmp_path / "old.json"
     await run_bench(Slotted(4, 1), json=old, **load)
