@@ -11,6 +11,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 if TYPE_CHECKING:
+    from streamflow.jobs.budget import Budget
     from streamflow.jobs.environments import Environment
     from streamflow.providers.credentials import KeyFunction
 
@@ -166,7 +167,7 @@ class JobKeywords(EnvironmentKeywords, total=False):
     """Rows to make of each prompt."""
     target: int | None
     """Stop at this many accepted rows, the first in input order."""
-    budget: float | None
+    budget: 'Budget | float | None'
     """A hard cap on the job's spend, in USD."""
     shard: str | None
     """I/N: take every Nth row, starting at row I (from 0)."""

@@ -56,10 +56,15 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 if TYPE_CHECKING:
+    from streamflow.jobs.budget import Budget
     from streamflow.jobs.environments import Environment
     from streamflow.providers.credentials import KeyFunction
 '''
-_OBJECTS = {"environment": "Environment", "api_key": "KeyFunction | str | None"}
+_OBJECTS = {
+    ("EnvironmentKeywords", "environment"): "Environment",
+    ("JobKeywords", "budget"): "Budget",
+    ("ModelKeywords", "api_key"): "KeyFunction | str | None",
+}
 """The options that, as keywords, also take an object of this type."""
 _PLAIN = {
     types.AnyType: "Any",
@@ -91,9 +96,9 @@ def annotation(kind, path=False):
     return _PLAIN[type(kind)]
 
 
-def annotation_of(field):
+def annotation_of(name, field):
     plain = annotation(field.type)
-    return " | ".join(filter(None, (_OBJECTS.get(field.name), plain != "Any" and plain))) or plain
+    return " | ".join(filter(None, (_OBJECTS.get((name, field.name)), plain != "Any" and plain))) or plain
 
 
 def own_fields(name):
@@ -112,8 +117,8 @@ def source():
     for name, keywords in KEYWORDS.items():
         lines.append(f"\nclass {name}({', '.join(keywords.bases) or 'TypedDict'}, total=False):")
         for field in own_fields(name):
-            written = annotation_of(field)
-            lines.append(f"    {field.name}: {repr(written) if field.name in _OBJECTS else written}")
+            written = annotation_of(name, field)
+            lines.append(f"    {field.name}: {repr(written) if (name, field.name) in _OBJECTS else written}")
             lines.append(f'    """{field.type.extra_json_schema["description"]}"""')
         lines.append("" if own_fields(name) else "    pass\n")
     return "\n".join(lines)

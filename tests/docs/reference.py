@@ -122,7 +122,7 @@ def _source(node):
 def _options(name):
     bases = " and ".join(f"[{base}](#{base.lower()})" for base in keywords.KEYWORDS[name].bases)
     rows = [
-        f"| `{field.name}` | `{_cell(keywords.annotation_of(field))}` | {_cell(Flag(field).help())} |\n"
+        f"| `{field.name}` | `{_cell(keywords.annotation_of(name, field))}` | {_cell(Flag(field).help())} |\n"
         for field in keywords.own_fields(name)
     ]
     inherited = f"All of {bases}{', and:' if rows else '.'}\n\n" if bases else ""

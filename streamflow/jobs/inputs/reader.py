@@ -134,7 +134,7 @@ class ArrowStream(Protocol):
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
 
 
-PromptSource = StrPath | InputFiles | ArrowStream | Iterable[Any] | AsyncIterable[Any]
+PromptSource = StrPath | InputFiles | ArrowStream | Iterable[Any] | AsyncIterable[Any] | Flow[Any]
 
 _Prompts = Generator[Prompt, None, None]
 
