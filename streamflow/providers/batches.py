@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
@@ -25,7 +26,16 @@ from streamflow.providers.endpoint import HTTPEndpoint
 from streamflow.providers.http.session import BROKEN, CONNECT_TIMEOUT, open_session, read_body, translate
 from streamflow.providers.prices import BATCH_SHARE, Price
 from streamflow.providers.text_tools import TextTools
-from streamflow.wire.batches import AnthropicBatch, AnthropicLine, Line, OpenAIBatch, OpenAILine, Result, Status
+from streamflow.wire.batches import (
+    TOO_LARGE,
+    AnthropicBatch,
+    AnthropicLine,
+    Line,
+    OpenAIBatch,
+    OpenAILine,
+    Result,
+    Status,
+)
 from streamflow.wire.codec import Codec
 from streamflow.wire.errors import MAX_REPLY_BYTES, UNREADABLE, refused, too_large, unreadable
 from streamflow.wire.formats import CODECS, codec_for
@@ -36,6 +46,7 @@ _BLOCK_BYTES = 2**18
 _CLOCK_SKEW = 900.0  # the seconds by which a service's clock may differ from ours
 _VENDORS = ("openai", "anthropic", None)
 _ANY_REQUEST = Request(())
+_CUSTOM_ID = re.compile(rb'"custom_id":\s*"([\w-]+)"')
 # JSON holds no raw line break, so nothing in the file can pass for a boundary.
 _FORM = (
     '--{0}\r\nContent-Disposition: form-data; name="purpose"\r\n\r\nbatch\r\n'
@@ -118,8 +129,13 @@ class BatchService(Resource, ABC):
                     if b"\n" in block:
                         whole, _, buffer = buffer.rpartition(b"\n")
                         yield [line.summary() for line in _decoded(decode, whole)]
-                    elif len(buffer) > MAX_REPLY_BYTES:
-                        raise too_large()
+                    elif len(buffer) > MAX_REPLY_BYTES:  # its row fails, and the lines after it are paid for too
+                        if not (named := _CUSTOM_ID.search(buffer, 0, _BLOCK_BYTES)):
+                            raise too_large()
+                        yield [(named[1].decode(), TOO_LARGE)]
+                        while block and b"\n" not in block:
+                            block = await response.content.read(_BLOCK_BYTES)
+                        buffer = bytearray(block.partition(b"\n")[2])
                 yield [line.summary() for line in _decoded(decode, buffer)]
 
     async def _since(self, moment: float) -> list[Status]:

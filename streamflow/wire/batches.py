@@ -8,7 +8,7 @@ from msgspec import Raw, Struct
 
 from streamflow.llm.model import Reply, Request
 from streamflow.wire.codec import Codec
-from streamflow.wire.errors import refused, reported
+from streamflow.wire.errors import refused, reported, too_large
 
 _NEVER_RAN = ("batch_expired", "batch_cancelled")
 
@@ -22,12 +22,17 @@ class Result(Struct, frozen=True, gc=False):
 
     def read(self, codec: Codec, request: Request) -> Reply:
         """The reply, or else the `ProviderError` that a direct call would have raised."""
+        if self == TOO_LARGE:
+            raise too_large()
         if self.status == 0:
             raise reported(msgspec.json.decode(self.body), request, None)
         if self.status >= 300:
             raise refused(self.status, self.body, request, {})
         return codec.decode(self.body, request, {"x-request-id": self.request_id} if self.request_id else None)
 
+
+TOO_LARGE = Result(-1, b"")
+"""Stands for a reply that was too large to read."""
 
 Line = tuple[str, Result | None]
 """A request's custom id and its result, which is None if the batch expired or was cancelled before it ran."""

@@ -12,6 +12,7 @@ from streamflow.jobs.progress import RowsFailedError
 from streamflow.llm.errors import BudgetError
 from streamflow.llm.messages import UserMessage
 from streamflow.llm.model import Request
+from streamflow.providers.scripted import last_prompt
 from streamflow.testing import MockProvider
 from tests.batches.support import NEVER, BatchDesk, echoes
 from tests.jobs.support import numbered, read, until
@@ -71,6 +72,15 @@ async def test_batches_are_split_by_size_and_a_request_that_fits_none_fails(eith
         await either.run([*(letter * 1000 for letter in "abcde"), "f" * 3000])
     assert either.sizes == [2, 2, 1]
     assert [error["code"] for error in read(either.errors)] == ["request_too_large"]
+
+
+async def test_a_reply_past_the_limit_fails_its_row_and_the_rest_of_the_batch_is_kept(either, monkeypatch):
+    monkeypatch.setattr("streamflow.providers.batches.MAX_REPLY_BYTES", 10_000)
+    async with MockProvider(respond=lambda asked: last_prompt(asked) * 1000, batch_order="input") as either.mock:
+        with pytest.raises(RowsFailedError):
+            await either.run(["a", "b" * 900, "c"])
+    assert (either.answers, either.sizes) == (["a" * 1000, "c" * 1000], [3])
+    assert [error["code"] for error in read(either.errors)] == ["reply_too_large"]
 
 
 @pytest.mark.full
