@@ -369,12 +369,15 @@ def _places(row: Candidate) -> list[dict[str, Any]]:
 
 
 def _score(row: Candidate, key: str) -> float | None:
-    """The number at `key`, which may be a path such as rubric.clarity. A table's cells are text, so "4" counts."""
-    for place in _places(row):
-        value: Any = place
-        with suppress(LookupError, TypeError, ValueError, OverflowError):
-            for step in [key] if key in place else key.split("."):
-                value = value[step]
-            if math.isfinite(score := float(value)):
-                return score
+    """The number at `key`, which may be a path such as rubric.clarity. A table's cells are text, so "4" counts.
+
+    Only the first place with that key is read, so an input's column never stands in for a judge's null.
+    """
+    steps = key.split(".")
+    value: Any = next((place for place in _places(row) if key in place or steps[0] in place), {})
+    with suppress(LookupError, TypeError, ValueError, OverflowError):
+        for step in [key] if key in value else steps:
+            value = value[step]
+        if math.isfinite(score := float(value)):
+            return score
     return None

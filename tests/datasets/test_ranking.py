@@ -2,7 +2,7 @@
 
 import pytest
 
-from streamflow import ChatPipeline, ConfigError, run_job
+from streamflow import ChatPipeline, ConfigError, accept, run_job
 from streamflow.cli.app import run
 from streamflow.datasets import DatasetError, export_dataset
 from streamflow.jobs.validators import unique_answers
@@ -41,6 +41,13 @@ async def test_accepted_answers_are_paired_with_rejected_ones_and_never_with_fai
 async def test_a_score_pairs_the_best_with_the_worst_and_never_chooses_a_rejected_row(path):
     assert await pairs(path, score="mark") == [(9, 1), (8, 6), (6, 4)]
     assert await pairs(path, score="rubric.brevity") == [(5, 9), (6, 8)]
+
+
+async def test_an_input_s_column_does_not_stand_in_for_a_score_that_the_judge_left_null(tmp_path):
+    pipeline, marks = ChatPipeline(ScriptedModel(["unmarked", "good"])), {"unmarked": None, "good": 2}
+    options = {"samples": 2, "validators": [lambda record: accept(score=marks[record.answer])], "concurrency": 1}
+    await run_job([{"prompt": "a", "score": 9}], path := tmp_path / "d.jsonl", pipeline, **options)
+    assert [row["messages"][-1] for row in await export(path, "trl", score="score", best=1)] == [assistant("good")]
 
 
 async def test_a_duplicate_is_not_a_bad_answer(tmp_path):
