@@ -30,7 +30,7 @@ async def main(*names: str) -> None:
         marks = (await models[0].generate(case, system=RUBRIC, output_schema=Marks)).parsed
         return accept(review=marks.review, score=marks.correct + marks.clear)
 
-    await run_job(PROMPTS, "judged.jsonl", answer, samples=4, validators=[judge], progress=True)
+    await run_job(PROMPTS, "judged.jsonl", answer, samples=max(4, len(models)), validators=[judge], progress=True)
     pairs = await export_dataset("judged.jsonl", "dpo.jsonl", format="dpo", score="score")
     print(f"{pairs.rows} pairs in dpo.jsonl")
 
