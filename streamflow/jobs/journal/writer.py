@@ -37,6 +37,7 @@ from streamflow.masking import mask_json
 T = TypeVar("T")
 
 _GATHER_SECONDS = 0.04
+_MOST_GATHERED = 3 * 2**20  # bytes of accepted records, past which no row starts until they are committed
 _LAG_SECONDS = 0.06  # with the gathering, the 100 ms within which a reply is promised to be safe
 _ANSWERED, _ACCEPTED, _REJECTED, _FAILED, _UNJUDGED, _STARTED = map(int, Status)  # sqlite3 binds plain ints fastest
 
@@ -114,7 +115,7 @@ class Journal:
         self._group = Group()
         self._dirty = asyncio.Event()
         self._turn = asyncio.Lock()
-        self._commits = 0
+        self._commits = self._gathered = 0
         self._busy_since: float | None = None
 
     @property
@@ -124,7 +125,8 @@ class Journal:
 
     @property
     def lagging(self) -> bool:
-        return self._busy_since is not None and monotonic() - self._busy_since > _LAG_SECONDS
+        is_slow = self._busy_since is not None and monotonic() - self._busy_since > _LAG_SECONDS
+        return is_slow or self._gathered > _MOST_GATHERED
 
     async def begin(self, source: str, logger: logging.Logger) -> None:
         """Make the journal's first change, once the input named `source` has yielded a row."""
@@ -258,6 +260,7 @@ class Journal:
             if self._commits > begun:
                 return
             self._commits += 1
+            self._gathered = 0
             self._dirty.clear()
             note, group, self._group = self.note, self._group, Group()
             upto = self.committed_upto if self._holds_output else next(iter(self._pending), self._scheduled_upto)
@@ -286,9 +289,11 @@ class Journal:
             await asyncio.sleep(due - monotonic())
 
     async def keep_up(self) -> None:
-        """Wait for the commit that is under way."""
+        """Wait for the commit that is under way, and make another if much has gathered."""
         async with self._turn:
             pass
+        if self._gathered > _MOST_GATHERED:
+            await self.commit()
 
     # For the output
 
@@ -334,6 +339,7 @@ class Journal:
 
     def _put(self, place: Place, result: bytes = b"") -> None:
         self._group.places[place.position] = place, result
+        self._gathered += len(result)
         self.note.finished = False
         self._dirty.set()
 
