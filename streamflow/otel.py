@@ -18,7 +18,7 @@ from streamflow.llm.messages import AssistantMessage, Message, ToolMessage, text
 from streamflow.llm.model import OUTPUT_CAPS, Reply, Request
 from streamflow.llm.tracing import use_tracer
 from streamflow.masking import mask, mask_secrets
-from streamflow.providers.vendors import VENDORS
+from streamflow.providers.factory import VENDORS
 
 try:
     from opentelemetry import context, metrics, trace

@@ -54,12 +54,12 @@ from streamflow.bench.report import ErrorCount as ErrorCount
 from streamflow.flow.operators import ErrorTypes as ErrorTypes
 from streamflow.llm.events import Event as Event
 from streamflow.llm.stream import EventStream as EventStream
-from streamflow.chat.evidence import Evidence as Evidence
+from streamflow.chat.explainer import Evidence as Evidence
 from streamflow.chat.dispatch import ExecuteTool as ExecuteTool
 from streamflow.chat.explainer import Explainer as Explainer
 from streamflow.chat.explainer import ExplainerKeywords as ExplainerKeywords
-from streamflow.chat.evidence import Explanation as Explanation
-from streamflow.chat.evidence import ExplanationMeta as ExplanationMeta
+from streamflow.chat.explainer import Explanation as Explanation
+from streamflow.chat.explainer import ExplanationMeta as ExplanationMeta
 from streamflow.keywords import ExportKeywords as ExportKeywords
 from streamflow.datasets.export import ExportResult as ExportResult
 from streamflow.datasets.summary import Failure as Failure
@@ -89,7 +89,7 @@ from streamflow.keywords import JobKeywords as JobKeywords
 from streamflow.jobs.progress import JobResult as JobResult
 from streamflow.jobs.validators import Judgement as Judgement
 from streamflow.providers.credentials import KeyFunction as KeyFunction
-from streamflow.chat.evidence import Label as Label
+from streamflow.chat.explainer import Label as Label
 from streamflow.jobs.environments.base import Lease as Lease
 from streamflow.llm.model import Listener as Listener
 from streamflow.llm.messages import Logprob as Logprob
@@ -136,7 +136,7 @@ from streamflow.llm.events import ReasoningDelta as ReasoningDelta
 from streamflow.providers.http.transport import Receiver as Receiver
 from streamflow.llm.messages import Record as Record
 from streamflow.llm.redaction import Redact as Redact
-from streamflow.chat.evidence import Reference as Reference
+from streamflow.chat.explainer import Reference as Reference
 from streamflow.llm.model import Reply as Reply
 from streamflow.bench.report import Report as Report
 from streamflow.llm.model import Request as Request

@@ -23,7 +23,7 @@ from streamflow.masking import hide_credentials, mask_secrets
 from streamflow.providers.factory import get_model
 from streamflow.providers.metering import Metered
 from streamflow.providers.options import ModelOptions
-from streamflow.providers.retrying_model import RetryingModel
+from streamflow.providers.retry import RetryingModel
 
 _CREDENTIALS = ("api_key", "api_key_env", "api_key_command", "headers")
 _DEFAULTS = TargetOptions()

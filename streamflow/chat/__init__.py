@@ -1,7 +1,13 @@
 """Conversations, the tools of MCP servers, and the Explainer."""
 
-from streamflow.chat.evidence import INSUFFICIENT_EVIDENCE, Evidence, Explanation, trim_evidence
-from streamflow.chat.explainer import explain_payload, render_template
+from streamflow.chat.explainer import (
+    INSUFFICIENT_EVIDENCE,
+    Evidence,
+    Explanation,
+    explain_payload,
+    render_template,
+    trim_evidence,
+)
 from streamflow.chat.mcp import open_mcp
 from streamflow.chat.session import ApprovalNeededError
 from streamflow.llm.request import estimate_tokens

@@ -25,7 +25,7 @@ from streamflow.llm.tools import Tool, ToolResult
 from streamflow.masking import register_secret
 
 if TYPE_CHECKING:
-    from streamflow.chat.mcp_connection import Connection
+    from streamflow.chat.mcp_connection import MCPConnection
 
 _VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
 _SECRET_NAME = re.compile(r"key|token|secret|passw|credential|authorization|cookie", re.IGNORECASE)
@@ -94,9 +94,9 @@ async def open_mcp(source: StrPath | Mapping[str, Any], *, timeout: float = 600.
     entries = await _read(source)
     if find_spec("mcp") is None:
         raise MissingExtraError("MCP", "mcp")
-    from streamflow.chat.mcp_connection import Connection
+    from streamflow.chat.mcp_connection import MCPConnection
 
-    connections = [Connection(name, entry.server, timeout) for name, entry in entries.items()]
+    connections = [MCPConnection(name, entry.server, timeout) for name, entry in entries.items()]
     async with AsyncExitStack() as stack:
         for connection in connections:
             connection.start()  # all at once, as each may take seconds
@@ -110,7 +110,7 @@ async def open_mcp(source: StrPath | Mapping[str, Any], *, timeout: float = 600.
         yield [_as_tool(connection, spec, shared=uses[spec.name] > 1) for connection, spec in listed]
 
 
-def _as_tool(connection: "Connection", spec: Any, shared: bool) -> Tool:
+def _as_tool(connection: "MCPConnection", spec: Any, shared: bool) -> Tool:
     async def execute(arguments: dict[str, Any]) -> ToolResult:
         return await connection.call(spec.name, arguments)
 

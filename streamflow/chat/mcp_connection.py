@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _START_SECONDS = 120.0  # npx and uvx download a server when they first run it
 
 
-class Connection:
+class MCPConnection:
     """Any number of calls share it. If it is lost, the calls under way fail, and the next one connects again.
 
     A task of its own holds the SDK's client, whose task groups would otherwise cancel our caller when they fail.

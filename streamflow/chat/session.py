@@ -1,4 +1,4 @@
-"""`ChatSession`: one conversation, a message at a time."""
+"""`ChatSession`: one conversation, a message at a time, and its saved form."""
 
 import asyncio
 import secrets
@@ -6,13 +6,13 @@ from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, Generic, Self, TypedDict, Unpack
+from typing import Any, Generic, Literal, Self, TypedDict, Unpack
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from streamflow.atomic import StrPath
-from streamflow.chat import saved
+from streamflow.atomic import StrPath, atomic_write
 from streamflow.chat.dispatch import Dispatcher, ExecuteTool
 from streamflow.errors import AbortedError, ConfigError, StreamflowError
 from streamflow.flow import CancelToken
@@ -50,7 +50,40 @@ from streamflow.masking import hide_credentials
 from streamflow.options import refuse_unknown
 from streamflow.providers.factory import get_model
 
+VERSION = 1
+
 _INTERRUPTED = "This call was interrupted. It may or may not have taken effect."
+
+
+class _Header(Struct, frozen=True):
+    format: Literal["streamflow.chat"]
+    version: int
+
+
+class SavedChat(_Header, frozen=True, omit_defaults=True):
+    """No code, model or key is saved, so a file cannot choose what runs or where the conversation is sent.
+
+    `paused` is the run that waits for approval, without its transcript, which is `messages`.
+    """
+
+    messages: tuple[Message, ...]
+    memory: Memory
+    usage: Usage | None = None
+    paused: LoopState | None = None
+
+
+def _decode(data: str | bytes, source: str) -> SavedChat:
+    try:
+        if (version := msgspec.json.decode(data, type=_Header).version) == VERSION:
+            return msgspec.json.decode(data, type=SavedChat)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise ConfigError(f"{source} is not a saved chat: {error}") from None
+    raise ConfigError(f"{source} is a chat of version {version}, and this streamflow reads {VERSION}; upgrade it")
+
+
+def _write(path: Path, text: str) -> None:
+    with atomic_write(path) as file:
+        file.write(text.encode())
 
 
 class ApprovalNeededError(StreamflowError):
@@ -234,7 +267,8 @@ class ChatSession(Resource, Generic[Output]):
 
     def to_json(self) -> str:
         """The conversation, with any pause, for `from_json`."""
-        return saved.encode(self.history, self._memory, self.usage, self._paused)
+        chat = SavedChat("streamflow.chat", VERSION, self.history, self._memory, self.usage, self._paused)
+        return msgspec.json.format(msgspec.json.encode(chat)).decode() + "\n"
 
     @classmethod
     def from_json(
@@ -247,12 +281,12 @@ class ChatSession(Resource, Generic[Output]):
     ) -> Self:
         """A saved conversation. Tools and hooks are not saved, so give them again. `system` replaces the saved one."""
         session = cls(model, messages=(), output_schema=output_schema, **settings)
-        session._restore(saved.decode(text, "the text"))
+        session._restore(_decode(text, "the text"))
         return session
 
     async def save(self, path: StrPath) -> None:
         """Write `to_json` to a file, whole or not at all."""
-        await asyncio.to_thread(saved.write, Path(path), self.to_json())
+        await asyncio.to_thread(_write, Path(path), self.to_json())
 
     @classmethod
     async def load(
@@ -265,10 +299,10 @@ class ChatSession(Resource, Generic[Output]):
     ) -> Self:
         """As `from_json`, from a file."""
         session = cls(model, messages=(), output_schema=output_schema, **settings)
-        session._restore(saved.decode(await asyncio.to_thread(Path(path).read_bytes), str(path)))
+        session._restore(_decode(await asyncio.to_thread(Path(path).read_bytes), str(path)))
         return session
 
-    def _restore(self, chat: saved.SavedChat) -> None:
+    def _restore(self, chat: SavedChat) -> None:
         system = self._config.options.system
         self._messages = tuple(with_system(chat.messages, system)) if system else chat.messages
         self._memory, self.usage, self._paused = chat.memory, chat.usage, chat.paused

@@ -9,9 +9,7 @@ from typing import NoReturn
 
 from cyclopts import App, CycloptsError, UnusedCliTokensError
 
-from streamflow.cli.exits import DONE, INTERRUPTED, STOPPED, USAGE
-from streamflow.cli.help import HELP_ALL, USUAL, HelpFormatter
-from streamflow.cli.terminal import log_to_stderr
+from streamflow.cli.display import DONE, HELP_ALL, INTERRUPTED, STOPPED, USAGE, USUAL, HelpFormatter, log_to_stderr
 from streamflow.errors import DISTRIBUTION, ConfigError, StreamflowError
 from streamflow.masking import mask
 from streamflow.terminal import say
@@ -30,6 +28,8 @@ COMMANDS = {
     "serve": "Serve a model and its tools as an OpenAI-style API.",
     "mock": "Serve a mock provider on loopback.",
 }
+_MODULES = {"generate": "jobs", "run": "jobs", "inspect": "datasets", "export": "datasets", "merge": "datasets"}
+"""Where a command is, if it has no module of its own name."""
 
 
 def make_app(arguments: list[str]) -> App:
@@ -46,7 +46,8 @@ def make_app(arguments: list[str]) -> App:
         version=_version,
     )
     for place, (name, summary) in enumerate(COMMANDS.items()):
-        app.command(f"streamflow.cli.{name}:{name}", name, help=None if name == chosen else summary, sort_key=place)
+        path = f"streamflow.cli.{_MODULES.get(name, name)}:{name}"
+        app.command(path, name, help=None if name == chosen else summary, sort_key=place)
     return app
 
 

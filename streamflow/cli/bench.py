@@ -12,10 +12,9 @@ from streamflow.bench import tables
 from streamflow.bench.options import FileOptions, LoadOptions, TargetOptions, WorkOptions
 from streamflow.bench.report import Report, Run
 from streamflow.bench.run import run_bench
-from streamflow.cli import exits
 from streamflow.cli.command import command
+from streamflow.cli.display import DONE, INCOMPLETE, INTERRUPTED, STOPPED, one_line, table
 from streamflow.cli.process import on_interrupt, prepare_for_load
-from streamflow.cli.terminal import one_line, table
 from streamflow.errors import AbortedError
 from streamflow.flow import CancelToken
 from streamflow.jobs.inputs.options import InputOptions
@@ -53,15 +52,15 @@ async def bench(
             report = await run_bench(token=token, on_run=_announce, **options)
     except AbortedError:
         say("streamflow: interrupted")
-        return exits.INTERRUPTED
+        return INTERRUPTED
     finally:
         waiting.cancel()
     show("\n".join(_lines(report, shutil.get_terminal_size().columns)))
     if written := [path for path in asdict(output).values() if path]:
         say(f"Wrote {', '.join(written)}.")
     if report.stopped:
-        return exits.INTERRUPTED if token.cancelled else exits.STOPPED
-    return exits.DONE if report.passed else exits.INCOMPLETE
+        return INTERRUPTED if token.cancelled else STOPPED
+    return DONE if report.passed else INCOMPLETE
 
 
 def _announce(run: Run) -> None:

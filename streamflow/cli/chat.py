@@ -10,8 +10,8 @@ import msgspec
 from msgspec.structs import asdict
 
 from streamflow.chat.session import ChatSession
-from streamflow.cli import exits
 from streamflow.cli.command import command
+from streamflow.cli.display import DONE, INTERRUPTED
 from streamflow.cli.models import ModelChoice, ToolOptions, chosen_model, open_tools
 from streamflow.cli.process import on_interrupt
 from streamflow.errors import AbortedError, ConfigError, ConflictError, StreamflowError
@@ -101,14 +101,14 @@ class _Terminal:
                     await self._answer(text=text)
             except EOFError:
                 self._end_prompt()
-                return exits.DONE
+                return DONE
             except KeyboardInterrupt:
                 self._end_prompt()
                 if not self._interactive or self._session.pending:  # no message can be sent until they are decided
-                    return exits.INTERRUPTED
+                    return INTERRUPTED
             except StreamflowError as error:
                 if not self._interactive and isinstance(error, AbortedError):
-                    return exits.INTERRUPTED
+                    return INTERRUPTED
                 if not self._interactive or self._session.pending:
                     raise
                 say("[stopped]" if isinstance(error, AbortedError) else f"streamflow: {error}")

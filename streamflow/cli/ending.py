@@ -7,7 +7,7 @@ from textwrap import shorten
 
 import msgspec
 
-from streamflow.cli import exits
+from streamflow.cli.display import INTERRUPTED, STOPPED, USAGE
 from streamflow.errors import AbortedError, ConfigError, StreamflowError
 from streamflow.jobs.display import summary
 from streamflow.jobs.inputs.opening import UNUSABLE
@@ -80,7 +80,7 @@ def report_stop(error: Exception, last: Progress | None, output: str, job: JobOp
     """For a job that did not commit. Returns the exit code, or raises an error that is a fault of streamflow's own."""
     if isinstance(error, ConfigError | InputError) and not (last and last.scheduled):
         say(f"streamflow: {error}")
-        return exits.USAGE
+        return USAGE
     if last and last.read:
         say("\n".join(summary(last)))
     rows = [note for note in getattr(error, "__notes__", ()) if note.startswith("in the row")]
@@ -89,11 +89,11 @@ def report_stop(error: Exception, last: Progress | None, output: str, job: JobOp
     interrupted = isinstance(error, AbortedError)
     say("streamflow: " + ("interrupted" if interrupted else ", ".join([Reason.of(error).message, *rows])))
     if isinstance(error, ConfigError):
-        return exits.USAGE
+        return USAGE
     if output != "-" or job.journal is not None:
         saved = "Finished rows are saved. " if last and last.finished else ""
         say(saved + _to_go_on(Reason.of(error).code, job))
-    return exits.INTERRUPTED if interrupted else exits.STOPPED
+    return INTERRUPTED if interrupted else STOPPED
 
 
 def _to_go_on(code: str, job: JobOptions) -> str:

@@ -10,6 +10,7 @@ from msgspec import Meta
 from msgspec.structs import asdict
 
 from streamflow.cli.command import command
+from streamflow.cli.display import DONE, STOPPED
 from streamflow.cli.models import ModelChoice, ToolOptions, chosen_model, open_tools
 from streamflow.cli.process import on_interrupt, prepare_for_load
 from streamflow.errors import ConfigError
@@ -55,5 +56,5 @@ async def serve(*, model: ModelChoice, server: ServerOptions, tools: ToolOptions
                 await interrupted.wait()
     if service.answers_cut:
         say(f"Stopped with answers unfinished: {service.answers_cut:,}. A longer --grace gives them more time.")
-        return 1
-    return 0
+        return STOPPED
+    return DONE

@@ -3,8 +3,8 @@
 from msgspec.structs import asdict
 
 from streamflow.cli.command import command
+from streamflow.cli.jobs import OutputOptions, run_command
 from streamflow.cli.models import ModelChoice, ToolOptions, chosen_model, open_tools
-from streamflow.cli.runner import OutputOptions, run_command
 from streamflow.jobs.environments.base import EnvironmentOptions
 from streamflow.jobs.inputs import InputFiles, InputOptions
 from streamflow.jobs.options import JobOptions

@@ -28,9 +28,8 @@ from streamflow.jobs.options import JobOptions
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.model import ManagedModel, Model
 from streamflow.providers.batches import BatchService, service_for
-from streamflow.providers.factory import get_model
-from streamflow.providers.retrying_model import RetryingModel
-from streamflow.providers.vendors import VENDORS
+from streamflow.providers.factory import VENDORS, get_model
+from streamflow.providers.retry import RetryingModel
 
 _SHORTEST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.02, 10.0
 

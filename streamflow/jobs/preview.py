@@ -27,7 +27,7 @@ from streamflow.llm.usage import Usage
 from streamflow.masking import mask_all
 from streamflow.providers.metering import unpriced
 from streamflow.providers.prices import BATCH_SHARE
-from streamflow.providers.retrying_model import RetryingModel
+from streamflow.providers.retry import RetryingModel
 
 _BAD_LINES_SHOWN = 10
 

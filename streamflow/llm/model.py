@@ -190,6 +190,11 @@ _LOOP_ONLY = frozenset(LoopOptions.__struct_fields__) - {"parameters", *REQUEST_
 class Listener:
     """Hears how a call goes. Times are `time.perf_counter()` readings. Override what you need, and never block."""
 
+    joins_chunks: bool = False
+    """Whether to hear the text of all the events in one read as one chunk."""
+    times_only: bool = False
+    """Whether to hear only the times of the chunks that follow the answer's first text."""
+
     def sent(self, at: float) -> None:
         """An attempt is leaving, after any wait for a limit."""
 

@@ -1,4 +1,4 @@
-"""One URL and one key, as a model that makes exactly one attempt at each request."""
+"""One URL and one key, as a model that makes exactly one attempt at each request, within its deadlines."""
 
 import asyncio
 from collections.abc import Mapping
@@ -8,6 +8,7 @@ from time import perf_counter
 from typing import Any
 
 import msgspec
+from msgspec import Struct
 
 from streamflow.errors import ConfigError, Disposition
 from streamflow.llm import tracing
@@ -16,7 +17,6 @@ from streamflow.llm.model import Listener, Reply, Request
 from streamflow.masking import hide_credentials
 from streamflow.providers.base import Endpoint
 from streamflow.providers.credentials import AuthorizingTransport, Credentials, EphemeralKey
-from streamflow.providers.deadlines import Deadline, Deadlines
 from streamflow.providers.http.direct import DirectTransport
 from streamflow.providers.http.request_log import LoggingTransport, logging_to
 from streamflow.providers.http.transport import HTTPTarget, Response, Transport, proxy_for, through
@@ -29,6 +29,53 @@ from streamflow.wire.stream import Stream
 # How long a finished stream may take to end its body, which is what lets the connection be used again.
 _LINGER = 1.0
 _SHAPING = ("provider_order", "provider_only", "provider_sort", "pin_provider")
+
+
+class Deadline(Struct, eq=False):
+    """One request's deadlines, as `perf_counter` readings. Move `quiet_until` on at each sign of progress."""
+
+    task: asyncio.Task[Any]
+    cancelling: int
+    until: float
+    quiet_until: float
+    expired: bool = False
+
+    def timed_out(self) -> bool:
+        """On a `CancelledError`: whether it is ours alone. If anyone else asked for it too, theirs wins."""
+        return self.expired and self.task.uncancel() <= self.cancelling
+
+
+class Deadlines:
+    """Cancels the task of each deadline that is overdue, late by at most a tenth of `shortest` or half a second."""
+
+    def __init__(self, shortest: float) -> None:
+        self._interval = min(shortest / 10, 0.5)
+        self._loop = asyncio.get_running_loop()
+        self._pending: set[Deadline] = set()
+        self._timer: asyncio.TimerHandle | None = None
+        self.stop = self._pending.discard
+
+    def start(self, until: float, quiet_until: float) -> Deadline:
+        """Set deadlines for the current task, which must pass the result to `stop` on every way out."""
+        task = asyncio.current_task(self._loop)
+        assert task is not None
+        deadline = Deadline(task, task.cancelling(), until, quiet_until)
+        self._pending.add(deadline)
+        if self._timer is None:
+            self._timer = self._loop.call_later(self._interval, self._sweep)
+        return deadline
+
+    def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+
+    def _sweep(self) -> None:
+        now = perf_counter()
+        for deadline in [deadline for deadline in self._pending if now > deadline.until or now > deadline.quiet_until]:
+            self._pending.remove(deadline)
+            deadline.expired = True
+            deadline.task.cancel()
+        self._timer = self._loop.call_later(self._interval, self._sweep) if self._pending else None
 
 
 class _OpenEndpoint(msgspec.Struct):
@@ -93,7 +140,7 @@ class HTTPEndpoint(Endpoint):
     url: str
     codec: Codec
     credentials: Credentials
-    _link: _OpenEndpoint | None = None
+    _while_open: _OpenEndpoint | None = None
 
     def __init__(
         self,
@@ -119,7 +166,7 @@ class HTTPEndpoint(Endpoint):
         self._key_hours = options.ephemeral_key_hours if options.ephemeral_key else None
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_link": None}
+        return super().__getstate__() | {"_while_open": None}
 
     def preview(self, request: Request) -> dict[str, Any]:
         """The URL and the body that `request` would be sent with. It needs no key, and sends nothing."""
@@ -151,11 +198,11 @@ class HTTPEndpoint(Endpoint):
         if (expiring := self.credentials.expiring) is not None:
             await stack.enter_async_context(expiring)
             transport = AuthorizingTransport(transport, expiring, self.credentials.headers_for)
-        self._link = _OpenEndpoint(transport, proxy, deadlines, key)
-        stack.callback(delattr, self, "_link")
+        self._while_open = _OpenEndpoint(transport, proxy, deadlines, key)
+        stack.callback(delattr, self, "_while_open")
 
     async def key(self) -> str | None:
-        key = self._opened_link().key
+        key = self._require_open().key
         return await key.secret() if isinstance(key, EphemeralKey) else key
 
     def use_credentials(self, credentials: Credentials) -> None:
@@ -163,18 +210,18 @@ class HTTPEndpoint(Endpoint):
 
     async def complete(self, request: Request, listen: Listener | None = None) -> Reply:
         """Make one attempt, raising a `ProviderError` if it fails. Cancelling it closes its connection."""
-        link = self._link or self._opened_link()
+        opened = self._while_open or self._require_open()
         codec = codec_for(self.codec, request)
-        if (target := link.targets.get(codec.path)) is None:
-            target = link.targets[codec.path] = self._target(codec, await self.key())
+        if (target := opened.targets.get(codec.path)) is None:
+            target = opened.targets[codec.path] = self._target(codec, await self.key())
         if tracing.tracer is not None:
             target = target.with_headers(tracing.tracer.headers())
         body = codec.encode(request)
         now = perf_counter()
-        deadline = link.deadlines.start(now + self._timeout, now + self._idle_timeout if request.stream else inf)
+        deadline = opened.deadlines.start(now + self._timeout, now + self._idle_timeout if request.stream else inf)
         attempt = _Attempt(codec, request, listen, deadline, self._idle_timeout)
         try:
-            await link.transport.send(target, body, attempt)
+            await opened.transport.send(target, body, attempt)
             return attempt.reply()
         except ProviderError as error:
             failure = error
@@ -183,7 +230,7 @@ class HTTPEndpoint(Endpoint):
                 raise
             failure = self._timeout_error(deadline)
         finally:
-            link.deadlines.stop(deadline)
+            opened.deadlines.stop(deadline)
         if (stream := attempt.stream) is not None:
             if stream.done and failure.code in ("connection_lost", "timeout", "idle_timeout"):
                 return stream.finish()  # only the end of the HTTP body is missing
@@ -191,34 +238,34 @@ class HTTPEndpoint(Endpoint):
         if attempt.status is not None:
             failure.status = attempt.status
             failure.limits = {name: value for name, value in attempt.headers.items() if "ratelimit" in name}
-            if failure.code == "auth" and link.key is None and self.credentials.expiring is None:
+            if failure.code == "auth" and opened.key is None and self.credentials.expiring is None:
                 failure.args = (f"{failure}; none was sent to {self.url}, so name its variable with --api-key-env",)
             if attempt.status in (200, 404, 405) and failure.code == "model_not_found" and "/v1" not in self.url:
                 failure.args = (f"{failure}; most base URLs end in /v1, and {self.url} does not",)
-            if link.proxy and attempt.status >= 300 and self.url.startswith("http:"):  # the proxy may have said it
-                failure.args = (f"{failure} (from {through(self.url, link.proxy)})",)
+            if opened.proxy and attempt.status >= 300 and self.url.startswith("http:"):  # the proxy may have said it
+                failure.args = (f"{failure} (from {through(self.url, opened.proxy)})",)
         raise failure
 
     def log_batched(self, codec: Codec, request: Request, status: int, reply: bytes) -> None:
         """Add a request that a batch service has answered to the log of `log_requests`, if there is one."""
-        if self._link is not None and isinstance(log := self._link.transport, LoggingTransport):
+        if self._while_open is not None and isinstance(log := self._while_open.transport, LoggingTransport):
             log.add(self._target(codec, None), codec.encode(request), status, reply)
 
     def _target(self, codec: Codec, key: str | None) -> HTTPTarget:
         headers = self.credentials.headers_with(key, codec.headers)
         return HTTPTarget("POST", self.credentials.url(codec.path), headers, self.credentials.shown(codec.path))
 
-    def _opened_link(self) -> _OpenEndpoint:
-        if self._link is None:
+    def _require_open(self) -> _OpenEndpoint:
+        if self._while_open is None:
             raise ConfigError(f"{self.name} is not open: call it inside `async with model:`")
-        return self._link
+        return self._while_open
 
     def _timeout_error(self, deadline: Deadline) -> ProviderError:
         if deadline.until <= deadline.quiet_until:
             code, why = "timeout", f"gave no whole reply in {self._timeout:g} s; --timeout allows more"
         else:
             code, why = "idle_timeout", f"streamed no output for {self._idle_timeout:g} s; --idle-timeout allows more"
-        where = through(self.url, self._link.proxy if self._link else None)
+        where = through(self.url, self._while_open.proxy if self._while_open else None)
         return ProviderError(f"{where} {why}", disposition=Disposition.RETRY, code=code)
 
 

@@ -22,20 +22,20 @@ from streamflow.llm.messages import (
 from streamflow.llm.model import Listener, Reply, Request, ToolSpec
 from streamflow.llm.usage import Usage
 from streamflow.wire import schemas
-from streamflow.wire.cache import THINKING_BLOCKS, mark_last, mark_message
 from streamflow.wire.codec import Codec, chosen_tool
-from streamflow.wire.decoding import Decoder, convert
-from streamflow.wire.dialect import THINKING_BUDGET_MODELS
+from streamflow.wire.dialect import THINKING_BLOCKS, THINKING_BUDGET_MODELS, mark_last, mark_message
 from streamflow.wire.errors import incomplete, reported, truncated
 from streamflow.wire.replies import (
     Billed,
     Count,
+    Decoder,
     Exchange,
     Identified,
     Json,
     arguments_object,
     arguments_text,
     call_id,
+    convert,
     known,
 )
 from streamflow.wire.stream import Stream

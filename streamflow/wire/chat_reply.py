@@ -8,11 +8,11 @@ from msgspec.structs import replace
 from streamflow.llm.messages import AssistantMessage, FunctionCall, Logprob, Opaque, ToolCall
 from streamflow.llm.model import ProviderTool, Reply, Request, ToolSpec
 from streamflow.llm.usage import Usage
-from streamflow.wire.decoding import Decoder
 from streamflow.wire.errors import incomplete, no_choices, reported
 from streamflow.wire.replies import (
     Billed,
     Count,
+    Decoder,
     Details,
     Exchange,
     Identified,
@@ -64,7 +64,7 @@ class Call(Struct, gc=False):
     extra_content: Any = None
 
 
-class Said(Struct, gc=False):
+class ChatMessage(Struct, gc=False):
     """A whole message, or one delta of it."""
 
     content: str | list[Any] | Json | None = None
@@ -124,7 +124,7 @@ class ChoiceFields(Struct, gc=False):
 
 
 class Choice(ChoiceFields, gc=False):
-    message: Said | None = None
+    message: ChatMessage | None = None
 
 
 class Envelope(Identified, gc=False):
@@ -167,7 +167,7 @@ def assemble(choices: list[Choice], envelope: Envelope, usage: Usage | None, exc
     if (said := choice.message) is None:
         if choice.text is None and finish in (None, "stop"):
             raise incomplete("the reply has no message", usage)
-        said = Said(choice.text)
+        said = ChatMessage(choice.text)
 
     kept: Json = {}
     content, thinking = said.content, ""
@@ -224,7 +224,7 @@ def _merged(choices: list[Choice], request: Request) -> Choice:
     """Some gateways give each block of one answer a choice of its own. Choices that were asked for are not read."""
     whole = choices[0]
     for other in choices[1:] if request.parameters.get("n") in (None, 1) else ():
-        said, more = whole.message or Said(), other.message or Said()
+        said, more = whole.message or ChatMessage(), other.message or ChatMessage()
         if more.tool_calls or (more.content and not said.content):
             calls = [*(said.tool_calls or ()), *(more.tool_calls or ())]
             said = replace(said, content=said.content or more.content, tool_calls=calls)
@@ -233,7 +233,7 @@ def _merged(choices: list[Choice], request: Request) -> Choice:
     return whole
 
 
-def _echoed(said: Said) -> Json:
+def _echoed(said: ChatMessage) -> Json:
     """The fields that go back to the provider, under the names that they came by."""
     fields = {"reasoning_content": said.reasoning_content, "extra_content": said.extra_content}
     if said.reasoning_details:
@@ -243,7 +243,7 @@ def _echoed(said: Said) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _calls(said: Said, kept: Json, request: Request) -> tuple[tuple[ToolCall, ...], tuple[ToolCall, ...]]:
+def _calls(said: ChatMessage, kept: Json, request: Request) -> tuple[tuple[ToolCall, ...], tuple[ToolCall, ...]]:
     """The calls for us to run, and those of the vendor's own tools. Their signatures are added to `kept`."""
     calls: dict[str, ToolCall] = {}
     for call in said.tool_calls or [Call(function=said.function_call)]:

@@ -14,8 +14,7 @@ from streamflow.llm.errors import ProviderError
 from streamflow.llm.messages import AssistantMessage, Message, SystemMessage, ToolCall
 from streamflow.llm.model import Listener, ProviderTool, Reply, Request, ToolSpec
 from streamflow.wire import schemas
-from streamflow.wire.cache import THINKING_BLOCKS, Reuse, mark_last
-from streamflow.wire.dialect import Dialect
+from streamflow.wire.dialect import THINKING_BLOCKS, Dialect, PrefixHistory, mark_last
 from streamflow.wire.errors import UNREADABLE, unreadable
 from streamflow.wire.replies import Exchange, Headers, Json, arguments_object
 from streamflow.wire.stream import Stream
@@ -45,7 +44,7 @@ class Codec(ABC):
     def __init__(self, model: str, dialect: Dialect | None = None) -> None:
         self.model = model
         self.dialect = (dialect or Dialect()).for_model(model)
-        self.reuse = Reuse()
+        self.reuse = PrefixHistory()
         self._tools: object = ()
         self._encoded_tools: dict[bool, msgspec.Raw] = {}
         self._outputs: dict[tuple[bytes, bool], _Output] = {}

@@ -1,13 +1,16 @@
 """What replies have in common, whatever their format: how they are decoded, and whether they are whole."""
 
+import json
 import os
 import re
 from collections.abc import Container, Mapping
-from typing import Annotated, Any
+from functools import cache
+from types import UnionType
+from typing import Annotated, Any, Generic, TypeVar, Union, get_args, get_origin
 
 import msgspec
 from msgspec import Meta, Struct
-from msgspec.structs import replace
+from msgspec.structs import fields, replace
 
 from streamflow.llm.answers import is_json
 from streamflow.llm.errors import ContextOverflowError, ProviderError
@@ -55,11 +58,23 @@ _LEAST_TRIMMED = 256
 _LONGEST_WORD = 100
 _TOKEN_DATA = frozenset(("logprobs", "top_logprobs", "return_token_ids"))
 
-_Said = tuple[AssistantMessage, str | None, str | None, str | None, tuple[ToolCall, ...], str | None]
+_ReplyText = tuple[AssistantMessage, str | None, str | None, str | None, tuple[ToolCall, ...], str | None]
 """All the text in a `Reply`."""
 
 _encode = msgspec.json.Encoder().encode
 _decode_object = msgspec.json.Decoder(Json).decode
+
+T = TypeVar("T")
+
+# The fields that an answer is made of. An odd value in one of these makes a reply unreadable.
+_NEEDED = frozenset(
+    (
+        *("choices", "message", "delta", "content", "text", "refusal", "type", "error", "data", "embedding"),
+        *("tool_calls", "function", "function_call", "name", "arguments", "input", "partial_json", "content_block"),
+        *("finish_reason", "stop_reason", "status", "incomplete_details", "reason", "response", "item", "output"),
+    )
+)
+_CONSTANTS = {"-Infinity": -9999.0}  # as OpenAI writes the log of zero; NaN and Infinity become null
 
 
 class Details(Struct, gc=False):
@@ -144,10 +159,10 @@ class Exchange(Struct, gc=False):
         headers, provider = self.headers, envelope.provider or self.dialect.vendor
         ident = (headers and (headers.get("x-request-id") or headers.get("request-id"))) or envelope.id
         word = finish if stop == "incomplete" else None
-        said: _Said = message, envelope.model or None, provider, ident or None, vendor_calls, word
+        said: _ReplyText = message, envelope.model or None, provider, ident or None, vendor_calls, word
         # A server may echo what it was sent, key and all, in any field.
         if has_secrets() and (hidden := mask_json(encoded := _encode(said))) is not encoded:
-            said = msgspec.json.decode(hidden, type=_Said)
+            said = msgspec.json.decode(hidden, type=_ReplyText)
         clean, model, provider, ident, vendor_calls, word = said
         if masked := clean is not message and clean != message:  # tokens would spell it out, and no signature fits
             clean = AssistantMessage(clean.content, clean.thinking, clean.tool_calls)
@@ -260,3 +275,55 @@ def arguments_object(text: str) -> Json | None:
         return _decode_object(text)
     except (*UNREADABLE, UnicodeEncodeError):
         return None
+
+
+class Decoder(Generic[T]):
+    """Decodes JSON as `kind`, without the odd values. `exact` is the quick decoder that refuses them."""
+
+    def __init__(self, kind: type[T]) -> None:
+        self._kind = kind
+        self.exact = msgspec.json.Decoder(kind, strict=False)
+
+    def decode(self, data: bytes) -> T:
+        try:
+            return self.exact.decode(data)
+        except UNREADABLE as error:
+            try:  # the standard decoder also takes NaN, and strings that are not Unicode
+                value = json.loads(data.decode(errors="surrogateescape"), parse_constant=_CONSTANTS.get)
+                return self.exact.decode(msgspec.json.encode(_sound_parts(value, self._kind)))
+            except (ValueError, RecursionError):
+                raise error from None
+
+
+def convert(value: dict[str, Any], kind: type[T]) -> T:
+    """As `Decoder`, for a part of a reply that is also kept as it came."""
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except msgspec.ValidationError:
+        return msgspec.convert(_sound_parts(value, kind), kind, strict=False)
+
+
+def _sound_parts(value: Any, kind: Any) -> Any:
+    for option in get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,):
+        if isinstance(value, list) and get_origin(option) in (list, tuple):
+            return [_sound_parts(item, get_args(option)[0]) for item in value]
+        if isinstance(value, dict) and isinstance(option, type) and issubclass(option, Struct):
+            types = _field_types(option)
+            parts = {name: _sound_parts(part, types[name]) for name, part in value.items() if name in types}
+            return {
+                name: part for name, part in parts.items() if (part and name in _NEEDED) or _fits(part, types[name])
+            }
+    return value
+
+
+@cache
+def _field_types(kind: type[Struct]) -> dict[str, Any]:
+    return {field.name: field.type for field in fields(kind)}
+
+
+def _fits(value: Any, kind: Any) -> bool:
+    try:
+        msgspec.json.decode(msgspec.json.encode(value), type=kind, strict=False)
+    except ValueError:
+        return False
+    return True

@@ -19,19 +19,20 @@ from streamflow.llm.messages import (
 from streamflow.llm.model import Listener, Reply, Request, ToolSpec
 from streamflow.llm.usage import Usage
 from streamflow.wire import schemas
-from streamflow.wire.cache import limit_cache_writes
 from streamflow.wire.codec import Codec, chosen_tool, replayable_arguments
-from streamflow.wire.decoding import Decoder, convert
+from streamflow.wire.dialect import limit_cache_writes
 from streamflow.wire.errors import incomplete, reported, truncated
 from streamflow.wire.replies import (
     Billed,
     Count,
+    Decoder,
     Details,
     Exchange,
     Identified,
     Json,
     arguments_text,
     call_id,
+    convert,
     known,
     reached_cap,
     text_in,

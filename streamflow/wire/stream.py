@@ -11,10 +11,9 @@ from streamflow.llm.errors import ProviderError
 from streamflow.llm.model import Listener, Reply
 from streamflow.llm.usage import Usage
 from streamflow.masking import StreamMask
-from streamflow.wire.decoding import Decoder
 from streamflow.wire.errors import MAX_REPLY_BYTES, UNREADABLE, reported, too_large, unreadable
 from streamflow.wire.reasoning import LiveReasoning
-from streamflow.wire.replies import Exchange
+from streamflow.wire.replies import Decoder, Exchange
 
 Event = TypeVar("Event")
 
@@ -64,11 +63,7 @@ class Framer:
 
 
 class Stream(ABC, Generic[Event]):
-    """Reads one streamed reply from bytes split anywhere. It holds the answer so far and one unfinished event.
-
-    A listener hears each event by itself, unless its `joins_chunks` is true: then it hears each read's text at once.
-    If its `times_only` is true, it hears no text after the answer's first.
-    """
+    """Reads one streamed reply from bytes split anywhere. It holds the answer so far and one unfinished event."""
 
     decoder: Decoder[Event]
 
@@ -88,8 +83,8 @@ class Stream(ABC, Generic[Event]):
         self._told_text = self._told_thinking = False
         self._text_mask, self._thinking_mask = StreamMask(), StreamMask()
         self._told_at = 0.0
-        self._joins: bool = getattr(listen, "joins_chunks", False)
-        self._times_only: bool = getattr(listen, "times_only", False)
+        self._joins = isinstance(listen, Listener) and listen.joins_chunks
+        self._times_only = isinstance(listen, Listener) and listen.times_only
         self._untold: list[str] = []
 
     def feed(self, data: bytes, at: float = 0.0) -> bool:

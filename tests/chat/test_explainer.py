@@ -13,7 +13,7 @@ from streamflow.chat import (
     render_template,
     trim_evidence,
 )
-from streamflow.chat.evidence import show
+from streamflow.chat.explainer import show
 from streamflow.llm.errors import ContextOverflowError
 from streamflow.llm.messages import AssistantMessage
 from streamflow.llm.request import estimate_request

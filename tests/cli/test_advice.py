@@ -4,7 +4,7 @@ from streamflow.cli.app import run
 
 
 def test_a_bad_line_is_to_be_mended_not_retried(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("streamflow.cli.runner.prepare_for_load", lambda: None)
+    monkeypatch.setattr("streamflow.cli.jobs.prepare_for_load", lambda: None)
     prompts = tmp_path / "p.jsonl"
     words = ["generate", str(prompts), "-o", str(tmp_path / "out"), "--model", "mock:m"]
     monkeypatch.setattr(sys, "argv", ["streamflow", *words])

@@ -4,7 +4,7 @@ import shlex
 import pytest
 
 from streamflow.cli.app import COMMANDS, make_app, run
-from streamflow.cli.help import USUAL
+from streamflow.cli.display import USUAL
 
 
 @pytest.fixture

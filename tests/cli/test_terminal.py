@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from streamflow.cli.terminal import table
+from streamflow.cli.display import table
 from streamflow.jobs.display import Display
 from streamflow.jobs.progress import Progress
 from streamflow.llm.usage import Usage

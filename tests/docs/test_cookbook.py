@@ -24,7 +24,7 @@ each_recipe = pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.s
 LAUNCHER = """
 import runpy, sys
 from msgspec.structs import replace
-from streamflow.providers.vendors import VENDORS
+from streamflow.providers.factory import VENDORS
 _, url, *sys.argv = sys.argv
 VENDORS["llamacpp"] = replace(VENDORS["llamacpp"], url=url)
 runpy.run_path(sys.argv[0], run_name="__main__")

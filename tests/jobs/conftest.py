@@ -15,7 +15,7 @@ def desk(tmp_path):
 def generate(desk, monkeypatch, capsys):
     """Runs the command in this process, in the desk's folder, and gives its exit code and stderr."""
     monkeypatch.chdir(desk.folder)
-    monkeypatch.setattr("streamflow.cli.runner.prepare_for_load", lambda: None)
+    monkeypatch.setattr("streamflow.cli.jobs.prepare_for_load", lambda: None)
     monkeypatch.setattr(sys, "path", list(sys.path))
     desk.write(numbered(3))
 

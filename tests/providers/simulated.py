@@ -16,7 +16,7 @@ from streamflow.llm.request import estimate_request
 from streamflow.llm.usage import Meter, Usage, current_meter
 from streamflow.providers.base import Endpoint
 from streamflow.providers.options import ModelOptions
-from streamflow.providers.retrying_model import RetryingModel
+from streamflow.providers.retry import RetryingModel
 from streamflow.server.mock.conditions import PrefixCache
 from tests.flow.clock import now
 

@@ -10,9 +10,8 @@ from streamflow.errors import ConfigError
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.model import Request
 from streamflow.masking import mask
-from streamflow.providers.factory import endpoints, get_model
+from streamflow.providers.factory import VENDORS, endpoints, get_model
 from streamflow.providers.options import ModelOptions
-from streamflow.providers.vendors import VENDORS
 from tests.providers.raw_server import endpoint, http, raw_server
 from tests.wire.frames import ASK, completion
 

@@ -13,7 +13,7 @@ from streamflow.llm.messages import AssistantMessage, Logprob, SystemMessage, Us
 from streamflow.llm.model import Request, ToolSpec
 from streamflow.testing import MockProvider, ScriptedModel
 from streamflow.wire.chat import ChatCodec
-from streamflow.wire.completions import CompletionsCodec, EmbeddingsCodec
+from streamflow.wire.formats import CompletionsCodec, EmbeddingsCodec
 from tests.wire.frames import ASK, completion, failure, sent
 
 TWO_TEXTS = Request([UserMessage("a"), UserMessage("b")], embed=True)

@@ -8,8 +8,7 @@ from streamflow.errors import ConfigError
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.messages import AssistantMessage, ToolMessage, UserMessage
 from streamflow.llm.model import Listener, Reply, Request, ToolSpec
-from streamflow.providers.schema_example import example_of
-from streamflow.providers.scripted import MockModel, ScriptedModel, call
+from streamflow.providers.scripted import MockModel, ScriptedModel, call, example_of
 
 ORDER = {"type": "object", "properties": {"id": {"type": "integer", "minimum": 7}}, "required": ["id"]}
 TREE = {

@@ -26,7 +26,7 @@ from streamflow.providers.prices import Price
 from streamflow.testing import MockProvider, call
 from streamflow.wire.anthropic import MessagesCodec
 from streamflow.wire.chat import ChatCodec
-from streamflow.wire.completions import CompletionsCodec, EmbeddingsCodec
+from streamflow.wire.formats import CompletionsCodec, EmbeddingsCodec
 from streamflow.wire.responses import ResponsesCodec
 from tests.wire.frames import ASK, Heard, sent, vendor_codec
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from streamflow.llm.errors import ProviderError
 from streamflow.llm.messages import UserMessage
 from streamflow.llm.model import Listener, Request
-from streamflow.providers.vendors import VENDORS
+from streamflow.providers.factory import VENDORS
 from streamflow.wire.chat import ChatCodec
 
 ASK = Request([UserMessage("hi")])

@@ -18,7 +18,7 @@ from streamflow.llm.messages import (
     UserMessage,
 )
 from streamflow.llm.model import ProviderTool, Request, ToolSpec
-from streamflow.providers.vendors import VENDORS
+from streamflow.providers.factory import VENDORS
 from streamflow.wire.chat import ChatCodec
 from streamflow.wire.dialect import Dialect
 from tests.wire.frames import ASK, DONE, NO_ARGUMENTS, calls_of, completion, delta, failure, sent, sse, streamed

@@ -37,7 +37,7 @@ from streamflow.llm.tools import ToolLike
 from streamflow.masking import hide_credentials
 from streamflow.options import refuse_unknown
 from streamflow.providers.factory import get_model
-from streamflow.providers.retrying_model import Ending, RetryingModel, current_endings
+from streamflow.providers.retry import Ending, RetryingModel, current_endings
 
 USUAL_CONCURRENCY = 64
 """Rows at once, if neither the user nor a model says how many."""

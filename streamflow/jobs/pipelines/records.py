@@ -12,7 +12,7 @@ from streamflow.llm.messages import AssistantMessage, Message, Record, ToolMessa
 from streamflow.llm.state import LoopResult
 from streamflow.llm.usage import Meter
 from streamflow.masking import hide_credentials
-from streamflow.providers.retrying_model import Ending
+from streamflow.providers.retry import Ending
 
 Transcript = tuple[Sequence[Message], dict[str, Any]]
 Made = Transcript | PlainRecord | list[Transcript | PlainRecord]

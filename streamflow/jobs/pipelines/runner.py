@@ -40,7 +40,7 @@ from streamflow.llm.saved_calls import BatchResult, SavedReply, model_version
 from streamflow.llm.state import LoopState
 from streamflow.llm.usage import Meter, Usage
 from streamflow.masking import hide_credentials
-from streamflow.providers.retrying_model import RetryingModel
+from streamflow.providers.retry import RetryingModel
 
 if TYPE_CHECKING:
     from streamflow.jobs.pipelines.pipeline import Pipeline

@@ -24,7 +24,7 @@ from streamflow.llm.replay import TRANSIENT, Inside, PaidModel, Role, Save, Save
 from streamflow.llm.saved_calls import Awaited, BatchResult, Paid, SavedReply, loaded
 from streamflow.providers.batches import BatchService, request_as_sent
 from streamflow.providers.prices import BATCH_SHARE, Price
-from streamflow.providers.retrying_model import RetryingModel
+from streamflow.providers.retry import RetryingModel
 from streamflow.wire.formats import codec_for
 
 BLOCK, BLOCK_BYTES = 256, 2**21

@@ -28,7 +28,7 @@ from streamflow.jobs.progress import BatchProgress
 from streamflow.jobs.rows import Outcome, Row
 from streamflow.jobs.scope import RowScope
 from streamflow.providers.batches import BatchService, service_for
-from streamflow.providers.retrying_model import RetryingModel
+from streamflow.providers.retry import RetryingModel
 
 MOST_ROWS, MOST_IN_MEMORY = 200_000, 20_000
 """The rows that are under way at once, and those among them that wait in memory."""

@@ -17,7 +17,7 @@ from streamflow.jobs.scope import RowScope
 from streamflow.llm.saved_calls import BatchResult
 from streamflow.masking import mask_secrets
 from streamflow.providers.batches import saved_result
-from streamflow.providers.retrying_model import RetryingModel
+from streamflow.providers.retry import RetryingModel
 from streamflow.wire.batches import Result
 
 _IS_WORTH_KEEPING = "(paid OR status IS NOT NULL)"

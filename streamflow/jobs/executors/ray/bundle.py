@@ -29,7 +29,7 @@ from streamflow.llm.tools import Tool
 from streamflow.llm.user_source import is_installed
 from streamflow.providers.credentials import Credentials
 from streamflow.providers.options import ModelOptions
-from streamflow.providers.retrying_model import RetryingModel
+from streamflow.providers.retry import RetryingModel
 
 _PIECE_BYTES = 2**16
 

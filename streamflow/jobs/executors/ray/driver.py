@@ -16,7 +16,7 @@ from streamflow.jobs.journal.schema import decode_record, split_answer
 from streamflow.jobs.pipelines.runner import Runner
 from streamflow.jobs.rows import Outcome, Row
 from streamflow.jobs.scope import RowScope
-from streamflow.providers.retrying_model import RetryingModel
+from streamflow.providers.retry import RetryingModel
 
 _READ_AHEAD = 512
 _MOST_BYTES = 2**23  # of the rows that wait for a worker, and again of the answers that wait for the next stage

@@ -38,7 +38,7 @@ from streamflow.providers.base import Endpoint
 from streamflow.providers.credentials import Credentials, ExpiringKey
 from streamflow.providers.pacing.limiter import REFUSAL_SECONDS, EndpointLimiter
 from streamflow.providers.pacing.rate_limit import AdaptiveRateLimit
-from streamflow.providers.retrying_model import RetryingModel
+from streamflow.providers.retry import RetryingModel
 
 Keys = dict[int, list[tuple[Credentials, bool]]]
 """For each shared model, by its place in the bundle: how to reach each HTTP endpoint, and whether its key expires."""

@@ -38,7 +38,7 @@ from streamflow.jobs.scope import RowScope
 from streamflow.llm import tracing
 from streamflow.llm.model import Load
 from streamflow.masking import MASK, mask, mask_secrets
-from streamflow.providers.retrying_model import RetryingModel
+from streamflow.providers.retry import RetryingModel
 
 if TYPE_CHECKING:
     from streamflow.jobs.executors.ray.driver import Driver

@@ -43,7 +43,7 @@ from streamflow.llm.replay import PaidModel, SavedCalls
 from streamflow.llm.resource import logger
 from streamflow.masking import mask, register_secret
 from streamflow.providers.pacing.load_balancer import MOST_IN_FLIGHT
-from streamflow.providers.retrying_model import RetryingModel
+from streamflow.providers.retry import RetryingModel
 
 _HEARTBEAT_SECONDS = 0.25
 _SPARE_SECONDS = 0.15  # more than it takes from a report to the rows that it asks for

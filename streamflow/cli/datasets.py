@@ -1,4 +1,4 @@
-"""`streamflow inspect`."""
+"""`streamflow inspect`, `export` and `merge`."""
 
 import json
 from collections.abc import Iterator
@@ -6,10 +6,13 @@ from textwrap import indent
 from typing import Any
 
 import msgspec
+from msgspec.structs import asdict
 
 from streamflow.cli.command import command
-from streamflow.cli.terminal import one_line, table
+from streamflow.cli.display import one_line, table
+from streamflow.cli.process import prepare_for_load
 from streamflow.datasets.dataset import DatasetError
+from streamflow.datasets.export import export_dataset
 from streamflow.datasets.inspect import (
     costs,
     distributions,
@@ -23,13 +26,16 @@ from streamflow.datasets.inspect import (
     scores,
     tallies,
 )
-from streamflow.datasets.options import InspectOptions
+from streamflow.datasets.merge import merge_shards
+from streamflow.datasets.options import ExportOptions, InspectOptions, MergeOptions
 from streamflow.datasets.summary import Summary, field_passages, passages
 from streamflow.llm.messages import Message
 from streamflow.terminal import say, show
 
 _MOST_REASONS = 15
 _MOST_PROMPTS = 5
+
+_FEWEST_FOR_OPENAI = 10
 
 
 @command
@@ -101,3 +107,47 @@ def _row(row: dict[str, Any], index: int) -> Iterator[str]:
     for label, text in (*field_passages(reasons), *passages(messages), *field_passages(fields)):
         # Indented, so that no text can pass for a label.
         yield f"\n{one_line(label)}\n{indent(text, '    ')}"
+
+
+@command
+async def export(dataset: str, /, *, options: ExportOptions) -> None:
+    """Write a dataset in a format that trainers load, or as a table. Of an unfinished job, write the rows so far.
+
+    Example: streamflow export dataset.jsonl --format trl -o train.jsonl
+
+    Parameters
+    ----------
+    dataset
+        A job's output file, or its journal.
+    """
+    result = await export_dataset(dataset, **asdict(options))
+    unfinished = "" if result.state == "finished" else f", all that the {result.state} job has accepted so far"
+    say(f"Wrote {result.rows:,} row{'s' * (result.rows != 1)} to {options.output}{unfinished}.")
+    for what, count in result.left_out.items():
+        say(f"Left out: {what} ({count:,})")
+    for note in result.table_report.notes if result.table_report else ():
+        say(note)
+    if result.moved:
+        say(f"Moved to the top, so that loaders see their tools or images in time: {result.moved} of the rows")
+    if options.format == "openai" and result.rows < _FEWEST_FOR_OPENAI:
+        say(f"OpenAI's fine-tuning needs at least {_FEWEST_FOR_OPENAI} rows.")
+
+
+@command
+async def merge(shards: list[str], /, *, options: MergeOptions) -> None:
+    """Join the outputs of shards into input order. A missing, doubled or mismatched shard is refused by name.
+
+    Example: streamflow merge shard-*.jsonl -o dataset.jsonl
+
+    Parameters
+    ----------
+    shards
+        The output of each shard, in any order.
+    """
+    prepare_for_load()  # every shard's files are open at once
+    result = await merge_shards(shards, **asdict(options))
+    say(f"Wrote {result.records:,} of {result.records + result.absent:,} rows to {options.output}.")
+    for note in result.table_report.notes if result.table_report else ():
+        say(note)
+    if result.errors_path is not None:
+        say(f"The reasons for other rows are in {options.output}.errors.")
