@@ -92,7 +92,7 @@ def model(request, address):
 def folder(tmp_path, monkeypatch, caplog):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PLANTED", SECRETS["variable"])
-    for module in "runner", "bench":
+    for module in "jobs", "bench":
         monkeypatch.setattr(f"streamflow.cli.{module}.prepare_for_load", lambda: None)
     caplog.set_level(logging.DEBUG)
 
