@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from uuid import uuid4
 
 import pytest
 
@@ -72,6 +73,15 @@ async def test_batches_are_split_by_size_and_a_request_that_fits_none_fails(eith
         await either.run([*(letter * 1000 for letter in "abcde"), "f" * 3000])
     assert either.sizes == [2, 2, 1]
     assert [error["code"] for error in read(either.errors)] == ["request_too_large"]
+
+
+async def test_requests_that_differ_in_each_round_get_one_warning(either, caplog):
+    @as_pipeline("random", either.model())
+    async def unsteady(context):
+        return {"said": (await context.model.generate(uuid4().hex)).text}
+
+    await either.run(["a", "b"], unsteady)
+    assert (sum(either.sizes), caplog.text.count("both are paid for")) == (4, 1)
 
 
 async def test_a_reply_past_the_limit_fails_its_row_and_the_rest_of_the_batch_is_kept(either, monkeypatch):

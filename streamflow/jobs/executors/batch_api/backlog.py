@@ -216,7 +216,12 @@ class Round:
     @property
     def can_park(self) -> bool:
         """Whether running the row again would repeat no side effect, and would find the replies that it waits for."""
-        return self._calls.is_repeatable()
+        return not (self._calls.has_side_effects or self.has_strayed)
+
+    @property
+    def has_strayed(self) -> bool:
+        """Whether the row has not asked again for a reply that it ordered in an earlier round."""
+        return self._calls.has_unused_replies()
 
     def saved_calls(self, identity: bytes, saved: dict[bytes, bytes], save: Save, role: Role) -> SavedCalls:
         self._calls = _BatchedCalls(self, identity, saved, save, role)
@@ -286,19 +291,18 @@ class _BatchedCalls(SavedCalls):
         super().__init__(identity, saved, save, replace(role, plain=False))
         self._round = this_round
         self._asked_for: set[bytes] = set()
-        self._has_side_effects = False
+        self.has_side_effects = False
 
     @property
     def muted(self) -> bool:
         return self._round.catching_up or self._round.is_parked
 
     def note_side_effect(self) -> None:
-        self._has_side_effects = True
+        self.has_side_effects = True
 
-    def is_repeatable(self) -> bool:
+    def has_unused_replies(self) -> bool:
         unasked = (loaded(data) for key, data in self._saved.items() if key not in self._asked_for)
-        wasted = (type(each) is Awaited or (type(each) is BatchResult and not each.seen) for each in unasked)
-        return not (self._has_side_effects or any(wasted))
+        return any(type(each) is Awaited or (type(each) is BatchResult and not each.seen) for each in unasked)
 
     def learn(self, saved: dict[bytes, bytes]) -> None:
         self._saved.update(saved)

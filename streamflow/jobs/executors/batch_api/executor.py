@@ -139,7 +139,7 @@ class _BatchRun:
         self._tasks = TaskSet("streamflow row")
         self._running: set[Round] = set()
         self._in_memory: dict[int, asyncio.Event] = {}  # by log number
-        self._has_room = asyncio.Event()
+        self._has_room, self._has_warned = asyncio.Event(), False
         self._costs, self._more, self._started_at = self._submitter.rows, True, time.monotonic()
 
     def status(self) -> ExecutorStatus:
@@ -231,6 +231,12 @@ class _BatchRun:
                     self._costs.guess(sum(wanted.worst for wanted, _ in needs), turns)
                 if this_round.can_park:
                     break
+                if not self._has_warned and this_round.has_strayed:
+                    self._has_warned = True
+                    self._scope.logger.warning(
+                        "a row's request differs from the one that it put in a batch, so both are paid for; "
+                        "draw random or changing values with context.once"
+                    )
                 log = journal.call_log(row)
                 self._give_up_slot(this_round)
                 self._scope.release()  # the row's own count, so that no drain waits for it
