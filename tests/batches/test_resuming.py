@@ -194,6 +194,24 @@ async def test_cancel_refuses_what_is_not_there(desk):
         await cancel_batches(desk.out)
 
 
+async def test_a_batch_whose_results_were_saved_is_counted_though_it_was_not_closed(desk, monkeypatch):
+    async def stop(self, *_):
+        await self._journal.commit()
+        raise ConfigError("stopped")
+
+    async def look_slowly(self, batch, real=tracker.BatchTracker.look):
+        await asyncio.sleep(0.2)  # time enough for the rows to end on their saved results
+        return await real(self, batch)
+
+    with monkeypatch.context() as patch, pytest.raises(ConfigError, match="stopped"):
+        patch.setattr(tracker.BatchTracker, "close", stop)
+        await desk.run(["a", "b"])
+    monkeypatch.setattr(tracker.BatchTracker, "look", look_slowly)
+    await desk.run(["a", "b"])
+    assert desk.answers == echoes(["a", "b"])
+    assert desk.spend.usage.cost_usd == desk.tokens / 2
+
+
 @pytest.mark.full
 async def test_ctrl_c_leaves_the_batches_running_and_the_command_cancels_them(desk):
     desk.write(numbered(4))

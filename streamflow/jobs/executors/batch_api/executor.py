@@ -21,7 +21,7 @@ from streamflow.jobs.executors.base import ExecutorSetup, ExecutorStatus
 from streamflow.jobs.executors.batch_api.backlog import Backlog, BatchedModel, PendingRequest, Round, WaitingRow
 from streamflow.jobs.executors.batch_api.format1 import paid_rows, with_paused_rows
 from streamflow.jobs.executors.batch_api.submitter import BatchSubmitter
-from streamflow.jobs.executors.batch_api.tracker import BatchTracker, read_note
+from streamflow.jobs.executors.batch_api.tracker import DOWNLOADING, BatchTracker, read_note
 from streamflow.jobs.pipelines.pipeline import USUAL_CONCURRENCY, Pipeline
 from streamflow.jobs.pipelines.runner import PAUSED, Runner, RunStart
 from streamflow.jobs.progress import BatchProgress
@@ -140,6 +140,11 @@ class _BatchRun:
         self._running: set[Round] = set()
         self._in_memory: dict[int, asyncio.Event] = {}  # by log number
         self._has_room, self._has_warned = asyncio.Event(), False
+        # Rows could end the job on the saved results of a batch that was never closed, and leave its cost uncounted.
+        note = tracker.note
+        self._to_close_first = [
+            each.tag for each in note.sent if each.state == DOWNLOADING or (note.has_format1_rows and each.format == 1)
+        ]
         self._costs, self._more, self._started_at = self._submitter.rows, True, time.monotonic()
 
     def status(self) -> ExecutorStatus:
@@ -175,11 +180,9 @@ class _BatchRun:
         return time.monotonic() - self._started_at >= linger and not self._scope.in_flight
 
     async def _admit(self, rows: Flow[Row]) -> None:
-        note = self._tracker.note
-        if note.has_format1_rows:
-            for batch in note.sent:
-                if batch.format == 1:
-                    await self._wait_in_memory(0, (), batch.tag, begun=True)  # no row has this log
+        for tag in self._to_close_first:
+            await self._wait_in_memory(0, (), tag, begun=True)  # no row has this log
+        if self._tracker.note.has_format1_rows:
             rows = with_paused_rows(self._setup, rows)
         async with rows.open() as admitted:
             async for row in admitted:

@@ -29,7 +29,7 @@ from streamflow.wire.errors import incomplete
 
 T = TypeVar("T")
 
-UNCONFIRMED = "unconfirmed"
+UNCONFIRMED, DOWNLOADING = "unconfirmed", "downloading"
 _UNVERIFIED = "unconfirmed until it ends"
 _NOTE = "batches"
 _LOG_BYTES = 7  # with a tag and a key, in hex, that fills the 64 characters that an id may have
@@ -184,7 +184,8 @@ class BatchTracker:
 
     async def collect(self, batch: Batch, status: Status) -> BatchOutcome:
         """Save the results of a batch that has ended. Until it is closed, this can be done again."""
-        ending, batch.state = BatchOutcome(), "downloading"
+        ending, batch.state = BatchOutcome(), DOWNLOADING
+        self._journal.write_note(_NOTE, self.note)  # committed no later than its first result
         try:
             await self._download(batch, status, ending)
         except ProviderError as error:
