@@ -15,7 +15,7 @@ from typing import Any, Unpack
 
 from streamflow.errors import ConfigError, JobStoppedError, StreamflowError
 from streamflow.flow.contexts import asynccontextmanager
-from streamflow.flow.tasks import TaskSet, interrupt
+from streamflow.flow.tasks import TaskSet, interrupt, start_task
 from streamflow.jobs.pipelines.pi.install import TraceOptions, find_installation
 from streamflow.jobs.pipelines.pipeline import Pipeline, describe_tools
 from streamflow.jobs.pipelines.records import Transcript, from_loop
@@ -138,7 +138,7 @@ class Session:
 
     async def _listen(self) -> None:
         assert self._process.stdout
-        stderr = asyncio.ensure_future(self._stderr_tail())
+        stderr = start_task(self._stderr_tail(), "streamflow pi")
         try:
             async for line in self._process.stdout:
                 with suppress(ValueError):  # what is no event says nothing about the run
@@ -220,10 +220,7 @@ class PiTracePipeline(Pipeline):
         return min(super().capacity(), by_cores, by_memory, _MOST_ROWS)
 
     async def open(self, stack: AsyncExitStack) -> None:
-        from streamflow.jobs.pipelines.pi.launch import (
-            Endpoint,  # these import aiohttp
-            Launcher,
-        )
+        from streamflow.jobs.pipelines.pi.launch import Endpoint, Launcher  # these import aiohttp
 
         installation = await find_installation(self.options.pi)
         await super().open(stack)
