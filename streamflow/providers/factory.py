@@ -29,7 +29,10 @@ from streamflow.wire.formats import CODECS, Api
 
 
 class Vendor(Struct, frozen=True):
-    """`url` follows the value of `url_env`, for a vendor at which each customer has an address of their own."""
+    """Where a prefix's requests go. `url` is the base URL, and `key_env` the variable that holds the key.
+
+    Where each customer has an address of their own, the variable `url_env` holds it, and `url` is the path after it.
+    """
 
     url: str = ""
     key_env: str | None = None

@@ -145,7 +145,7 @@ Routing = OpenRouterRouting | VercelRouting
 class Dialect(Struct, frozen=True, kw_only=True):
     """The defaults are those that are safe with a server of which nothing is known."""
 
-    # From the user's options.
+    # Set from the model's prefix and the user's options, whatever a vendor's row says.
     vendor: str | None = None
     routing: Routing | None = None
     cache: bool = True

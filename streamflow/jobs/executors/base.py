@@ -45,8 +45,11 @@ class Executor(Protocol):
     def run(self, rows: AsyncIterable[Row], scope: RowScope) -> AsyncIterator[Outcome]:
         """Hand each row's outcome to `scope.finish`, and yield what that returns, in any order.
 
-        The pipeline and its environment are open meanwhile. Once `scope.draining` is cancelled it starts no row. It
-        yields the outcomes of those in flight and then, if any row was left pending, raises `scope.stop_error`.
+        The executor opens the pipeline and its environment, and a `Runner` makes each outcome. If `scope.finish`
+        returns None, the row is left pending and nothing is yielded for it.
+
+        Once `scope.draining` is cancelled it starts no row. It yields the outcomes of those in flight and then, if any
+        row was left pending, raises `scope.stop_error`.
         """
 
     def status(self) -> ExecutorStatus: ...
@@ -68,7 +71,7 @@ class ExecutorSetup(Struct, frozen=True, kw_only=True):
 
 
 class LocalExecutor:
-    """`concurrency` is a number of rows, or "auto" to follow the model."""
+    """Runs rows in this process. `concurrency` is a number of rows, or "auto" to follow the model."""
 
     def __init__(self, pipeline: Pipeline, environment: Environment, concurrency: int | str) -> None:
         self._pipeline, self._environment, self._concurrency = pipeline, environment, concurrency

@@ -1,7 +1,9 @@
 """Telling a file's format, from its name and first lines, and handing it to that format's reader.
 
 To add a format, name it in `options.Format` and `options.SUFFIXES`, and add its reader to `_READERS` here. A reader
-yields `maker.from_json(row, line)` for each row, and imports any optional dependency when it is called.
+yields `maker.from_json(row, line)` for each row, which is a dict of columns or just the prompt's text, and
+`maker.failed(line, reason)` for a bad one. Text that is undecodable or too long raises nothing: it is marked, so check
+it with `flaw_in`, as `_read_text` does. A reader blocks, and imports any optional dependency when it is called.
 """
 
 import re
