@@ -1,5 +1,6 @@
 """Files on an S3 server, a stand-in for the Hugging Face Hub and a web server, all on loopback."""
 
+import gc
 import io
 import json
 import os
@@ -38,6 +39,14 @@ def small_requests(monkeypatch):
 
     monkeypatch.setattr(remote, "_REQUEST_BYTES", 2**16)
     monkeypatch.setattr(remote, "_BACKOFF", Backoff(0.001))
+
+
+@pytest.fixture(autouse=True)
+def collected():
+    """Collect the sessions while their warnings are ignored, and not in some later test."""
+    yield
+    while gc.collect():
+        pass
 
 
 class Relay:
