@@ -14,7 +14,7 @@ from streamflow.bench.monitor import ServerMetrics
 from streamflow.bench.options import TargetOptions
 from streamflow.errors import ConfigError
 from streamflow.jobs.rows import Reason
-from streamflow.llm.errors import BudgetError, EmptyAnswerError, ProviderError
+from streamflow.llm.errors import BudgetError, EmptyAnswerError, LoopError, ProviderError
 from streamflow.llm.model import Listener, Model, Reply, Request
 from streamflow.llm.request import estimate_request, estimate_tokens
 from streamflow.llm.resource import Resource
@@ -127,11 +127,11 @@ class Sample(Struct, gc=False):
             self.error, self.message = EmptyAnswerError.code, "the reply held no output, and counted no token"
 
     def fail(self, error: BaseException) -> None:
-        reason, status = Reason.of(error), getattr(error, "status", None)
-        self.error = f"{reason.code} ({status})" if isinstance(status, int) and status >= 300 else reason.code
+        reason, status = Reason.of(error), error.status if isinstance(error, ProviderError) else None
+        self.error = f"{reason.code} ({status})" if status and status >= 300 else reason.code
         self.message = reason.message
-        if isinstance(usage := getattr(error, "usage", None), Usage):
-            self.cost_usd = usage.cost_usd
+        if isinstance(error, ProviderError | LoopError) and error.usage is not None:
+            self.cost_usd = error.usage.cost_usd
 
 
 def _output(reply: Reply) -> str:

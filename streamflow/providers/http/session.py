@@ -191,10 +191,11 @@ class _Connector(aiohttp.TCPConnector):
         exchange = _current_exchange.get()
         while True:
             connection, is_taken = await super().connect(*args, **kwargs), False
-            socket, protocol = connection.transport, connection.protocol
+            socket = connection.transport
             try:
                 if socket is None:
                     raise aiohttp.ServerDisconnectedError
+                protocol = socket.get_protocol()  # it stands for the connection, and can be a weak key
                 if is_taken := await exchange.take(socket, self._last_exchanges.get(protocol)):
                     self._last_exchanges[protocol] = exchange
                     return connection

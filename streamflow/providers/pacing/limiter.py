@@ -111,7 +111,8 @@ class EndpointLimiter:
 
     def set_share(self, share: float) -> None:
         """Take only this fraction of what the provider's headers say is left, since other processes draw on it too."""
-        self.requests.share = self.tokens.share = share
+        self.requests.set_share(share)
+        self.tokens.set_share(share)
 
     @property
     def is_paced(self) -> bool:
@@ -260,7 +261,7 @@ class EndpointLimiter:
         """Count a request against the announced limits, and hold the next one back if they are used up."""
         if self.tokens.known:
             self._last_tokens = tokens or self._estimate(request)
-            self.tokens.spent += self._last_tokens
+            self.tokens.spend(self._last_tokens)
         self._hold()
         return self.tokens.spent
 
@@ -271,7 +272,7 @@ class EndpointLimiter:
         self._headers_due = self._clock() + _HEADER_CHECK_SECONDS
 
     def _hold(self) -> None:
-        self.requests.spent = self._sent
+        self.requests.spend(self._sent - self.requests.spent)
         self.held_until = max(self._refused_until, self.requests.ready_at(1), self.tokens.ready_at(self._last_tokens))
 
     def _settle(self, charged: float, usage: Usage | None) -> None:

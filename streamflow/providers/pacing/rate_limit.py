@@ -249,13 +249,12 @@ class RateLimitHeaders:
     """The provider's bucket of "requests" or "tokens", as of the latest request whose reply described it.
 
     The bucket refills evenly, and is full at the time of the reset. `spent` counts all that was ever sent, in `unit`.
-    `share` is the part of the bucket that is ours, when several processes draw on it.
     """
 
     def __init__(self, unit: str) -> None:
         self.spent = 0.0
-        self.share = 1.0
         self.known = False
+        self._share = 1.0
         self._names = [
             [spelling.format(part=part, unit=unit) for part in ("remaining", "limit", "reset")]
             for spelling in _SPELLINGS
@@ -263,6 +262,13 @@ class RateLimitHeaders:
         self._as_of = -math.inf
         self._allowed = 0.0
         self._rate = math.inf
+
+    def set_share(self, share: float) -> None:
+        """Count on only this part of the bucket, since other processes draw on it too."""
+        self._share = share
+
+    def spend(self, cost: float) -> None:
+        self.spent += cost
 
     def read(self, headers: Mapping[str, str], sent_at: float, spent_then: float) -> None:
         """Take in the reply to a request that was sent at `sent_at`, and brought `spent` to `spent_then`."""
@@ -276,8 +282,8 @@ class RateLimitHeaders:
                 if 0 <= remaining < limit < math.inf and 0 < reset < math.inf:
                     self.known, self._as_of = True, sent_at
                     # Some providers state a limit for a minute, and keep a bucket that holds a few seconds of it.
-                    self._rate = min((limit - remaining) / reset, limit / 60) * self.share
-                    self._allowed = spent_then + remaining * self.share - self._rate * _SPARE_SECONDS
+                    self._rate = min((limit - remaining) / reset, limit / 60) * self._share
+                    self._allowed = spent_then + remaining * self._share - self._rate * _SPARE_SECONDS
 
     def ready_at(self, cost: float) -> float:
         """When `cost` more can be sent."""

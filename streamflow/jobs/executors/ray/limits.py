@@ -169,6 +169,9 @@ class RemoteLimiter:
     def __init__(self, client: BudgetClient, what: int) -> None:
         self._client, self._what = client, what
 
+    def set_rate(self, rate: float) -> None:
+        self.rate = rate
+
     async def acquire(self, cost: float) -> None:
         await self._client.ask(self._what, cost, lambda: self.refund(cost))
 
@@ -238,7 +241,7 @@ class RemoteLimits:
         self._job_size, self._workers = advice.window, workers
         self.size = max(1, part(advice.window, place, workers))
         self.limiter = None if advice.rate is None else self._remote_limiter
-        self._remote_limiter.rate = (advice.rate or math.inf) / workers
+        self._remote_limiter.set_rate((advice.rate or math.inf) / workers)
         self._gate.set_share(1 / workers)
 
     def take_traffic(self) -> RequestStats:
