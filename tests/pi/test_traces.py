@@ -252,7 +252,7 @@ async def test_killing_the_command_leaves_no_process_and_the_next_run_clears_up(
         await until(lambda: sleepers.count() == 0)
         assert list(workspaces.glob("*/workspace"))
         mock.respond = lambda _: "Done."
-        code, *said = await cli(command)
+        code, *said = await cli([*command, "--overwrite", "--temperature", "0"])  # or it would replay the long sleep
         assert code == 0, said
     assert not list(workspaces.iterdir())
     assert not system.parent.parent.exists()
