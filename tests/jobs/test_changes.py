@@ -1,5 +1,6 @@
 """Edited code and settings, and the flags that say what becomes of finished rows."""
 
+import asyncio
 import sqlite3
 import sys
 from contextlib import closing
@@ -259,3 +260,21 @@ async def test_rows_that_unique_answers_has_not_seen_are_not_yet_accepted(desk):
     summary = await inspect_dataset(desk.out)
     assert (summary.accepted, summary.rejected, summary.pending) == (1, 1, 8)
     assert (await export_dataset(desk.out, desk.folder / "train.jsonl", format="kto")).rows == 1
+
+
+async def test_a_restart_is_not_refused_for_old_rows_that_an_edit_of_the_input_brought_back(tmp_path):
+    out, token = tmp_path / "out.jsonl", CancelToken()
+
+    def pipeline(system, answer=lambda _: "Done."):
+        return ChatPipeline(ScriptedModel(answer), system=system)
+
+    async def stop(request):
+        token.cancel()
+        await asyncio.sleep(60)
+
+    await run_job(["a", "b"], out, pipeline("Old."))
+    await run_job(["a"], out, pipeline("New."), rerun=True, allow_changes=True)
+    with pytest.raises(AbortedError):
+        await run_job(["a", "b"], out, pipeline("New.", stop), token=token)
+    await run_job(["a", "b"], out, pipeline("New."))
+    assert [row["messages"][0]["content"] for row in read(out)] == ["New.", "New."]

@@ -19,9 +19,9 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from streamflow import AbortedError, CancelToken, ConflictError, IncompleteError, ProviderError, run_job, run_loop, tool
 from streamflow.errors import JobStoppedError
@@ -219,10 +219,10 @@ class History(RuleBasedStateMachine):
     def run(self, flags, size, fails, end, moment):
         self.attempt(flags, size, fails, end, moment)
 
-    @precondition(lambda self: self.command is not None)
     @rule()
     def restart(self):
-        refusal = self.attempt(*self.command)
+        # Not a precondition, since timing decides whether the last run was cut short, and it must not steer the draws.
+        refusal = self.command and self.attempt(*self.command)
         assert refusal is None or "the input makes" in refusal  # which the first try may not have come to
 
     def attempt(self, flags, size, fails=False, end="finish", moment=0):
@@ -300,4 +300,5 @@ class History(RuleBasedStateMachine):
 @pytest.mark.parametrize(("histories", "steps"), [(2, 5), pytest.param(100, 10, marks=pytest.mark.full)])
 def test_any_history_buys_each_reply_once_and_ends_as_an_undisturbed_run(histories, steps):
     chosen = settings(max_examples=histories, stateful_step_count=steps, derandomize=True, deadline=None, database=None)
-    run_state_machine_as_test(History, settings=chosen)
+    # Where a kill falls depends on timing, so a failure cannot be shrunk.
+    run_state_machine_as_test(History, settings=settings(chosen, phases=[Phase.generate]))

@@ -80,8 +80,9 @@ def plan(
         if options.allow_changes or (options.retry_failed and any(each.status in _FAILURES for each in held)):
             versions[-1] = replace(versions[-1], keeps_earlier=True)
             made = judged = set(range(len(versions)))
-        else:
+        elif not versions[-1].admitted:
             _refuse_other_code(note, definition, held, made, judged)
+            versions[-1] = replace(versions[-1], admitted=True)
     judged = judged - set(range(note.judged_since))
     notices = [
         "continuing the unfinished job, since nothing has changed; --overwrite starts afresh once it has finished"

@@ -76,7 +76,8 @@ class Version(Struct, frozen=True):
 
     `settings` is an index into `JobNote.settings`. `code` and `validators` are fingerprints, which a journal of format
     1 lacks until its job next runs. `plain` is the pipeline's `plain_settings`. `keeps_earlier` says that the user has
-    let rows of earlier versions stand.
+    let rows of earlier versions stand. `admitted` says that it has been let start with no flag. A restart then is too,
+    though an edit of the input may have brought back rows of earlier versions, which run again.
     """
 
     settings: int
@@ -85,6 +86,7 @@ class Version(Struct, frozen=True):
     plain: dict[str, Any] | None = None
     keeps_earlier: bool = False
     saves_calls: bool = True
+    admitted: bool = False
 
 
 class Shard(Struct, frozen=True):
