@@ -4,6 +4,7 @@ import re
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from io import BytesIO
 from typing import Any
 
 from msgspec import Struct, json
@@ -34,6 +35,7 @@ from streamflow.wire.stream import Stream, data_lines
 _OPENING_EVENTS = 4  # Azure's filter results may come before the first that names the model
 _decode_envelope = Decoder(Envelope).decode
 _decode_text = json.Decoder(str).decode
+_decode_texts = json.Decoder(list[str]).decode
 
 # An event with text for the first choice and nothing else, as what comes before that text and what comes after.
 _FLAT, _EMPTY = rb"[^][{}\n]*", rb'(?:,|"index":0|"\w+":null)*'
@@ -41,6 +43,7 @@ _around_text = re.compile(
     rb'(data: \{%b"choices":\[\{%b"delta":\{"content":)"(?:[^"\\]|\\.)*"(%b\}%b\}\]%b\}\n\n)'
     % (_FLAT, _EMPTY, _EMPTY, _EMPTY, _FLAT)
 ).fullmatch
+_MANY_EVENTS = 2048  # bytes
 _MOST_MISSES = 8  # some servers make every event different
 
 _FOREIGN_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
@@ -179,6 +182,30 @@ def _text_field(detail: Json) -> str:
     return "text" if kind == "reasoning.text" else "summary" if kind == "reasoning.summary" else ""
 
 
+def _with_texts_joined(data: bytes) -> bytes:
+    """`data` with one event in place of a run of them that differ only in their text, if its middle is in such a run.
+
+    A client that has fallen behind reads many events at once, and so catches up without decoding each.
+    """
+    start = data.find(b"\n\n", len(data) // 2) + 2
+    if not (found := _around_text(data[start : data.find(b"\n\n", start) + 2])):
+        return data
+    before, after = found.groups()
+    first, last = data.find(after + before) + len(after), data.rfind(after + before) + len(after)
+    run = data[first:last]
+    # Far quicker than splitting at a long separator. Each event is a line and a blank line.
+    quoted = [line[len(before) : 1 - len(after)] for line in BytesIO(run).readlines()[::2]]
+    if run != before + (after + before).join(quoted) + after:  # an event of another kind interrupts the run
+        return data
+    try:
+        texts = _decode_texts(b"[%b]" % b",".join(quoted))
+    except UNREADABLE:
+        return data
+    if len(texts) != len(quoted):
+        return data
+    return b"".join((data[:first], before, json.encode("".join(texts)), after, data[last:]))
+
+
 class ChatStream(Stream[_Chunk]):
     """A listener hears the first choice only."""
 
@@ -209,7 +236,8 @@ class ChatStream(Stream[_Chunk]):
                 return True
         self._misses += 1
         may_repeat = self._misses < _MOST_MISSES and self.identified and self._framer.is_between_events
-        progress = super().feed(data, at)
+        may_join = len(data) > _MANY_EVENTS and (self.listen is None or self._joins)
+        progress = super().feed(_with_texts_joined(data) if may_join else data, at)
         found = may_repeat and progress and not (self.done or self._joins) and _around_text(data)
         self._before, self._after = found.groups() if found else (b"", b"")
         return progress

@@ -1,5 +1,6 @@
 import random
 
+import msgspec
 import pytest
 
 from streamflow.errors import Disposition
@@ -96,3 +97,19 @@ def test_events_that_differ_only_in_their_text_are_read_as_any_others(seed):
             stream.feed(part)
     assert stream.finish() == streamed(CODEC, b"".join(events), listen=together)
     assert apart.chunks == together.chunks
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_run_of_text_events_in_one_read_gives_what_they_give_one_by_one(seed):
+    chance = random.Random(seed)
+    texts = ["a", "", " é", '"', "\\", '","', "\n\n", "😀"]
+    others = [delta(reasoning_content="r"), delta(content="c", reasoning_content="r"), delta(content=None), delta()]
+    events = [delta(content=chance.choice(texts)) for _ in range(150)]
+    for _ in range(seed % 3):
+        events.insert(chance.randrange(len(events)), chance.choice(others))
+    data = b"".join(b"data: %b\n\n" % msgspec.json.encode(event) for event in [*events, delta("stop")]) + DONE
+    said = [event["choices"][0]["delta"] for event in events]
+    for size in (None, 2500, 7):
+        reply = streamed(CODEC, data, size)
+        assert reply.text == "".join(each.get("content") or "" for each in said)
+        assert (reply.message.thinking or "") == "".join(each.get("reasoning_content", "") for each in said)
