@@ -132,6 +132,9 @@ class Sweep:
             figure += f"; from a quarter of the size, {cpu:.1f}x the CPU for {work:.1f}x the work"
             target = f"CPU grows under {MOST_GROWTH}x as much"
             table.row(f"{shape.title}: {client}", figure, target, cpu < MOST_GROWTH * work)
+            if bare and shape in (SHAPES["prompts"], SHAPES["answers"]):
+                ratio = full.cpu / bare.cpu
+                table.row("that against the bare loop's CPU", f"{ratio:.2f}x", "at most 1.5x", ratio <= 1.5)
 
 
 def write_prompts(path: Path, job: Job, rows: int, as_lists: bool) -> None:
