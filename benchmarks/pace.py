@@ -202,7 +202,8 @@ def money(table: Table, rows: int = 25_000) -> None:
     for name, run in runs.items():
         ratio = runs["plain"].wall / run.wall
         case, figure = f"{rows:,} instant rows, {name}", f"{rows / run.wall:,.0f} rows/s, {ratio:.2f}x plain"
-        table.row(case, figure, *(("0.95x plain", ratio >= 0.95) if name == "priced" else ()))
+        least = {"priced": 0.95, "budgeted": 0.85}.get(name)
+        table.row(case, figure, *((f"{least}x plain", ratio >= least) if least else ()))
 
 
 CASES = {
