@@ -48,7 +48,7 @@ class Instant(Pipeline):
         super().__init__("instant", None, LoopConfig())
 
     async def respond(self, context):
-        usage.current_meter.get().record(usage.Usage(20, 200, 220))
+        usage.current_meter.get().record(usage.Usage(20, 200, 220), "m")
         own = {"stop_reason": "stop", "served_model": "instant", "provider": "mock", "request_id": context.run_id}
         return (UserMessage(context.prompt), ANSWER), own
 

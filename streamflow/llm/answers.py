@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from os import PathLike
 from typing import Any
@@ -31,20 +31,23 @@ _BEFORE_NAME = (
     r"```tool_(?:code|call)\s+(?:print\()?(?:\w+\.)?",  # Gemma 3
     r"to=functions\.",  # gpt-oss
 )
+_MARK_STARTS = ("<", "[TOOL", "```tool_", "to=")  # each mark above starts with one of these
 _NAME = r"([\w-]{1,64})"
-# Calls in no family's own marks, which count only if they name a tool that was offered.
-_LOOSE_CALLS = (
+# Calls in no family's own marks, which count only if they name a tool that was offered. A pattern is sought only in
+# a text that holds one of the strings before it, since finding those is a hundred times as quick.
+_LOOSE_CALLS = {
     # after or inside any tag that speaks of tools, as in <tool_use><name>NAME and <invoke name='NAME'>
-    rf"""(?<!`)<[^<>\s]{{0,24}}(?i:tool|function|invoke)[^<>\s=]{{0,24}}(?:\s+name)?\s*[=>]"""
+    ("<",): rf"""(?<!`)<[^<>\s]{{0,24}}(?i:tool|function|invoke)[^<>\s=]{{0,24}}(?:\s+name)?\s*[=>]"""
     rf"""(?:<name>|[\s\[{{"']|name["']\s*:){{0,16}}{_NAME}["']?\s*[<>({{:,]""",
     # an object that starts a line or follows a mark, whole or not
-    rf"""(?m)(?:^|>|functools)[ \t\[]{{0,9}}\{{\s*(?:"(?:type|id)"\s*:\s*"[\w-]{{1,64}}",\s*){{0,2}}"""
+    ("name", "tool", "function"): rf"""(?m)(?:^|>|functools)[ \t\[]{{0,9}}\{{\s*"""
+    r"""(?:"(?:type|id)"\s*:\s*"[\w-]{1,64}",\s*){0,2}"""
     rf"""["'](?:name|tool|tool_name|function)["']\s*:\s*["'](?:functions\.)?{_NAME}["']\s*,\s*"""
     r"""["'](?:arguments|args|parameters|input)["']\s*:(?!\s*\{\s*"type"\s*:\s*"object")""",
-    rf'\A{_NAME}\s*(?:\{{\s*"\w+"\s*:(?s:.*)\}}|\(\w+=.*\))\Z',  # the whole answer
-    rf"\[{_NAME}\(\w+=[^\[\n]*\)\]\Z",
-    r"to=functions\.([\w-]{1,64}?)json\b",  # gpt-oss, with its special tokens stripped
-)
+    ("{", "="): rf'\A{_NAME}\s*(?:\{{\s*"\w+"\s*:(?s:.*)\}}|\(\w+=.*\))\Z',  # the whole answer
+    (")]",): rf"\[{_NAME}\(\w+=[^\[\n]*\)\]\Z",
+    ("to=",): r"to=functions\.([\w-]{1,64}?)json\b",  # gpt-oss, with its special tokens stripped
+}
 # What is left of a call at the start of an answer, once a server has stripped its special tokens.
 _BARE_CALLS = (
     rf"{_NAME}\s*(?:<arg_key>|\[ARGS\])",  # GLM, Mistral
@@ -90,16 +93,15 @@ def call_in_text(text: str, names: Container[str] | None = None) -> str | None:
 
     It must name one of `names`, unless that is None or the text opens with the marks of a call.
     """
-    if not (
-        "{" in text or "<" in text or "[" in text or "`" in text or "=" in text
-    ):  # one character is the quickest to seek
+    if not _holds(text, "{<[`="):
         return None
     for name, certain in _written_calls(text.strip()):
         if certain or names is None or name in names:
             return name
     if names is None:
         return None
-    loose = (found[1] for pattern in _LOOSE_CALLS for found in re.finditer(pattern, text.strip()))
+    patterns = (pattern for needed, pattern in _LOOSE_CALLS.items() if _holds(text, needed))
+    loose = (found[1] for pattern in patterns for found in re.finditer(pattern, text.strip()))
     return next((name for name in loose if name in names), None)
 
 
@@ -114,10 +116,11 @@ def is_json(text: str) -> bool:
 
 def _written_calls(text: str) -> Iterator[tuple[str, bool]]:
     """The name in each thing that looks like a call, and whether it can be nothing else."""
-    for found in re.finditer(_MARKED_CALL, text):
+    has_marks = _holds(text, _MARK_STARTS)
+    for found in re.finditer(_MARKED_CALL, text) if has_marks else ():
         yield found[1] or found[2], found.start() == 0
     text = _unfenced(text)
-    if opening := re.search(_OPENING, text):
+    if has_marks and (opening := re.search(_OPENING, text)):
         for found in re.finditer(f"{_JSON_NAME}|(?:{_NAME_MARK}){_NAME}", text[opening.end() :]):
             yield found[1] or found[2], opening.start() == 0
     for pattern in _BARE_CALLS:
@@ -127,6 +130,10 @@ def _written_calls(text: str) -> Iterator[tuple[str, bool]]:
         with suppress(ValueError, RecursionError):
             if name := _called(json.JSONDecoder().raw_decode(text)[0]):  # more calls, or a closing tag, may follow
                 yield name, False
+
+
+def _holds(text: str, parts: Iterable[str]) -> bool:
+    return any(map(text.__contains__, parts))
 
 
 def _called(value: Any) -> str | None:
