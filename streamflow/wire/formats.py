@@ -11,7 +11,8 @@ from streamflow.llm.messages import AssistantMessage, ImagePart, Message, System
 from streamflow.llm.model import Reply, Request
 from streamflow.wire import chat_reply, schemas
 from streamflow.wire.anthropic import MessagesCodec
-from streamflow.wire.chat import ChatCodec, ChatStream
+from streamflow.wire.chat import ChatCodec
+from streamflow.wire.chat_stream import ChatStream
 from streamflow.wire.codec import Codec
 from streamflow.wire.errors import incomplete, reported
 from streamflow.wire.replies import Decoder, Exchange, Json
