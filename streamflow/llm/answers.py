@@ -34,7 +34,7 @@ _BEFORE_NAME = (
 _MARK_STARTS = ("<", "[TOOL", "```tool_", "to=")  # each mark above starts with one of these
 _NAME = r"([\w-]{1,64})"
 # Calls in no family's own marks, which count only if they name a tool that was offered. A pattern is sought only in
-# a text that holds one of the strings before it, since finding those is a hundred times as quick.
+# a text that holds one of the strings before it, since finding those is far quicker.
 _LOOSE_CALLS = {
     # after or inside any tag that speaks of tools, as in <tool_use><name>NAME and <invoke name='NAME'>
     ("<",): rf"""(?<!`)<[^<>\s]{{0,24}}(?i:tool|function|invoke)[^<>\s=]{{0,24}}(?:\s+name)?\s*[=>]"""

@@ -28,7 +28,7 @@ class Usage(Struct, frozen=True, omit_defaults=True, gc=False):
     def __add__(self, other: "Usage | None") -> "Usage":
         if other is None:
             return self
-        # Written out, since every reply is added to its job's total, and a loop over the fields takes thrice as long.
+        # Written out, since every reply is added to its job's total, and a loop over the fields is slower.
         return Usage(
             self.prompt_tokens if (n := other.prompt_tokens) is None else n + (self.prompt_tokens or 0),
             self.completion_tokens if (n := other.completion_tokens) is None else n + (self.completion_tokens or 0),
