@@ -1,7 +1,8 @@
 """The executor that has a pipeline's model calls answered by a batch service.
 
 A row runs until it needs replies. It is then *parked*: cancelled, and run again from the top on its saved calls once
-they have come. A row that cannot be run again without harm waits in memory instead.
+they have come. A row that could repeat a side effect, or ask something else, waits in memory instead. No trial can show
+that user code will ask the same later, since a prompt may hold the date, so only `batch_replay` lets such code park.
 """
 
 import asyncio
@@ -35,6 +36,7 @@ MOST_ROWS, MOST_IN_MEMORY = 200_000, 20_000
 _MOST_FINISHED = 16
 _LINGER_SECONDS = 2.0  # for which requests wait for more to join them, if more may
 _CALM_SECONDS = 0.06  # the same, when the rows under way could meet the target
+_STUCK_SECONDS = 10.0  # the same, when running rows may be waiting for a lock that a row in memory holds
 
 
 def _service_of(pipeline: Pipeline) -> BatchService:
@@ -136,6 +138,7 @@ class _BatchRun:
         self.outcomes: Channel[Outcome] = Channel(_MOST_FINISHED)
         self._slots = ConcurrencyLimiter(setup.budget.concurrency or USUAL_CONCURRENCY)
         self._is_plain = setup.pipeline.plain_settings is not None
+        self._may_park = setup.options.batch_replay or not setup.pipeline.has_own_code
         self._tasks = TaskSet("streamflow row")
         self._running: set[Round] = set()
         self._in_memory: dict[int, asyncio.Event] = {}  # by log number
@@ -173,11 +176,13 @@ class _BatchRun:
 
     def _is_still(self) -> bool:
         """Whether no row is about to add to the requests that wait."""
-        is_resuming = self._backlog.has_ready.is_set()
-        if self._slots.active or not (self._more or is_resuming):
-            return not self._slots.active
+        is_resuming, quiet = self._backlog.has_ready.is_set(), time.monotonic() - self._started_at
+        if self._slots.active:
+            return bool(self._in_memory) and quiet >= _STUCK_SECONDS
+        if not (self._more or is_resuming):
+            return True
         linger = _CALM_SECONDS if self._setup.target_covered() and not is_resuming else _LINGER_SECONDS
-        return time.monotonic() - self._started_at >= linger and not self._scope.in_flight
+        return quiet >= linger and not self._scope.in_flight
 
     async def _admit(self, rows: Flow[Row]) -> None:
         for tag in self._to_close_first:
@@ -232,7 +237,7 @@ class _BatchRun:
                 if not begun:
                     turns = max(1, len(row.prompt.turns)) if self._is_plain else None
                     self._costs.guess(sum(wanted.worst for wanted, _ in needs), turns)
-                if this_round.can_park:
+                if self._may_park and this_round.can_park:
                     break
                 if not self._has_warned and this_round.has_strayed:
                     self._has_warned = True
@@ -246,6 +251,9 @@ class _BatchRun:
                 try:
                     await self._wait_in_memory(log, *self._sorted(needs, closed), begun=begun)
                     await self._take_slot(this_round)
+                except asyncio.CancelledError:
+                    this_round.park()  # the job is ending, and its next run takes the row up
+                    raise
                 finally:
                     self._scope.hold()
                 begun, closed = True, len(self._tracker.closed)
