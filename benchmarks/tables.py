@@ -2,28 +2,36 @@
 
     python -m benchmarks.tables [CASE ...] [--rows 1000000] [--repeats 3]
 
-Every job asks the mock over HTTP. A rate is by the CPU time of the whole process, start-up included. Memory is flat if
-it grows by no more than a quarter from a tenth of the rows, or by no more than the plain job's does. A frame is the
-caller's, so the time and memory of making it are left out.
+Every job asks the mock over HTTP. A rate is by the CPU time of the whole process, start-up included. Each case runs on
+a tenth of the rows and on all of them, and is printed as it ends; the target is for all of them. Memory is flat if it
+grows by no more than a quarter between the two, or by no more than the plain job's does. A frame is the caller's, so
+the time and memory of making it are left out.
 """
 
 import argparse
 import shutil
 import sys
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from itertools import islice
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 from threading import Thread
+from typing import NamedTuple
+
+import msgspec
 
 from benchmarks.datasets import encode, prompts, write_prompts
-from benchmarks.harness import STREAMFLOW, Run, Table, interleave, isolate, mock_server, run_client
+from benchmarks.harness import STREAMFLOW, Run, Table, isolate, mock_server, run_client
 
 TARGET = 0.8
 CONCURRENCY = 256
 SMALL_FILES = 10_000
+CASES_PER_PLAIN = 6  # then the plain job runs again, in case the machine has drifted
 
 FROM_FRAME = f"""
 import asyncio, resource, sys, time, pandas
@@ -39,6 +47,7 @@ LAYOUTS: dict[str, Callable[[str], dict[str, object]]] = {
     "batch": lambda text: {"custom_id": "a", "body": {"messages": [{"role": "user", "content": text}]}},
 }
 # Each case's input, the suffix of its output, and its flags.
+PLAIN = ("jsonl", "jsonl")
 CASES: dict[str, tuple[str, ...]] = {
     "files": ("files", "jsonl"),
     "remote": ("remote", "jsonl"),
@@ -54,9 +63,7 @@ CASES: dict[str, tuple[str, ...]] = {
     "xlsx": ("csv", "xlsx"),
 }
 
-
-def lines(rows: Iterable[object]) -> bytes:
-    return b"".join(encode(row) + b"\n" for row in rows)
+lines = msgspec.json.Encoder().encode_lines
 
 
 def write_input(folder: Path, kind: str, rows: int) -> Path:
@@ -84,7 +91,9 @@ class QuietFiles(SimpleHTTPRequestHandler):
         pass
 
 
-def measure(table: Table, folder: Path, names: list[str], rows: int, repeats: int) -> None:
+@contextmanager
+def jobs(folder: Path) -> Iterator[Callable[..., Run]]:
+    """A function that runs one job, given its number of rows and its case."""
     with mock_server() as mock, ThreadingHTTPServer(("127.0.0.1", 0), partial(QuietFiles, directory=folder)) as web:
         # Libraries are compiled once, as pip leaves them, and not in every timed run.
         env = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(folder / "bytecode")}
@@ -102,18 +111,41 @@ def measure(table: Table, folder: Path, names: list[str], rows: int, repeats: in
             model = ["--model", "m", "--base-url", mock.url, "--concurrency", CONCURRENCY]
             return run_client([STREAMFLOW, "generate", source, "-o", output, *model, *flags], env=env)
 
-        cases = {"plain": ("jsonl", "jsonl")} | {name: CASES[name] for name in names}
-        for case in cases.values():
-            job(10, *case)
-        few = {name: job(rows // 10, *case) for name, case in cases.items()}
-        runs = interleave({name: partial(job, rows, *case) for name, case in cases.items()}, repeats)
+        yield job
         web.shutdown()
-    plain = runs.pop("plain")
-    table.row(f"plain, {rows:,} rows", f"{rows / plain.cpu:,.0f} rows/s, {few['plain'].rss:.0f} and {plain.rss:.0f} MB")
-    for name, run in runs.items():
-        share, before = plain.cpu / run.cpu, few[name].rss
-        is_flat = run.rss - before <= max(before / 4, plain.rss - few["plain"].rss)
-        figure = f"{share:.2f}x, {before:.0f} and {run.rss:.0f} MB"
+
+
+class Cost(NamedTuple):
+    """A case's CPU seconds and peak MB, on a tenth of the rows and on all of them."""
+
+    few_cpu: float
+    few_rss: float
+    cpu: float
+    rss: float
+
+
+def costs(job: Callable[..., Run], names: list[str], rows: int, repeats: int) -> Iterator[tuple[str, Cost]]:
+    """Run the plain job and the cases in turn, `repeats` times over, and give each one's medians once it is done."""
+    found: defaultdict[str, list[Cost]] = defaultdict(list)
+    for _ in range(repeats):
+        for name, case in ({"plain": PLAIN} | {name: CASES[name] for name in names}).items():
+            if name not in found:
+                job(10, *case)  # to compile what it imports
+            few, full = job(rows // 10, *case), job(rows, *case)
+            found[name].append(Cost(few.cpu, few.rss, full.cpu, full.rss))
+            if len(found[name]) == repeats:
+                yield name, Cost(*map(median, zip(*found[name], strict=True)))
+
+
+def report(table: Table, results: Iterator[tuple[str, Cost]], rows: int) -> None:
+    _, plain = next(results)
+    rates = f"{rows // 10 / plain.few_cpu:,.0f} and {rows / plain.cpu:,.0f} rows/s"
+    table.row(f"plain, {rows // 10:,} and {rows:,} rows", f"{rates}, {plain.few_rss:.0f} and {plain.rss:.0f} MB")
+    for name, cost in results:
+        share, added = plain.cpu / cost.cpu, (cost.cpu - plain.cpu) / rows * 1e6
+        is_flat = cost.rss - cost.few_rss <= max(cost.few_rss / 4, plain.rss - plain.few_rss)
+        shares = f"{plain.few_cpu / cost.few_cpu:.2f}x and {share:.2f}x ({added:+.0f} µs a row)"
+        figure = f"{shares}, {cost.few_rss:.0f} and {cost.rss:.0f} MB"
         table.row(name, figure, f"{TARGET}x, flat memory", share >= TARGET and is_flat)
 
 
@@ -126,9 +158,10 @@ def main() -> int:
     if unknown := set(arguments.cases) - CASES.keys():
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
     isolate()
-    table = Table()
-    with TemporaryDirectory() as folder:
-        measure(table, Path(folder), arguments.cases or list(CASES), arguments.rows, arguments.repeats)
+    table, names, rows = Table(), arguments.cases or list(CASES), arguments.rows
+    with TemporaryDirectory() as folder, jobs(Path(folder)) as job:
+        for start in range(0, len(names), CASES_PER_PLAIN):
+            report(table, costs(job, names[start : start + CASES_PER_PLAIN], rows, arguments.repeats), rows)
     return int(table.missed > 0)
 
 
