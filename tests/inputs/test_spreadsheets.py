@@ -99,6 +99,37 @@ async def test_the_total_is_known_from_the_first_row(tmp_path, xlsx):
     assert {reader.total async for _ in reader} == {1000}
 
 
+@pytest.mark.parametrize(("column", "row"), [("XFD", 1048576), ("CQ", 1048576), ("XFD", 6000)])
+async def test_a_stray_cell_far_from_the_table_is_named_before_its_sheet_is_loaded(tmp_path, xlsx, column, row):
+    from tests.inputs.spreadsheets import edited
+
+    content = xlsx({"Good": [["prompt"], ["a"]], "Stray": [["prompt"], ["b"], ["stray"]]})
+    content = edited(content, {'<row r="3"': f'<row r="{row}"', 'r="A3"': f'r="{column}{row}"'})
+    with pytest.raises(InputError, match=f"'Stray' is nearly empty, .* column {column} and row {row}, .* stray cells"):
+        await read_file(tmp_path, "a.xlsx", content)
+    assert asked(await read_file(tmp_path, "a.xlsx", content, sheet="Good")) == ["a"]
+
+
+async def test_a_far_cell_that_is_only_formatted_is_no_stray(tmp_path, xlsx):
+    from tests.inputs.spreadsheets import edited
+
+    far = '<row r="1048576"><c r="XFC1048576" s="0"/><c r="XFD1048576" s="0"></c></row></sheetData>'
+    content = edited(xlsx({"Sheet": [["prompt"], ["a"]]}), {"</sheetData>": far})
+    assert asked(await read_file(tmp_path, "a.xlsx", content)) == ["a"]
+
+
+async def test_a_stray_cell_of_an_opendocument_sheet_is_named(tmp_path):
+    from tests.inputs.spreadsheets import edited, ods
+
+    blank = '<table:table-cell table:number-columns-repeated="90"/>'
+    gap = f'<table:table-row table:number-rows-repeated="1000000">{blank}</table:table-row>'
+    stray = f'<table:table-row>{blank}<table:table-cell office:value-type="float" office:value="1"/></table:table-row>'
+    content, end = ods([["prompt"], ["a"]]), "</table:table>"
+    assert asked(await read_file(tmp_path, "a.ods", edited(content, {end: gap + end}))) == ["a"]
+    with pytest.raises(InputError, match="as far out as column CM and row 1000006"):
+        await read_file(tmp_path, "a.ods", edited(content, {end: gap + stray + end}))
+
+
 async def test_a_damaged_file_never_gives_other_rows(tmp_path, xlsx):
     questions = [f"question {n}" for n in range(4)]
     data = xlsx({"Sheet": [["prompt"], *([question] for question in questions)]})
