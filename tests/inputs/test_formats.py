@@ -2,6 +2,8 @@ import csv
 import gzip
 import io
 import json
+import tracemalloc
+from contextlib import aclosing
 
 import msgspec
 import pytest
@@ -281,6 +283,21 @@ async def test_stray_quotes_in_tsv_do_not_join_rows_unnoticed(tmp_path):
     prompts = await read_file(tmp_path, "a.tsv", text)
     assert asked(prompts) == [None, "def f():\n\tpass", "two\nlines"]
     assert "a.tsv:2: lines 2 to 4 may be one row" in str(prompts[0].error)
+
+
+async def test_an_object_is_looked_through_in_little_memory_and_its_total_is_estimated(tmp_path):
+    rows = [{"prompt": f"question {n:05}"} for n in range(60_000)]
+    (path := tmp_path / "a.json").write_text(json.dumps({"data": rows}))
+    reader = read_prompts(path)
+    tracemalloc.start()
+    try:
+        async with aclosing(aiter(reader)) as prompts:
+            await anext(prompts)
+            _, peak = tracemalloc.get_traced_memory()
+            assert reader.total == pytest.approx(len(rows), rel=0.05)
+    finally:
+        tracemalloc.stop()
+    assert peak < 4 * path.stat().st_size
 
 
 async def test_an_object_too_large_to_look_through_is_streamed_and_checked_at_its_end(tmp_path, monkeypatch):

@@ -18,6 +18,7 @@ from streamflow.jobs.rows import InputError, Prompt
 _BAD_JSON = (msgspec.DecodeError, UnicodeError, RecursionError)
 _decode = msgspec.json.Decoder().decode
 _scan = json.JSONDecoder().raw_decode
+_skim = json.JSONDecoder(object_hook=len).raw_decode  # it keeps none of the objects that it passes
 # What may stand between two rows of a document.
 _GAP = re.compile(rf"(?:[\s,\ufeff]++|{FRAME.pattern})*+")
 _TOKEN = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?|[][{},]')
@@ -194,7 +195,7 @@ def _members(text: str) -> tuple[list[str], dict[str, tuple[str, object]], int |
             keys.append(json.loads(member[1]))
             if opened := _LIST.match(text, member.end()):
                 lists[keys[-1]] = member[1], None if text[opened.end()] == "]" else _scan(text, opened.end())[0]
-            place = _scan(text, member.end())[1]
+            place = _skim(text, member.end())[1]
         return keys, lists, text.index("}", place) + 1
     return keys, lists, None
 

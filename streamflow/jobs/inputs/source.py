@@ -4,6 +4,7 @@ import codecs
 import gzip
 import io
 import json
+import math
 import os
 import re
 import select
@@ -33,6 +34,7 @@ NOT_TEXT = (
 FRAME = re.compile(r"```\w*|\x1a")
 
 _LINE_ENDING = re.compile(r"\r\n?|\n")
+_TEXT_BLOCK = re.compile(rf".{{1,{BLOCK}}}\n?", re.DOTALL)  # it never splits a CRLF
 _POLL_MS = 50
 
 codecs.register_error("streamflow.mark", lambda error: (UNDECODABLE, cast(UnicodeDecodeError, error).end))
@@ -61,6 +63,12 @@ class Source:
 
     def finish(self) -> None:
         """Make any check that waits for the end of the reading."""
+
+    def pause_behind(self, share: float) -> None:
+        """Pause when only this `share` of what was read has been made into rows, which estimates must allow for."""
+        read, self.position = self.position, math.ceil(self.position * share)
+        self.pause()
+        self.position = read
 
     def read(self, size: int) -> bytes:
         """Up to `size` bytes, as soon as there are any."""
@@ -196,11 +204,18 @@ class Content:
         """All of the text, with every kind of line ending made a line feed. `endings` is told what they were."""
         if not self._ahead:
             self.start()
-        ahead, self._ahead = self._ahead, ""
-        for chunk in chain([ahead], self._chunks):
+        for chunk in chain(self._looked_at(), self._chunks):
             if endings is not None:
                 endings.note(chunk)
             yield _with_line_feeds(chunk)
+
+    def _looked_at(self) -> Iterator[str]:
+        """The text that `start` took, a block at a time like the rest, so that its rows are never all held at once."""
+        ahead, self._ahead = self._ahead, ""
+        for block in _TEXT_BLOCK.finditer(ahead):
+            if block.start():
+                self.source.pause_behind(block.start() / len(ahead))
+            yield block[0]
 
     def _decode(self) -> Iterator[str]:
         decoder = codecs.getincrementaldecoder(self._encoding or json.detect_encoding(self.head))("streamflow.mark")
