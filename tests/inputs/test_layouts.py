@@ -163,3 +163,12 @@ async def test_the_reader_says_which_columns_it_uses(tmp_path, options, expected
     (path := tmp_path / "a.csv").write_text("id,Q,System\n1,a,Be brief.\n")
     reader = read_prompts(path, InputOptions.parse(options))
     assert [reader.describe() async for _ in reader] == [f"Reading {path}: {expected}"]
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"), [(None, "each line is a prompt"), ("Say {{ prompt }}", "each line fills the template")]
+)
+async def test_a_text_file_is_described_without_columns(tmp_path, template, expected):
+    (path := tmp_path / "a.txt").write_text("Why is the sky blue?\n")
+    reader = read_prompts(path, InputOptions(template=template))
+    assert [reader.describe() async for _ in reader] == [f"Reading {path}: {expected}"]

@@ -8,7 +8,6 @@ from typing import IO, Any
 from streamflow.errors import MissingExtraError
 from streamflow.jobs.inputs.csv_rows import check_distinct
 from streamflow.jobs.inputs.fields import is_instance
-from streamflow.jobs.inputs.options import LINE_LIMIT
 from streamflow.jobs.inputs.rows import PromptMaker
 from streamflow.jobs.inputs.source import BLOCK, Content
 from streamflow.jobs.rows import InputError, Prompt
@@ -22,10 +21,9 @@ except ImportError:
 _BATCH_BYTES = 4 * BLOCK
 _BATCH_ROWS = 1024
 _ARROW_ERRORS = (pa.ArrowException, ValueError, TypeError, OverflowError)
-_JSON_TYPES = (pa.types.is_string, pa.types.is_large_string, pa.types.is_string_view, pa.types.is_integer)
 
-_Batch = tuple[list[list[Any]], bool]
-"""The values of each column, and whether they are sure to be JSON as they stand."""
+_Batch = list[list[Any]]
+"""The values of each column."""
 
 
 def read_parquet(content: Content, maker: PromptMaker) -> Iterator[Prompt]:
@@ -89,14 +87,12 @@ def _from_pandas(frame: Any) -> tuple[pa.Schema, Iterator[_Batch]]:
         else:
             columns.append(array)
         fields.append((str(name), pa.null() if array is None else array.type))
-    plain = all(type(column) is not list and _is_json(column.type) for column in columns)
     step = _batch_rows(len(frame), sum(column.nbytes for column in columns if type(column) is not list))
 
     def batches() -> Iterator[_Batch]:
         for start in range(0, len(frame), step):
             parts = [column[start : start + step] for column in columns]
-            small = plain and sum(part.nbytes for part in parts) < LINE_LIMIT // 8
-            yield [part if type(part) is list else part.to_pylist() for part in parts], small
+            yield [part if type(part) is list else part.to_pylist() for part in parts]
 
     return pa.schema(fields), batches()
 
@@ -113,12 +109,7 @@ def _sliced(tables: Iterable[Any]) -> Iterator[_Batch]:
 
 
 def _values(batch: Any) -> _Batch:
-    plain = all(map(_is_json, batch.schema.types)) and batch.nbytes < LINE_LIMIT // 8
-    return [column.to_pylist() for column in batch.columns], plain
-
-
-def _is_json(kind: pa.DataType) -> bool:
-    return any(test(kind) for test in _JSON_TYPES) or bool(pa.types.is_boolean(kind))
+    return [column.to_pylist() for column in batch.columns]
 
 
 def _writable(kind: pa.DataType) -> pa.DataType:
@@ -137,10 +128,8 @@ def _prompts(
     maker.columns.add(keys, schema.names)
     typed = pa.schema(zip(keys, map(_writable, schema.types), strict=True))
     maker.columns.add_schema(typed.serialize().to_pybytes())
-    for columns, plain in batches:
-        make = maker.from_json if plain else maker.from_python
-        for values in zip(*columns, strict=True):
-            line += 1
-            yield make(dict(zip(keys, values, strict=True)), line)
+    for columns in batches:
+        yield from maker.from_columns(keys, columns, line + 1)
+        line += len(columns[0]) if columns else 0
         pause()
     return line

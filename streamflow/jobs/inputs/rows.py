@@ -1,8 +1,9 @@
 """From one row, in whatever format it came, to a checked `Prompt`."""
 
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import date, time
+from itertools import count, repeat
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,8 @@ from streamflow.llm.messages import Content, Message, SystemMessage, TextPart
 from streamflow.llm.templates import TemplateError, compile_template, template_fields
 
 _NESTED = frozenset({dict, list})
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+_NOT_JSON = (TypeError, ValueError, OverflowError, msgspec.MsgspecError)
 # By these a line of a job's errors file is known.
 _ERROR_KEYS = {"index", "line", "status", "code", "prompt"}
 
@@ -96,7 +99,7 @@ class PromptMaker:
             self.opening.see_ambiguous(error)
         return Prompt(metadata=metadata or {}, source=self.source, line=line, error=error)
 
-    def from_json(self, row: Any, line: int, size: int = 0, exact: list[Any] | None = None) -> Prompt:
+    def from_json(self, row: Any, line: int, size: int = 0, exact: Sequence[Any] | None = None) -> Prompt:
         """The prompt of a row that holds only JSON's types. The row may be changed, and kept.
 
         `size` is the length of its JSON, or only of the brackets. A short row cannot be deep, so it is not searched.
@@ -136,11 +139,25 @@ class PromptMaker:
             return self.failed(line, "the text holds half of a surrogate pair, which is no character")
         except RecursionError:
             return self.failed(line, TOO_DEEP)
-        except (TypeError, ValueError, OverflowError, msgspec.MsgspecError) as error:
+        except _NOT_JSON as error:
             return self.failed(line, error)
         if self.keep_cells and type(value) is dict and len(value) == len(row):
             return self.from_json(row, line, size, list(map(_exact, value.values())))
         return self.from_json(row, line, size)
+
+    def from_columns(self, keys: list[str], columns: list[list[Any]], line: int) -> Iterator[Prompt]:
+        """What `from_python` gives for each of the rows from `line` on. It is quicker to convert them all at once."""
+        try:
+            converted, size = (None, 0) if self.image_field in keys else self._to_json(columns)
+        except (*_NOT_JSON, RecursionError):
+            converted = None
+        if converted is None:  # each row's images are inlined, and a bad row fails alone
+            for number, values in enumerate(zip(*columns, strict=True), line):
+                yield self.from_python(dict(zip(keys, values, strict=True)), number)
+            return
+        exact = zip(*map(_exact_column, columns), strict=True) if self.keep_cells else repeat(None)
+        for number, values, cells in zip(count(line), zip(*converted, strict=True), exact):
+            yield self.from_json(dict(zip(keys, values, strict=True)), number, size, cells)
 
     def no_column(self, columns: Iterable[str]) -> str:
         """Say that prompts cannot be made of `columns`, and what to do."""
@@ -150,6 +167,8 @@ class PromptMaker:
 
     def describe(self) -> str:
         """Which columns the rows so far have given what, and which are only passed on."""
+        if self.columns.formats == {"text"}:
+            return "each line is a prompt" if self._render is None else "each line fills the template"
         headings, roles = dict(self.columns.headings), dict(self.columns.roles)  # the reader's thread may add to them
         uses = [f"{role} from {headings.get(key, key)!r}" for role, key in roles.items()]
         used = set(roles.values())
@@ -376,11 +395,15 @@ def _printable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def _pack(row: dict[str, Any], exact: list[Any] | None) -> bytes | None:
+def _pack(row: dict[str, Any], exact: Sequence[Any] | None) -> bytes | None:
     try:
         return pack_cells(row if exact is None else dict(zip(row, exact, strict=True)))
     except OverflowError:  # an integer of more than 64 bits, which the record's JSON keeps
         return None
+
+
+def _exact_column(values: list[Any]) -> list[Any]:
+    return values if _SCALARS.issuperset(map(type, values)) else list(map(_exact, values))
 
 
 def _exact(value: object) -> object:
