@@ -24,6 +24,8 @@ _GRAIN = 0.0001
 _QUICK = 0.0001
 _WARM_UP = 1000  # items, before which it does not
 _ROUNDS_AHEAD = 4  # items for each worker
+_STARTS_A_TURN = 16
+_LEAST_STARTS = 1000  # a second, however long other tasks make the turns
 
 
 class ConcurrentMap(BufferedStage):
@@ -32,6 +34,9 @@ class ConcurrentMap(BufferedStage):
     The feeder reads an item only when a worker is free for it, unless the calls have proved so quick that the task
     switches would cost more than they do. It then reads ahead, and a worker that finishes goes straight on. A failed
     call cancels the others at once; after a failure upstream they finish.
+
+    Only a few calls start in each turn of the event loop. So when the CPU sets the pace, calls finish before others
+    start, and the few that are under way stay in its cache and die before the garbage collector sees them.
     """
 
     def __init__(self, upstream: StageOutput, spec: MapSpec) -> None:
@@ -85,7 +90,7 @@ class ConcurrentMap(BufferedStage):
         clock = loop_clock()
         if self._spec.name is not None:
             self._clock, self._stamp = clock, clock()
-        limit = 0
+        limit, starts_left = 0, _STARTS_A_TURN
         await self._wait_for_room(clock)
         async for item in upstream.items:
             if self._stopped:
@@ -99,11 +104,16 @@ class ConcurrentMap(BufferedStage):
                     if self._clock is not None and (now := clock()) - self._stamp > _GRAIN:
                         self._account(now)
                     self._busy += 1
+                    starts_left -= 1
                     if idle:
                         idle.pop().set_result((self._read, item))
                     else:
                         self._workers.start(self._work(self._read, item))
                 self._read += 1
+            if not starts_left:
+                since = clock()
+                await asyncio.sleep(0)
+                starts_left = max(_STARTS_A_TURN, int((clock() - since) * _LEAST_STARTS))
             if (
                 self._held >= self._window
                 or (self._busy >= self._most_busy and len(ahead) >= self._most_ahead)

@@ -79,26 +79,36 @@ class Checkpoint:
     """Keeps a loop that may never suspend from holding the event loop for more than a few milliseconds.
 
     Reading the clock costs as much as a quick item does, so it is read only once in a stride of items. The stride grows
-    from 1 for as long as they prove quick.
+    from 1 for as long as they prove quick. Time counts only since the event loop last turned: a task that was charged
+    for the others' time would yield at every stride, and fall behind them.
     """
 
-    __slots__ = ("_began", "_stride")
+    __slots__ = ("_began", "_has_turned", "_stride")
 
     def __init__(self) -> None:
-        self._began = perf_counter()
         self._stride = 1
+        self._start_timing()
 
     async def maybe_yield(self) -> int:
         """Let other tasks run if it is time, and return the next stride. Call it with no item in hand."""
         elapsed = perf_counter() - self._began
-        if elapsed > SLICE:
-            await asyncio.sleep(0)
-            self._began = perf_counter()
         if elapsed > TOO_LONG:
-            self._stride = 1
+            self._stride = (self._stride + 1) // 2 if self._has_turned else 1
         elif self._stride < STRIDE:
-            self._stride *= 2
+            self._stride = min(2 * self._stride, STRIDE)
+        if self._has_turned:
+            self._start_timing()
+        elif elapsed > SLICE:
+            await asyncio.sleep(0)
+            self._start_timing()
         return self._stride
+
+    def _start_timing(self) -> None:
+        self._began, self._has_turned = perf_counter(), False
+        asyncio.get_running_loop().call_soon(self._note_turn)
+
+    def _note_turn(self) -> None:
+        self._has_turned = True
 
 
 class TaskSet:

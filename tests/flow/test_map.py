@@ -14,10 +14,40 @@ import pytest
 
 from streamflow.errors import AbortedError
 from streamflow.flow import Backoff, CancelToken, ConcurrencyLimiter, Flow
+from streamflow.flow.tasks import Checkpoint
 from tests.flow.clock import now, virtual
 from tests.flow.parts import Source, forever, nap, stalling, taking
 
 either_way = pytest.mark.parametrize("concurrency", [1, 3])
+
+
+@virtual
+@pytest.mark.parametrize(("seconds", "fewest", "most"), [(0, 16, 64), (1, 500, 500)])
+async def test_all_of_the_concurrency_is_used_only_if_the_calls_wait(seconds, fewest, most):
+    running, peak = set(), 0
+
+    async def call(item):
+        nonlocal peak
+        running.add(item)
+        peak = max(peak, len(running))
+        await asyncio.sleep(seconds)
+        running.remove(item)
+
+    await Flow(range(900)).map(call, concurrency=500).drain()
+    assert fewest <= peak <= most
+    assert now() < 2 * seconds + 0.1
+
+
+async def test_a_checkpoint_does_not_count_the_time_of_other_tasks():
+    checkpoint, turns = Checkpoint(), []
+    asyncio.get_running_loop().call_soon(time.sleep, 0.005)
+    await asyncio.sleep(0)
+    asyncio.get_running_loop().call_soon(turns.append, "turned")
+    await checkpoint.maybe_yield()
+    assert not turns
+    time.sleep(0.005)
+    await checkpoint.maybe_yield()
+    assert turns
 
 
 @virtual
