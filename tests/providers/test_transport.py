@@ -309,6 +309,23 @@ async def test_streams_share_one_connection(endpoint):
     assert server.connections == 1
 
 
+async def test_new_connections_share_a_look_up_and_a_failed_one_is_not_kept(monkeypatch):
+    look_up, asked = socket.getaddrinfo, []
+
+    def failing_once(*arguments, **keywords):
+        asked.append(arguments)
+        if len(asked) == 1:
+            raise socket.gaierror("no such name")
+        return look_up(*arguments, **keywords)
+
+    async with raw_server(as_asked) as server, default_endpoint(base_url=server.url) as model:
+        monkeypatch.setattr(socket, "getaddrinfo", failing_once)
+        failures = await asyncio.gather(*(model.complete(ASK) for _ in range(50)), return_exceptions=True)
+        assert {each.code for each in failures} == {"connect"}
+        await asyncio.gather(*(model.complete(ASK) for _ in range(50)))
+    assert len(asked) == 2
+
+
 async def test_the_pool_has_no_limit_of_its_own(endpoint):
     everyone = asyncio.Barrier(150)
 

@@ -32,7 +32,7 @@ from streamflow.jobs.rows import Reason
 from streamflow.jobs.tables.formats import TableReport, table_format
 from streamflow.llm.messages import Record, UserMessage
 
-_BLOCK_BYTES, _BLOCK_ROWS = 2**20, 4096  # small, so that catching up never keeps a commit waiting
+_BLOCK_BYTES, _BLOCK_ROWS = 2**21, 4096  # small, so that catching up never keeps a commit waiting
 _CONTROLS = re.compile("[\x7f-\x9f\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069]")
 
 Filter = Callable[[Record], Reason | None]

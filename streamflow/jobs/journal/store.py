@@ -46,8 +46,7 @@ T = TypeVar("T")
 END = 2**62
 _pack = msgspec.msgpack.Encoder().encode  # the quickest measure of a row
 _PAGE_ROWS, _PAGE_BYTES = 1024, 2**21
-
-_KEPT_BYTES = 2**22
+_KEPT_ROWS, _KEPT_BYTES = 8192, 2**23
 _OF_ONE_JOB = ("notes", "places", "shelf", "left_out")  # the tables that --overwrite sets aside
 
 
@@ -259,9 +258,8 @@ class RowCount(NamedTuple):
 class Store(JournalReader):
     def __init__(self, db: sqlite3.Connection) -> None:
         super().__init__(db)
-        # The places of the last two commits, which the output wants next. To read them back costs as much as a commit.
-        self._latest: dict[int, tuple[Place, bytes]] = {}
-        self._earlier: dict[int, tuple[Place, bytes]] = {}
+        # The latest places, which the output wants next. To read them back costs as much as a commit.
+        self._kept: dict[int, tuple[Place, bytes]] = {}
 
     def last_answer(self) -> int:
         return self._number("SELECT max(id) FROM answers")
@@ -333,19 +331,19 @@ class Store(JournalReader):
             insert(self.db, "places", [sealed(astuple(group.places[each][0])) for each in sorted(group.places)])
             insert(self.db, "spans", group.spans)
             self._write_notes(group.notes)
-        is_small = sum(map(len, map(itemgetter(1), group.places.values()))) < _KEPT_BYTES
-        self._earlier, self._latest = (self._latest, dict(group.places)) if is_small else ({}, {})
+        self._kept |= group.places
+        if len(self._kept) > _KEPT_ROWS or sum(map(len, map(itemgetter(1), self._kept.values()))) > _KEPT_BYTES:
+            self._kept = {}
 
     def ended(self, positions: range) -> Iterator[tuple[Place, bytes]]:
         """These rows, all of which have ended, with their accepted records."""
         stored: Iterator[tuple[Place, bytes]] | None = None
-        latest, earlier = self._latest, self._earlier
         for position in positions:
-            if entry := latest.pop(position, None) or earlier.pop(position, None):
+            if entry := self._kept.pop(position, None):
                 stored = None
             else:
                 if stored is None:
-                    stop = min((each for each in (*latest, *earlier) if each > position), default=positions.stop)
+                    stop = min((each for each in self._kept if each > position), default=positions.stop)
                     stored = self.places(position, min(stop, positions.stop), results=True)
                 if (entry := next(stored, None)) is None or entry[0].position != position:
                     raise DamageError(f"row {position} is missing")

@@ -5,7 +5,8 @@ import logging
 import sqlite3
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
 from time import monotonic
 from typing import Any, Self, TypeVar
 
@@ -69,16 +70,22 @@ class JournalThread:
 
     async def __call__(self, function: Callable[..., T], *args: Any) -> T:
         """A call that has been asked for is made, even if its caller is cancelled."""
-        work = asyncio.wrap_future(self._executor.submit(function, *args))
+        # Not `shield(wrap_future(...))`, which takes one more turn of a busy loop, and so delays each commit.
+        work, done = self._executor.submit(function, *args), asyncio.Event()
+        work.add_done_callback(partial(_announce, asyncio.get_running_loop(), done))
+        await done.wait()
         try:
-            return await asyncio.shield(work)
+            return work.result()
         except (OSError, sqlite3.Error, DamageError) as error:
             if is_damage(error):
                 self.damage = self.damage or error
                 raise ConflictError(f"the journal is damaged ({error})") from error
             raise JobStoppedError(f"the job's files cannot be written: {error}", code="storage") from error
-        finally:
-            work.add_done_callback(lambda done: done.cancelled() or done.exception())
+
+
+def _announce(loop: asyncio.AbstractEventLoop, done: asyncio.Event, _: object) -> None:
+    with suppress(RuntimeError):  # the caller was cancelled, and its loop has closed
+        loop.call_soon_threadsafe(done.set)
 
 
 class Journal:
@@ -114,7 +121,7 @@ class Journal:
         self._last_answer = store.last_answer()
         self._group = Group()
         self._dirty = asyncio.Event()
-        self._turn = asyncio.Lock()
+        self._idle = asyncio.Event()
         self._commits = self._gathered = 0
         self._busy_since: float | None = None
 
@@ -189,7 +196,7 @@ class Journal:
     async def read_calls(self, rows: Sequence[Row | int]) -> list[dict[bytes, bytes]]:
         """All that is saved so far for each of these pending rows or logs."""
         logs = [row if isinstance(row, int) else self.call_log(row) for row in rows]
-        if self._group.calls or self._turn.locked():
+        if self._group.calls or self._busy_since is not None:
             await self.commit()
         calls = await self.work(self.store.calls, logs)
         return [calls[log] for log in logs]
@@ -255,43 +262,23 @@ class Journal:
 
     async def commit(self) -> None:
         """Return once all that was saved before this call is on disk. Calls that wait together share one commit."""
-        begun = self._commits
-        async with self._turn:
-            if self._commits > begun:
-                return
-            self._commits += 1
-            self._gathered = 0
-            self._dirty.clear()
-            note, group, self._group = self.note, self._group, Group()
-            upto = self.committed_upto if self._holds_output else next(iter(self._pending), self._scheduled_upto)
-            note.committed_upto = max(note.committed_upto, upto)
-            if note.replaces is not None and group.answers:
-                group.erases, note.replaces = note.replaces, None
-            group.notes |= self._notes()
-            self._busy_since = monotonic()
-            try:
-                await self.work(self.store.commit, group)
-            except BaseException:
-                # Writing a group again does no harm, so it stays for the next try.
-                self._group = group.followed_by(self._group)
-                self._commits -= 1
-                raise
-            finally:
-                self._busy_since = None
-            self.committed_upto = upto
-            self.advanced.set()
+        # Not a lock, which would let only one of them go on in each turn of the loop.
+        wanted = self._commits + (1 if self._busy_since is None else 2)
+        while self._commits < wanted:
+            await (self._commit_group() if self._busy_since is None else self._idle.wait())
 
     async def keep_committing(self) -> None:
         while True:
             await self._dirty.wait()
             due = monotonic() + _GATHER_SECONDS
             await self.commit()
-            await asyncio.sleep(due - monotonic())
+            if (left := due - monotonic()) > 0:
+                await asyncio.sleep(left)
 
     async def keep_up(self) -> None:
         """Wait for the commit that is under way, and make another if much has gathered."""
-        async with self._turn:
-            pass
+        if self._busy_since is not None:
+            await self._idle.wait()
         if self._gathered > _MOST_GATHERED:
             await self.commit()
 
@@ -323,6 +310,29 @@ class Journal:
         note.outputs = note.outputs[-1:]
         note.finished, note.finished_with, note.revalidating = True, self._version, False
         await self.commit()
+
+    async def _commit_group(self) -> None:
+        note, group, self._group = self.note, self._group, Group()
+        upto = self.committed_upto if self._holds_output else next(iter(self._pending), self._scheduled_upto)
+        note.committed_upto = max(note.committed_upto, upto)
+        if note.replaces is not None and group.answers:
+            group.erases, note.replaces = note.replaces, None
+        group.notes |= self._notes()
+        self._gathered, self._busy_since = 0, monotonic()
+        self._dirty.clear()
+        self._idle.clear()
+        try:
+            await self.work(self.store.commit, group)
+        except BaseException:
+            # Writing a group again does no harm, so it stays for the next try.
+            self._group = group.followed_by(self._group)
+            raise
+        finally:
+            self._busy_since = None
+            self._idle.set()
+        self._commits += 1
+        self.committed_upto = upto
+        self.advanced.set()
 
     def _notes(self) -> dict[str, bytes]:
         self.note.rows = max(self.note.rows, self._scheduled_upto)

@@ -8,9 +8,9 @@ A connection on which anything unusual has happened is closed, and never used ag
 import asyncio
 import socket
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
-from functools import lru_cache
+from functools import partial
 from math import inf
 from ssl import SSLCertVerificationError, SSLContext
 from time import perf_counter
@@ -44,11 +44,6 @@ _INFLATED_PIECE = 1 << 20
 _DNS_SECONDS = 10
 _NEXT_ADDRESS_SECONDS = 0.25
 _INBOX_BYTES = 1 << 18
-
-
-@lru_cache(maxsize=256)  # most headers are the same in every reply
-def _decoded(header: tuple[bytes, bytes]) -> tuple[str, str]:
-    return header[0].decode("latin-1").lower(), header[1].decode("latin-1").strip()
 
 
 class Connection(asyncio.BufferedProtocol):
@@ -162,7 +157,10 @@ class Connection(asyncio.BufferedProtocol):
 
     def on_headers_complete(self) -> None:
         if (status := self._parser.get_status_code()) >= 200:  # any other is an interim reply, such as early hints
-            self._status, self._head = status, dict(map(_decoded, self._fields.items()))
+            self._status = status
+            self._head = {
+                name.decode("latin-1").lower(): value.decode("latin-1").strip() for name, value in self._fields.items()
+            }
         self._fields.clear()
 
     def on_message_complete(self) -> None:
@@ -271,9 +269,8 @@ class _Pool:
         self._is_closed = False
         # asyncio would allocate this much for every read, which glibc may map and unmap at twice a token's cost.
         self._inbox = memoryview(bytearray(_INBOX_BYTES))
-        self._resolving = asyncio.Lock()
-        self._addresses: list[AddrInfoType] = []
-        self._resolved_at = -inf
+        self._lookup: asyncio.Future[Sequence[AddrInfoType]] | None = None
+        self._lookup_expires = inf
 
     def take_idle(self) -> Connection | None:
         while self._idle:
@@ -325,11 +322,12 @@ class _Pool:
 
     async def _connect(self) -> Connection:
         loop = asyncio.get_running_loop()
-        async with self._resolving:  # so that a thousand new connections make one look-up
-            if perf_counter() - self._resolved_at > _DNS_SECONDS:
-                self._addresses = list(await loop.getaddrinfo(self._host, self._port, type=socket.SOCK_STREAM))
-                self._resolved_at = perf_counter()
-        raw = await start_connection(self._addresses, happy_eyeballs_delay=_NEXT_ADDRESS_SECONDS)
+        # A thousand new connections share one look-up. A lock would let only one of them on in each turn of the loop.
+        if self._lookup is None or perf_counter() > self._lookup_expires:
+            look_up = partial(socket.getaddrinfo, self._host, self._port, type=socket.SOCK_STREAM)
+            self._lookup, self._lookup_expires = loop.run_in_executor(None, look_up), inf
+            self._lookup.add_done_callback(self._looked_up)
+        raw = await start_connection(await asyncio.shield(self._lookup), happy_eyeballs_delay=_NEXT_ADDRESS_SECONDS)
         _, connection = await loop.create_connection(
             lambda: Connection(self._inbox, self._forget),
             sock=raw,
@@ -337,6 +335,9 @@ class _Pool:
             server_hostname=self._host.rstrip(".") if self._tls else None,
         )
         return connection
+
+    def _looked_up(self, lookup: asyncio.Future[Any]) -> None:
+        self._lookup_expires = -inf if lookup.cancelled() or lookup.exception() else perf_counter() + _DNS_SECONDS
 
     def _forget(self, connection: Connection) -> None:
         self._open.discard(connection)
