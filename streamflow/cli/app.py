@@ -1,5 +1,6 @@
 """The table of commands, and the one place where an error becomes a sentence and an exit code."""
 
+import gc
 import inspect
 import os
 import sys
@@ -52,6 +53,7 @@ def make_app(arguments: list[str]) -> App:
 
 
 def main() -> NoReturn:
+    gc.set_threshold(50_000, 2, 2)  # young collections are then so rare that old ones need not wait for many
     if sys.stderr is None:  # it was closed; this also keeps a job's own files from taking its descriptor
         sys.stderr = open(os.devnull, "w", encoding="utf-8", errors="replace")  # noqa: PTH123, SIM115
     if isinstance(sys.stdout, TextIOWrapper):

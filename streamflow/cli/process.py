@@ -22,7 +22,6 @@ def prepare_for_load() -> None:
                 resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, limit), hard))
                 break
     gc.freeze()
-    gc.set_threshold(50_000, 2, 2)  # young collections are now so rare that old ones need not wait for many
 
 
 @contextmanager

@@ -27,7 +27,7 @@ class InputError(StreamflowError):
     code = "bad_input"
 
 
-class Prompt(Struct, frozen=True, omit_defaults=True):
+class Prompt(Struct, frozen=True, omit_defaults=True, gc=False):
     """What to ask: `turns` are the user's messages, the first and its follow-ups, sent after any `messages`.
 
     A line that could not be read is a prompt with an `error`, so that it fails one row and keeps its place.
@@ -78,7 +78,7 @@ class PlainRecord(Record, frozen=True):
     fields: dict[str, Any] = field(default_factory=dict)
 
 
-class Row(Struct, frozen=True):
+class Row(Struct, frozen=True, gc=False):
     """A prompt with its place in the dataset, and what the journal holds for it.
 
     `key` is a digest of what is asked. `serial` numbers the job's own rows without gaps, and is None for one that has

@@ -227,9 +227,9 @@ class LoopState(Struct, omit_defaults=True):
     ) -> "LoopResult[Any]":
         """`output` is the structured answer, as JSON values and as the user's type."""
         return LoopResult(
-            messages=messages,
-            answer=self.answer,
-            stop_reason=stop_reason,
+            messages,
+            self.answer,
+            stop_reason,
             steps=self.steps,
             tool_calls=self.tool_calls,
             invalid_calls=self.invalid_calls,

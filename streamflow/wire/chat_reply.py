@@ -182,7 +182,7 @@ def assemble(choices: list[Choice], envelope: Envelope, usage: Usage | None, exc
         thinking = said.thought()
         if echoed := _echoed(said):
             kept["message"] = echoed
-    if isinstance(content, list | dict):
+    if content is not None and not isinstance(content, str):
         content, thought, is_mistral = split_parts(content)
         thinking = thought or thinking
         if thought and is_mistral:
