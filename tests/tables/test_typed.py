@@ -3,6 +3,8 @@
 import gc
 import json
 import math
+import subprocess
+import sys
 from contextlib import closing
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
@@ -105,6 +107,34 @@ async def test_a_new_columns_type_fits_all_of_its_values(tmp_path, monkeypatch):
         "late": [None, [1]],
         "big": [str(2**60 + 1), "0.5"],
     }
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        ["", None, '\0"\\\n\u2028😀', "2024-01-02", "null", "NaN"] * 30,
+        ["long" * 2**20, "short"],
+        [-(2**63), None, 2**63 - 1],
+        [-0.0, None, 5e-324, 0.1 + 0.2, sys.float_info.max, 1e22, *(math.pi**n for n in range(-600, 600))],
+        [True, None, False],
+    ],
+    ids=["text", "long text", "integers", "floats", "booleans"],
+)
+async def test_simple_values_reach_parquet_exactly(tmp_path, values):
+    await run_job([{"prompt": "a", "x": value} for value in values], tmp_path / "out.parquet", ECHO)
+    assert list(map(repr, pq.read_table(tmp_path / "out.parquet")["x"].to_pylist())) == list(map(repr, values))
+
+
+def test_a_table_of_simple_values_is_written_without_pandas(tmp_path):
+    program = """
+import asyncio, sys
+from streamflow import ChatPipeline, get_model, run_job
+rows = [{"prompt": "a", "n": 1, "score": 0.5, "ok": True, "note": None}]
+asyncio.run(run_job(rows, "out.parquet", ChatPipeline(get_model("mock:demo"))))
+sys.exit("pandas" in sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+    assert pq.read_table(tmp_path / "out.parquet")["score"].to_pylist() == [0.5]
 
 
 def sheet(path):

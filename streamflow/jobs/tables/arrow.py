@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import time, timedelta
+from types import NoneType
 from typing import Any, BinaryIO
 from uuid import UUID
 
@@ -14,6 +15,7 @@ from streamflow.jobs.tables.formats import INPUT, Key, TableReport, as_text
 
 try:
     import pyarrow as pa
+    import pyarrow.json
     import pyarrow.parquet
     from pyarrow import types
 except ImportError:
@@ -25,6 +27,11 @@ _LONGEST_TYPE = 10_000
 _PARSED_BY_ARROW = (types.is_timestamp, types.is_date, types.is_decimal)
 _BINARY = (types.is_binary, types.is_large_binary, types.is_fixed_size_binary, types.is_binary_view)
 _LISTS = (types.is_list, types.is_large_list, types.is_fixed_size_list, types.is_list_view)
+_INFERRED = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
+_SIMPLE = {kind.id: plain for plain, kind in _INFERRED.items()} | {pa.large_string().id: str}
+_VALUES_PER_LINE = 64
+
+_encode_lines = msgspec.json.Encoder().encode_lines
 
 
 class _Typed:
@@ -69,7 +76,7 @@ class _Typed:
             return array if seen is values else pa.nulls(len(values), self._declared[key])
         if self._inferred.get(key) is None:
             values = list(map(as_text, values))
-        return pa.array(values, self._type(key))
+        return _to_array(values, self._type(key))
 
 
 class ParquetWriter(_Typed):
@@ -127,6 +134,8 @@ def _common(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
 
 def _is_storable(kind: pa.DataType) -> bool:
     """Whether a column can have this type. Parquet has no union and no object without keys, for example."""
+    if kind.id in _SIMPLE or types.is_null(kind):
+        return True
     try:
         pyarrow.parquet.write_table(pa.table({"": pa.array([None], kind)}), pa.MockOutputStream())
     except _ERRORS:
@@ -135,20 +144,34 @@ def _is_storable(kind: pa.DataType) -> bool:
 
 
 def _widened(known: pa.DataType, values: list[Any]) -> pa.DataType | None:
-    kinds = set(map(type, values)) - {type(None)}
+    kinds = set(map(type, values)) - {NoneType}
     if len(kinds) > 1 and kinds != {int, float}:
         return None
-    if kinds <= {str} and known == pa.string():
+    if not kinds:
         return known
     try:
-        found = pa.string() if kinds == {str} else pa.array(values).type
+        found = _INFERRED.get(float if float in kinds else kinds.pop()) or pa.array(values).type
         if (common := _common(known, found)) is None or not _is_storable(common):
             return None
-        if common != found:
-            pa.array(values, common)  # a large integer has no float
+        if common != found or found in (pa.int64(), pa.float64()):
+            _to_array(values, common)  # a large integer may not fit, and has no float
     except _ERRORS:
         return None
     return common
+
+
+def _to_array(values: list[Any], kind: pa.DataType) -> pa.Array:
+    """Simple values go through Arrow's JSON reader, since `pa.array` imports pandas, which takes 0.2 s and 50 MB."""
+    if kind.id in _SIMPLE and {_SIMPLE[kind.id], NoneType}.issuperset(map(type, values)):
+        starts = range(0, len(values), _VALUES_PER_LINE)
+        data = _encode_lines({"": values[start : start + _VALUES_PER_LINE]} for start in starts)
+        reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1)
+        parsing = pyarrow.json.ParseOptions(explicit_schema=pa.schema({"": pa.list_(kind)}))
+        with suppress(pa.ArrowInvalid):  # a line is too long for it, or an integer too large
+            array = pyarrow.json.read_json(pa.BufferReader(data), reading, parsing).column(0).chunk(0).values
+            if len(array) == len(values) and array.null_count == values.count(None):  # JSON makes NaN a null
+                return array
+    return pa.array(values, kind)
 
 
 def _restored(values: list[Any], kind: pa.DataType) -> pa.Array:
@@ -162,7 +185,7 @@ def _restored(values: list[Any], kind: pa.DataType) -> pa.Array:
     if any(test(kind) for test in _PARSED_BY_ARROW):
         return pa.array(list(map(as_text, values)), pa.string()).cast(kind)
     restore = _restorer(kind)
-    return pa.array(values if restore is None else _each(restore)(values), kind)
+    return _to_array(values if restore is None else _each(restore)(values), kind)
 
 
 def _restorer(kind: pa.DataType) -> Callable[[Any], Any] | None:
