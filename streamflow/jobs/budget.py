@@ -8,6 +8,7 @@ import asyncio
 import math
 from collections import deque
 from collections.abc import Awaitable, Callable, Hashable
+from operator import attrgetter
 from time import monotonic
 from typing import Protocol
 
@@ -26,6 +27,9 @@ _MOST_GROWTH = 4
 _CAUTION = 16
 _IDLE_SECONDS = 1.0
 _REVIEW_SECONDS = 0.05  # what other jobs on the budget need can change with no row of this one ending
+
+_charged: Callable[["BudgetAccount"], float] = attrgetter("spend.charged")
+_reserved: Callable[["BudgetAccount"], float] = attrgetter("spend.reserved")
 
 
 class Spend(Struct):
@@ -62,7 +66,7 @@ class Budget:
     @property
     def spent(self) -> float:
         """USD that were billed, or are held for requests that were lost."""
-        return sum([account.spend.charged for account in self._accounts.values()])
+        return sum(map(_charged, self._accounts.values()))
 
     @property
     def remaining(self) -> float:
@@ -71,22 +75,28 @@ class Budget:
     @property
     def reserved(self) -> float:
         """USD that are set aside for requests in flight and for batches."""
-        return sum([account.spend.reserved for account in self._accounts.values()])
+        return sum(map(_reserved, self._accounts.values()))
 
     def _join(self, key: Hashable, account: "BudgetAccount") -> None:
         self._accounts = self._accounts | {key: account}  # a job joins from its own thread, while others read this
 
-    def _most_in_flight(self) -> float:
-        """Half of what batches leave, so that a kill, which is charged all that was reserved, cannot use it up."""
-        accounts = self._accounts.values()
-        free = self.usd - sum([account.spend.charged + account.in_batches for account in accounts])
-        return free / 2 if any(account.journalled for account in accounts) else free
+    def _in_flight(self) -> tuple[float, float]:
+        """What is reserved for requests in flight, and the most that may be.
+
+        That is half of what batches leave, so that a kill, which is charged all that was reserved, cannot use it up.
+        """
+        reserved, free, share = 0.0, self.usd, 1.0
+        for account in self._accounts.values():
+            free -= account.spend.charged + account.in_batches
+            if account.requests:
+                reserved += account.spend.reserved - account.in_batches
+            if account.journalled:
+                share = 0.5
+        return reserved, free * share
 
     def _has_room(self, usd: float) -> bool:
-        accounts = self._accounts.values()
-        if in_flight := sum([each.spend.reserved - each.in_batches for each in accounts if each.requests]):
-            return in_flight + usd <= self._most_in_flight()
-        return usd <= self.remaining - self.reserved
+        reserved, most = self._in_flight()
+        return reserved + usd <= most if reserved else usd <= self.remaining - self.reserved
 
     def _try_reserve(self, account: "BudgetAccount", usd: float) -> bool:
         if granted := not self._waiters and self._has_room(usd):
@@ -273,7 +283,7 @@ class JobBudget(BudgetAccount):
         spend, now, (then, charged) = self.spend, monotonic(), self._raised
         ahead = max(0.0, spend.charged - charged) * min(_MOST_GROWTH, _AHEAD_SECONDS / max(now - then, 1e-6))
         others = self._budget.reserved - spend.reserved
-        most = spend.charged + self.in_batches + self._budget._most_in_flight() - others
+        most = spend.charged + self.in_batches + self._budget._in_flight()[1] - others
         self._ahead = max(0.0, min(max(ahead, self._ahead / 2), most - needed, _AHEAD_SHARE * self._budget.remaining))
         if needed + self._ahead <= spend.ceiling:
             return False

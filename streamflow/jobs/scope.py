@@ -92,9 +92,7 @@ class RowScope:
 
     def row(self, calls: SavedCalls | None, *, judging: bool = False) -> "RowInFlight":
         """`with scope.row(calls) as meter:` counts a row in flight, and has `calls` and `meter` see its calls."""
-        if self._oldest_first is None:
-            return RowInFlight(self, calls, Meter(self.account))
-        return _BudgetedRow(self, calls, self._oldest_first, judging)
+        return RowInFlight(self, calls, self._oldest_first, judging)
 
     def hold(self, count: int = 1) -> None:
         """Count work that a drain must wait for, such as rows in another process, until it is released."""
@@ -169,50 +167,42 @@ class RowScope:
 
 
 class RowInFlight:
-    """One pass of a row through its pipeline, or through its validators."""
+    """One pass of a row through its pipeline, or through its validators.
 
-    __slots__ = ("_calls", "_calls_binding", "_meter", "_meter_binding", "_scope")
+    Under a budget it takes its turn in the `queue`. Its judges do not wait, since they finish what has been paid for.
+    """
 
-    def __init__(self, scope: RowScope, calls: SavedCalls | None, meter: Meter) -> None:
-        self._scope, self._calls, self._meter = scope, calls, meter
+    __slots__ = ("_calls", "_calls_binding", "_judging", "_meter", "_meter_binding", "_queue", "_scope")
+
+    def __init__(self, scope: RowScope, calls: SavedCalls | None, queue: OldestFirst | None, judging: bool) -> None:
+        self._scope, self._calls, self._queue, self._judging = scope, calls, queue, judging
 
     def __enter__(self) -> Meter:
+        if self._queue is None or self._judging:
+            meter = self._meter = Meter(self._scope.account)
+        else:
+            meter = self._meter = Meter(self._scope.account, self._queue.wait_for_turn)
+            self._queue.start(meter)
         self._scope.hold()
-        self._meter_binding = current_meter.set(self._meter)
+        self._meter_binding = current_meter.set(meter)
         if self._calls is not None:
             self._calls_binding = current_calls.set(self._calls)
-        return self._meter
+        return meter
 
-    def __exit__(self, *exc_info: object) -> None:
-        self._scope.release()
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        scope, meter = self._scope, self._meter
+        scope.release()
         current_meter.reset(self._meter_binding)
-        if self._scope.outer is not None:
-            self._scope.outer.include(self._meter)
+        if scope.outer is not None:
+            scope.outer.include(meter)
         if self._calls is not None:
             current_calls.reset(self._calls_binding)
-            self._scope.calls.add(self._calls.counts)
-
-
-class _BudgetedRow(RowInFlight):
-    """A row that takes its turn at a budget. Its judges do not wait, since they finish what has been paid for."""
-
-    __slots__ = ("_judging", "_queue")
-
-    def __init__(self, scope: RowScope, calls: SavedCalls | None, queue: OldestFirst, judging: bool) -> None:
-        super().__init__(scope, calls, Meter(scope.account, None if judging else queue.wait_for_turn))
-        self._queue, self._judging = queue, judging
-
-    def __enter__(self) -> Meter:
-        if not self._judging:
-            self._queue.start(self._meter)
-        return super().__enter__()
-
-    def __exit__(self, *exc_info: object) -> None:
-        super().__exit__(*exc_info)
-        if self._judging:
-            self._queue.count_judging(self._meter)
-        else:
-            self._queue.end(self._meter, whole=exc_info[0] is None)
+            scope.calls.add(self._calls.counts)
+        if self._queue is not None:
+            if self._judging:
+                self._queue.count_judging(meter)
+            else:
+                self._queue.end(meter, whole=error is None)
 
 
 class EventLog:

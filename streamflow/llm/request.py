@@ -1,5 +1,6 @@
 """Plain functions of a request or a reply: a hook's overrides, refused tools, faulty endings, and token estimates."""
 
+from itertools import repeat
 from typing import Any, Self
 
 import msgspec
@@ -113,7 +114,7 @@ def estimate_message(message: Message, bytes_per_token: int = _BYTES_PER_TOKEN) 
 
 def estimate_request(request: Request, bytes_per_token: int = _BYTES_PER_TOKEN) -> int:
     """About how many prompt tokens `request` takes. No tokenizer makes more tokens than bytes, so 1 bounds its text."""
-    tokens = sum(estimate_message(message, bytes_per_token) for message in request.messages)
+    tokens = sum(map(estimate_message, request.messages, repeat(bytes_per_token)))
     if request.tools or request.output_schema:
         tokens += len(msgspec.json.encode((request.tools, request.output_schema))) // bytes_per_token
     return tokens

@@ -157,29 +157,36 @@ def _price_at(listed: "ModelPrice", prompt_tokens: int) -> Price:
 
 def _most_prompt(request: Request) -> int:
     """A token for each byte, counting parameters, which may hold text, and the reasoning that is sent back."""
+    tokens = estimate_request(request, bytes_per_token=1)
     for name, value in request.parameters.items():
         if name in _UNBOUNDED and value is not None and not _only_clears(value):
             raise ConfigError(f"nothing bounds what the parameter {name} costs: drop either it or the budget")
-    if any(isinstance(tool, ProviderTool) for tool in request.tools):
+        if not isinstance(value, (int, float)):
+            tokens += len(ascii(value))
+    if request.tools and ProviderTool in map(type, request.tools):
         raise ConfigError("nothing bounds what a vendor's own tool costs: drop either the tool or the budget")
-    tokens = estimate_request(request, bytes_per_token=1)
-    tokens += sum(len(ascii(value)) for value in request.parameters.values() if not isinstance(value, int | float))
     for message in request.messages:
         if isinstance(message.content, tuple):
             tokens += _IMAGE_TOKENS * sum(isinstance(part, ImagePart) for part in message.content)
-        elif isinstance(message, AssistantMessage) and message.opaque is not None:
+        elif type(message) is AssistantMessage and message.opaque is not None:
             tokens += len(ascii(message.opaque.data))
     return tokens + (_HIDDEN_TOKENS if request.tools or request.output_schema else 0)
 
 
 def _most_output(request: Request) -> int:
     """Only `max_tokens` is sure to bind. Its other names win where a server knows them, and are ignored elsewhere."""
-    if not _largest(request, "max_tokens"):
+    cap, answers = request.parameters.get("max_tokens"), 1
+    if not (isinstance(cap, int) and cap > 0):
         raise ConfigError(
             "a budget needs a cap on each answer: give --max-tokens, or max_tokens to the pipeline and to each call "
             "of model.generate"
         )
-    return _largest(request, *OUTPUT_CAPS) * (_largest(request, "n", "best_of") or 1)
+    for name, value in request.parameters.items():
+        if name in OUTPUT_CAPS and isinstance(value, int):
+            cap = max(cap, value)
+        elif name in ("n", "best_of") and isinstance(value, int):
+            answers = max(answers, value)
+    return cap * answers
 
 
 def _refuse_surcharges(request: Request) -> None:
@@ -197,7 +204,3 @@ def _only_clears(value: object) -> bool:
         case {"edits": list(edits)}:
             return all(isinstance(edit, dict) and str(edit.get("type")).startswith("clear_") for edit in edits)
     return False
-
-
-def _largest(request: Request, *names: str) -> int:
-    return max([0, *(value for name in names if isinstance(value := request.parameters.get(name), int))])

@@ -5,6 +5,7 @@ What is read is checked against its checksum. Each method that writes is at most
 
 import shutil
 import sqlite3
+import sys
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -163,7 +164,7 @@ class JournalReader:
         with closing(self.db.execute(query, (start, stop))) as found:
             for stored in found:
                 page.append(stored)
-                size += len(_pack(stored))
+                size += len(_pack(stored[:-2])) + sys.getsizeof(stored[-2])  # the answer, which may be long
                 if len(page) == _PAGE_ROWS or size > _PAGE_BYTES:
                     break
         return page
