@@ -125,9 +125,14 @@ class RateLimiter:
 
     @rate.setter
     def rate(self, rate: float) -> None:
-        check_number("rate", rate)
+        self.adjust(rate, self.burst)
+
+    def adjust(self, rate_per_second: float, burst: float) -> None:
+        """Change the rate and the burst at once, also for those who are waiting."""
+        check_number("rate", rate_per_second)
+        check_number("burst", burst)
         self._refill()
-        self._rate = rate
+        self._rate, self.burst = rate_per_second, burst
         self._admit()
 
     def try_acquire(self, cost: float = 1.0) -> bool:

@@ -76,6 +76,14 @@ async def test_rate_changes_and_refunds_reach_those_waiting():
 
 
 @virtual
+async def test_the_burst_can_be_changed_with_the_rate():
+    limiter = RateLimiter(1)
+    limiter.adjust(2, burst=3)
+    await asyncio.sleep(10)
+    assert [await admitted(limiter) for _ in range(4)] == approx([10, 10, 10, 10.5])
+
+
+@virtual
 async def test_a_cancelled_wait_costs_nothing_and_holds_up_nobody():
     limiter = RateLimiter(1, burst=10)
     await limiter.acquire(10)

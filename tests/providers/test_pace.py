@@ -53,6 +53,22 @@ async def test_a_limit_that_allows_no_burst_is_reached_with_few_refusals(rate, r
     assert rows / now() > 0.9 * rate and refused_share(server) < 0.1
 
 
+@virtual
+async def test_a_limit_that_allows_no_burst_is_tried_less_often_once_it_is_known():
+    server = Server(0.05, limit=Bucket(20, 1))
+    await job(stacked(server), 1000)
+    assert 1000 / now() > 0.95 * 20 and refused_share(server) < 0.04
+
+
+@pytest.mark.parametrize(("rate", "seconds"), [(10, 20 + 2400 / 10), (40, 20 + 2400 / 25)])
+@virtual
+async def test_the_pace_follows_a_limit_with_no_burst_that_changes(rate, seconds):
+    before, after = Bucket(20, 1), Bucket(rate, 1)
+    server = Server(0.05, limit=lambda: before() if now() < 20 else after())
+    await job(stacked(server), 2600)
+    assert now() < seconds and refused_share(server) < 0.1
+
+
 @pytest.mark.parametrize(("number", "retry_after"), [(1, None), (20, 1), (100, None)])
 @virtual
 async def test_a_stray_refusal_does_not_slow_the_job(number, retry_after):

@@ -5,7 +5,8 @@ between them, is its rate. Requests are paced just under that, and then ever fas
 often the estimate is confirmed, the slower the climb.
 
 A limit that allows next to no burst saves up nothing, so what it accepted says little. It refuses as soon as the pace
-passes its rate, and so the estimate is a little under the pace that met the refusal.
+passes its rate, and so the estimate is the pace that met the refusal. Each refusal there also wastes a request's turn,
+so the climb slows until only about one request in seventy is refused.
 """
 
 import math
@@ -38,9 +39,9 @@ _STRAY_SHARE, _STRAY_RUN = 0.02, 2
 
 _SMALL_BURST = 4  # requests
 _SEARCH_DOUBLING = 0.25  # seconds, while the rate of a limit with no burst is first sought
-_STEP_BACK, _LEAP_BACK, _SOON_AGAIN = 0.97, 0.8, 3  # the leap follows a refusal after so few requests
+_STEP_BACK, _SOON_AGAIN = 0.9, 3  # the step follows a refusal after so few requests
 _MOST_HALVINGS = 3
-_EVEN_CLIMB, _FEWEST_IN_EVEN_CLIMB = 12.0, 150
+_FEWEST_IN_EVEN_CLIMB, _MOST_IN_EVEN_CLIMB = 150, 1200  # requests
 
 _FUTILE_EPISODES = 4
 _BRIEF_EPISODE = 20  # requests
@@ -87,7 +88,7 @@ class _Episode(Struct):
         if self.shows_no_burst:
             return _FIRST_GUESS
         if self.is_even and self.rate is not None:
-            return max(_LOWEST_RATE, self.rate * (_STEP_BACK if self.newly_accepted > _SOON_AGAIN else _LEAP_BACK))
+            return max(_LOWEST_RATE, self.rate * (1 if self.newly_accepted > _SOON_AGAIN else _STEP_BACK))
         span = self.at - self.since
         if self.rate is None:  # the allowance was full, and most hold a second's worth at least
             return self.accepted / max(span, 1.0)
@@ -95,7 +96,8 @@ class _Episode(Struct):
 
     def climb(self) -> float:
         if self.is_even:
-            return max(_EVEN_CLIMB, _FEWEST_IN_EVEN_CLIMB / self.estimate())
+            requests = 2 * self.former_climb * self.former_estimate if self.newly_accepted > _SOON_AGAIN else 0
+            return min(max(requests, _FEWEST_IN_EVEN_CLIMB), _MOST_IN_EVEN_CLIMB) / self.estimate()
         change = self.estimate() / self.former_estimate
         if not 1 / _AGREEMENT < change < _AGREEMENT:
             return _QUICKEST_CLIMB
@@ -240,8 +242,8 @@ class AdaptiveRateLimit:
         if self.limiter is None:
             self.limiter = RateLimiter(rate)
             self.limiter.try_acquire()  # the provider's allowance is empty, and so ours starts empty
-        self.limiter.burst = 1.0 if self._episode.is_even or self._episode.shows_no_burst else max(1.0, rate * _TICK)
-        self.limiter.rate = rate
+        is_even = self._episode.is_even or self._episode.shows_no_burst
+        self.limiter.adjust(rate, burst=1.0 if is_even else max(1.0, rate * _TICK))
         self.due = now + _TICK
 
 
