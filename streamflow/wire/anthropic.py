@@ -39,6 +39,7 @@ from streamflow.wire.replies import (
     known,
 )
 from streamflow.wire.stream import Stream
+from streamflow.wire.text_runs import STRING, TextEvents
 
 _FORMAT = "messages"
 
@@ -179,6 +180,10 @@ class _OpenBlock(Struct):
 
 class MessagesStream(Stream[_Event]):
     decoder = Decoder(_Event)
+    text_events = TextEvents(
+        rb'(?P<before>event: content_block_delta\ndata: \{"type":"content_block_delta","index":(?P<index>\d{1,9}),'
+        rb'"delta":\{"type":"text_delta","text":)%b(?P<after>\}\}\n\n)' % STRING
+    )
 
     def __init__(self, exchange: Exchange, listen: Listener | None) -> None:
         super().__init__(exchange, listen)
@@ -218,6 +223,10 @@ class MessagesStream(Stream[_Event]):
             if self.listen is not None:
                 self.tell(at, delta.text or "", delta.thinking or "")
         return progress
+
+    def pieces(self, template: re.Match[bytes]) -> list[str] | None:
+        block = self._blocks.get(int(template["index"]))
+        return None if block is None else block.text
 
     def held(self) -> object:
         return [block.whole() for block in self._blocks.values()]

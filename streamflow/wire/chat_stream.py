@@ -2,10 +2,9 @@
 
 import re
 from contextlib import suppress
-from io import BytesIO
 from typing import Any
 
-from msgspec import Struct, json
+from msgspec import Struct
 
 from streamflow.llm.messages import Logprob
 from streamflow.llm.model import Listener, Reply
@@ -26,20 +25,14 @@ from streamflow.wire.chat_reply import (
 from streamflow.wire.errors import UNREADABLE, incomplete, truncated
 from streamflow.wire.replies import Decoder, Exchange, Json, arguments_text, text_in
 from streamflow.wire.stream import Stream, data_lines
+from streamflow.wire.text_runs import STRING, TextEvents
 
 _OPENING_EVENTS = 4  # Azure's filter results may come before the first that names the model
 _decode_envelope = Decoder(Envelope).decode
-_decode_text = json.Decoder(str).decode
-_decode_texts = json.Decoder(list[str]).decode
 
-# An event with text for the first choice and nothing else, as what comes before that text and what comes after.
+# An event with text for the first choice and nothing else.
 _FLAT, _EMPTY = rb"[^][{}\n]*", rb'(?:,|"index":0|"\w+":null)*'
-_around_text = re.compile(
-    rb'(data: \{%b"choices":\[\{%b"delta":\{"content":)"(?:[^"\\]|\\.)*"(%b\}%b\}\]%b\}\n\n)'
-    % (_FLAT, _EMPTY, _EMPTY, _EMPTY, _FLAT)
-).fullmatch
-_MANY_EVENTS = 2048  # bytes
-_MOST_MISSES = 8  # some servers make every event different
+_TEXT_EVENT = rb'(?P<before>data: \{%b"choices":\[\{%b"delta":\{"content":)%b(?P<after>%b\}%b\}\]%b\}\n\n)'
 
 
 class _ChoiceDelta(ChoiceFields, gc=False):
@@ -174,34 +167,11 @@ def _text_field(detail: Json) -> str:
     return "text" if kind == "reasoning.text" else "summary" if kind == "reasoning.summary" else ""
 
 
-def _with_texts_joined(data: bytes) -> bytes:
-    """`data` with one event in place of a run of them that differ only in their text, if its middle is in such a run.
-
-    A client that has fallen behind reads many events at once, and so catches up without decoding each.
-    """
-    start = data.find(b"\n\n", len(data) // 2) + 2
-    if not (found := _around_text(data[start : data.find(b"\n\n", start) + 2])):
-        return data
-    before, after = found.groups()
-    first, last = data.find(after + before) + len(after), data.rfind(after + before) + len(after)
-    run = data[first:last]
-    # Far quicker than splitting at a long separator. Each event is a line and a blank line.
-    quoted = [line[len(before) : 1 - len(after)] for line in BytesIO(run).readlines()[::2]]
-    if run != before + (after + before).join(quoted) + after:  # an event of another kind interrupts the run
-        return data
-    try:
-        texts = _decode_texts(b"[%b]" % b",".join(quoted))
-    except UNREADABLE:
-        return data
-    if len(texts) != len(quoted):
-        return data
-    return b"".join((data[:first], before, json.encode("".join(texts)), after, data[last:]))
-
-
 class ChatStream(Stream[_Chunk]):
     """A listener hears the first choice only."""
 
     decoder = Decoder(_Chunk)
+    text_events = TextEvents(_TEXT_EVENT % (_FLAT, _EMPTY, STRING, _EMPTY, _EMPTY, _FLAT))
 
     def __init__(self, exchange: Exchange, listen: Listener | None) -> None:
         super().__init__(exchange, listen)
@@ -210,29 +180,6 @@ class ChatStream(Stream[_Chunk]):
         self._opening_events = 0
         self._answered = False
         self._choices = {0: _OpenChoice()}
-        self._before = self._after = b""
-        self._misses = 0
-
-    def feed(self, data: bytes, at: float = 0.0) -> bool:
-        """Most reads are one event that differs from the last only in its text, so only that is decoded."""
-        if self._before and data.startswith(self._before) and data.endswith(self._after):
-            try:
-                text = _decode_text(data[len(self._before) : -len(self._after)])
-            except UNREADABLE:
-                text = ""
-            if text and (received := self._received + len(data)) <= self._weigh_at:
-                self._received, self._misses = received, 0
-                self._choices[0].text.append(text)
-                if self.listen is not None:
-                    self.tell(at, text, "")
-                return True
-        self._misses += 1
-        may_repeat = self._misses < _MOST_MISSES and self.identified and self._framer.is_between_events
-        may_join = len(data) > _MANY_EVENTS and (self.listen is None or self._joins)
-        progress = super().feed(_with_texts_joined(data) if may_join else data, at)
-        found = may_repeat and progress and not (self.done or self._joins) and _around_text(data)
-        self._before, self._after = found.groups() if found else (b"", b"")
-        return progress
 
     @property
     def usage(self) -> Usage | None:
@@ -293,6 +240,9 @@ class ChatStream(Stream[_Chunk]):
                 if listen is not None and into is first:
                     self.tell(at, text or delta.refusal or "", thinking)
         return progress
+
+    def pieces(self, template: re.Match[bytes]) -> list[str] | None:
+        return self._choices[0].text if self._answered else None
 
     def held(self) -> list[Choice]:
         return [choice.whole() for choice in self._choices.values()]

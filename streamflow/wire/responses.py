@@ -1,6 +1,9 @@
 """OpenAI's Responses format. Nothing is stored on the server, so each request replays the conversation."""
 
-from typing import Any
+import re
+from collections import deque
+from collections.abc import MutableSequence
+from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
@@ -38,6 +41,7 @@ from streamflow.wire.replies import (
     text_in,
 )
 from streamflow.wire.stream import Stream
+from streamflow.wire.text_runs import TextEvents
 
 _FORMAT = "responses"
 
@@ -116,6 +120,11 @@ class _Event(Struct, gc=False):
     message: Any = None
 
 
+class _TextDelta(Struct, gc=False):
+    type: Literal["response.output_text.delta"]
+    delta: str
+
+
 _decode = Decoder(_Response).decode
 
 
@@ -187,6 +196,9 @@ class ResponsesStream(Stream[_Event]):
     """The last event repeats the whole response, so deltas are only passed on to the listener."""
 
     decoder = Decoder(_Event)
+    text_events = TextEvents(  # each has a number of its own
+        rb"(?P<before>event: response\.output_text\.delta\ndata: ).*(?P<after>\n\n)", _TextDelta, "delta"
+    )
 
     def __init__(self, exchange: Exchange, listen: Listener | None) -> None:
         super().__init__(exchange, listen)
@@ -214,6 +226,9 @@ class ResponsesStream(Stream[_Event]):
                     is_thinking = kind in _THINKING_DELTAS or (is_text and self._commentary)
                     self.tell(at, delta if is_text and not is_thinking else "", delta if is_thinking else "")
         return progress
+
+    def pieces(self, template: re.Match[bytes]) -> MutableSequence[str] | None:
+        return None if self._commentary else deque(maxlen=0)
 
     def held(self) -> list[Json]:
         return (self._response and self._response.output) or self._items

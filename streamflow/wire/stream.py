@@ -3,6 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from codecs import BOM_UTF8
+from collections.abc import MutableSequence
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -14,8 +15,11 @@ from streamflow.masking import StreamMask
 from streamflow.wire.errors import MAX_REPLY_BYTES, UNREADABLE, reported, too_large, unreadable
 from streamflow.wire.reasoning import LiveReasoning
 from streamflow.wire.replies import Decoder, Exchange
+from streamflow.wire.text_runs import TextEvents
 
 Event = TypeVar("Event")
+
+_MANY_EVENTS = 2048  # bytes
 
 data_lines = re.compile(rb"\ndata: ?(.*)").findall
 """What follows `data:` on each line of what a `Framer` returns. Every format repeats an event's name in its JSON."""
@@ -66,6 +70,7 @@ class Stream(ABC, Generic[Event]):
     """Reads one streamed reply from bytes split anywhere. It holds the answer so far and one unfinished event."""
 
     decoder: Decoder[Event]
+    text_events: TextEvents
 
     def __init__(self, exchange: Exchange, listen: Listener | None) -> None:
         self.exchange = exchange
@@ -86,20 +91,31 @@ class Stream(ABC, Generic[Event]):
         self._joins = isinstance(listen, Listener) and listen.joins_chunks
         self._times_only = isinstance(listen, Listener) and listen.times_only
         self._untold: list[str] = []
+        # The template that the next read may fit, where its text would go, and the reads since one last fitted.
+        self._before = self._after = b""
+        self._pieces: MutableSequence[str] = []
+        self._misses = 0
+        self._decode_text = self.text_events.decode
 
     def feed(self, data: bytes, at: float = 0.0) -> bool:
         """Take bytes that arrived at `at`, and say whether they were progress, which keep-alives are not."""
-        if self.done:
-            return False
-        events = self._framer.feed(data)
-        if not self.identified:
-            self.identify(events)
-        progress = self._read_together(events, at)
-        if progress is None:
-            progress = self._read_one_by_one(events, at)
+        self._received += len(data)
+        if self._before and data.startswith(self._before) and data.endswith(self._after):  # as most reads do
+            try:
+                text = self._decode_text(data[len(self._before) : -len(self._after)])
+            except UNREADABLE:
+                text = ""
+            if text and self._received <= self._weigh_at:
+                self._misses = 0
+                self._pieces.append(text)
+                if self.listen is not None:
+                    self.tell(at, text, "")
+                    if self._untold:
+                        self._tell_joined(at)
+                return True
+        progress = self._read_around_run(data, at)
         if self._untold:
             self._tell_joined(at)
-        self._received += len(data)
         if self._received > self._weigh_at:
             self._weigh()
         return progress
@@ -153,6 +169,10 @@ class Stream(ABC, Generic[Event]):
         """Take in events, up to the one that ends the reply, and say whether any was progress."""
 
     @abstractmethod
+    def pieces(self, template: re.Match[bytes]) -> MutableSequence[str] | None:
+        """Where `take` would now put the text of an event like `template`, if it would do no more than tell of it."""
+
+    @abstractmethod
     def held(self) -> object:
         """Everything that grows with the stream."""
 
@@ -191,6 +211,40 @@ class Stream(ABC, Generic[Event]):
         if room < 0:
             raise too_large()
         self._weigh_at = self._received + max(room, MAX_REPLY_BYTES // 8)
+
+    def _read_around_run(self, data: bytes, at: float) -> bool:
+        """Read in full all but a run of text events, and keep their template for the next read."""
+        self._before, self._misses = b"", self._misses + 1
+        is_long = len(data) > _MANY_EVENTS
+        # Some servers make every event different, so a template is sought ever less often.
+        if not (template := (is_long or self._misses.bit_count() == 1) and self.text_events.template(data)):
+            return self._read(data, at)
+        progress = False
+        if is_long and (parts := self.text_events.split(data, template)):
+            head, texts, tail = parts
+            progress, data = self._read(head, at), data[len(head) :]
+            if (pieces := self._pieces_for(template)) is not None:
+                pieces.extend(texts)
+                for text in filter(None, texts) if self.listen is not None else ():
+                    self.tell(at, text, "")
+                progress, data = progress or any(texts), tail
+        progress |= self._read(data, at)
+        if (pieces := self._pieces_for(template)) is not None:
+            self._before, self._after, self._pieces = template["before"], template["after"], pieces
+        return progress
+
+    def _pieces_for(self, template: re.Match[bytes]) -> MutableSequence[str] | None:
+        is_ready = self.identified and self._framer.is_between_events and not self.done
+        return self.pieces(template) if is_ready else None
+
+    def _read(self, data: bytes, at: float) -> bool:
+        if self.done:
+            return False
+        events = self._framer.feed(data)
+        if not self.identified:
+            self.identify(events)
+        progress = self._read_together(events, at)
+        return self._read_one_by_one(events, at) if progress is None else progress
 
     def _read_together(self, events: bytes, at: float) -> bool | None:
         """Decodes all the events in one call, since JSON marks its own end. Returns None if any is out of the usual."""

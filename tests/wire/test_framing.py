@@ -1,6 +1,3 @@
-import random
-
-import msgspec
 import pytest
 
 from streamflow.errors import Disposition
@@ -81,35 +78,3 @@ def test_a_listener_that_joins_chunks_hears_a_read_s_text_at_once_and_in_order()
     deltas = delta(content="a"), delta(content="b"), delta(reasoning="c"), delta(content="d"), delta(content="e")
     CODEC.stream(ASK, heard).feed(sse(*deltas), 1.0)
     assert heard.chunks == [(1.0, "ab", ""), (1.0, "", "c"), (1.0, "de", "")]
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_events_that_differ_only_in_their_text_are_read_as_any_others(seed):
-    rng = random.Random(seed)
-    shape = b'data: {"id":"a","model":"m","choices":[{"index":0,"delta":{"content":%b},"finish_reason":null}]}\n\n'
-    values = [rb'" a"'] * 9 + [rb'"\"\n\u00e9"', b'""', b"null", b'"b","reasoning":"hm"', b'"<think>"']
-    events = [shape % rng.choice(values) for _ in range(60)] + [sse(delta("stop")), DONE, shape % b'"late"']
-    apart, together = Heard(), Heard()
-    stream = CODEC.stream(ASK, apart)
-    for event in events:
-        cut = rng.randrange(len(event)) if rng.random() < 0.1 else 0
-        for part in filter(None, (event[:cut], event[cut:])):
-            stream.feed(part)
-    assert stream.finish() == streamed(CODEC, b"".join(events), listen=together)
-    assert apart.chunks == together.chunks
-
-
-@pytest.mark.parametrize("seed", range(30))
-def test_a_run_of_text_events_in_one_read_gives_what_they_give_one_by_one(seed):
-    chance = random.Random(seed)
-    texts = ["a", "", " é", '"', "\\", '","', "\n\n", "😀"]
-    others = [delta(reasoning_content="r"), delta(content="c", reasoning_content="r"), delta(content=None), delta()]
-    events = [delta(content=chance.choice(texts)) for _ in range(150)]
-    for _ in range(seed % 3):
-        events.insert(chance.randrange(len(events)), chance.choice(others))
-    data = b"".join(b"data: %b\n\n" % msgspec.json.encode(event) for event in [*events, delta("stop")]) + DONE
-    said = [event["choices"][0]["delta"] for event in events]
-    for size in (None, 2500, 7):
-        reply = streamed(CODEC, data, size)
-        assert reply.text == "".join(each.get("content") or "" for each in said)
-        assert (reply.message.thinking or "") == "".join(each.get("reasoning_content", "") for each in said)

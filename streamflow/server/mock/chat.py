@@ -5,7 +5,7 @@ code with the clients' codecs, so that a mistake on one side shows up against th
 """
 
 from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
 from msgspec.json import encode
@@ -40,6 +40,14 @@ class Events:
         """As `output`, with an event for each piece; equal pieces, such as padding, are rendered once."""
         rendered = {piece: _frame(event(piece)) for piece in set(pieces)}
         self._frames += map(rendered.__getitem__, pieces)
+
+    def repeat_numbered(self, event: Json, pieces: list[str], numbers: Iterator[int]) -> None:
+        """As `repeat`: `event` with each piece as its `delta`, and the next of `numbers` as its `sequence_number`."""
+        opened = {piece: _event(event | {"delta": piece}).removesuffix(b"}\n\n") for piece in set(pieces)}
+        self._frames += [
+            _chunk(b'%b,"sequence_number":%d}\n\n' % (opened[piece], number))
+            for piece, number in zip(pieces, numbers, strict=False)
+        ]
 
     def finish(self) -> list[bytes]:
         """The whole reply in frames. The first holds all before any output, and each later one starts with a piece."""
@@ -82,12 +90,18 @@ def text_in(content: str | list[Json] | None) -> str:
 
 
 def _frame(event: Json | bytes) -> bytes:
+    return _chunk(_event(event))
+
+
+def _event(event: Json | bytes) -> bytes:
     if isinstance(event, bytes):
-        data = b"data: %b\n\n" % event
-    elif "type" in event:
-        data = b"event: %b\ndata: %b\n\n" % (event["type"].encode(), encode(event))
-    else:
-        data = b"data: %b\n\n" % encode(event)
+        return b"data: %b\n\n" % event
+    if "type" in event:
+        return b"event: %b\ndata: %b\n\n" % (event["type"].encode(), encode(event))
+    return b"data: %b\n\n" % encode(event)
+
+
+def _chunk(data: bytes) -> bytes:
     return b"%x\r\n%b\r\n" % (len(data), data)
 
 

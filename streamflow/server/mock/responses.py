@@ -119,7 +119,7 @@ def stream(reply: Reply, serial: int, request: Request, events: Events) -> None:
             at |= {f"{parts}_index": 0, "logprobs": []} if text_name == "output_text" else {f"{parts}_index": 0}
             events.add(event("output_item.added", output_index=index, item={**item, parts: []}))
             events.add(event(f"{part_name}.added", **at, part={**part, field: ""}))
-            events.output(event(f"{text_name}.delta", **at, delta=piece) for piece in events.pieces(part[field]))
+            events.repeat_numbered({"type": f"response.{text_name}.delta", **at}, events.pieces(part[field]), numbers)
             events.add(event(f"{text_name}.done", **at, **{field: part[field]}))
             events.add(event(f"{part_name}.done", **at, part=part))
         events.add(event("output_item.done", output_index=index, item=item))
