@@ -53,11 +53,29 @@ async def test_a_limit_that_allows_no_burst_is_reached_with_few_refusals(rate, r
     assert rows / now() > 0.9 * rate and refused_share(server) < 0.1
 
 
+@pytest.mark.parametrize(("held_up", "share"), [(0, 0.96), (0.05, 0.92)])
 @virtual
-async def test_a_limit_that_allows_no_burst_is_tried_less_often_once_it_is_known():
-    server = Server(0.05, limit=Bucket(20, 1))
+async def test_a_limit_that_allows_no_burst_is_nearly_reached_though_some_requests_are_held_up(held_up, share):
+    class Distant(Server):
+        async def complete(self, request, listen=None):
+            await asyncio.sleep(self.random.expovariate(250) if self.random.random() < held_up else 0)
+            return await super().complete(request, listen)
+
+    server = Distant(0.05, limit=Bucket(20, 1))
     await job(stacked(server), 1000)
-    assert 1000 / now() > 0.95 * 20 and refused_share(server) < 0.04
+    assert 1000 / now() > share * 20 and refused_share(server) < 0.08
+
+
+@virtual
+async def test_a_server_that_stalls_and_so_gets_requests_together_is_not_taken_for_a_lower_limit():
+    class Stalling(Server):
+        async def complete(self, request, listen=None):
+            await asyncio.sleep(max(0, 0.14 - (now() + 2) % 5))
+            return await super().complete(request, listen)
+
+    server = Stalling(0.05, limit=Bucket(20, 1))
+    await job(stacked(server), 1000)
+    assert 1000 / now() > 0.92 * 20 and refused_share(server) < 0.1
 
 
 @pytest.mark.parametrize(("rate", "seconds"), [(10, 20 + 2400 / 10), (40, 20 + 2400 / 25)])

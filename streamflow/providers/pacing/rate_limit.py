@@ -5,8 +5,8 @@ between them, is its rate. Requests are paced just under that, and then ever fas
 often the estimate is confirmed, the slower the climb.
 
 A limit that allows next to no burst saves up nothing, so what it accepted says little. It refuses as soon as the pace
-passes its rate, and so the estimate is the pace that met the refusal. Each refusal there also wastes a request's turn,
-so the climb slows until only about one request in seventy is refused.
+passes its rate, and so the estimate is the pace that met the refusal. The refused request was only a little early,
+so the next goes without waiting a whole turn. The climb slows until about one request in thirty is refused.
 """
 
 import math
@@ -39,9 +39,10 @@ _STRAY_SHARE, _STRAY_RUN = 0.02, 2
 
 _SMALL_BURST = 4  # requests
 _SEARCH_DOUBLING = 0.25  # seconds, while the rate of a limit with no burst is first sought
-_STEP_BACK, _SOON_AGAIN = 0.9, 3  # the step follows a refusal after so few requests
+_STEP_BACK, _SOON_AGAIN = 0.9, 3  # the step follows two refusals, each after so few requests
+_TURN_REGAINED = 0.85  # of the wait that would follow a near miss
 _MOST_HALVINGS = 3
-_FEWEST_IN_EVEN_CLIMB, _MOST_IN_EVEN_CLIMB = 150, 1200  # requests
+_FEWEST_IN_EVEN_CLIMB, _MOST_IN_EVEN_CLIMB = 150, 450  # requests
 
 _FUTILE_EPISODES = 4
 _BRIEF_EPISODE = 20  # requests
@@ -56,7 +57,7 @@ class _Episode(Struct):
     """The refusals of requests `first` to `last`. They come in one by one, and each revises the counts.
 
     `accepted` counts from the time `since`, and `newly_accepted` from `first`. `blind` episodes in a row before this
-    one accepted nothing. `rate` is the pace that met the refusal, and None if there was none.
+    one accepted nothing, and the last had `formerly_accepted`. `rate` is the pace that met the refusal, if any.
     `is_even` says that the limit was found to allow no burst.
     """
 
@@ -70,6 +71,7 @@ class _Episode(Struct):
     former_climb: float
     rate: float | None = None
     blind: int = 0
+    formerly_accepted: int = 0
     refusals: int = 0
     is_even: bool = False
 
@@ -81,14 +83,25 @@ class _Episode(Struct):
     def is_scant(self) -> bool:
         return self.accepted < _FEWEST_ACCEPTED or self.at - self.since < _SHORTEST_SPAN
 
+    @property
+    def is_near_miss(self) -> bool:
+        """Whether one request came a little early for a limit with no burst, which will therefore soon take another."""
+        return self.is_even and self.refusals == 1 and self.newly_accepted > _SOON_AGAIN
+
+    @property
+    def is_too_fast(self) -> bool:
+        """Whether refusals keep coming soon. Once may be chance, as when the network holds a request up."""
+        return max(self.newly_accepted, self.formerly_accepted) <= _SOON_AGAIN
+
     def estimate(self) -> float:
         if self.newly_accepted <= 0:
-            # With no burst, two refusals in a row come only at over twice the rate. More than a few are an outage.
-            return self.former_estimate / (2 if self.is_even and self.blind < _MOST_HALVINGS else 1)
+            # With no burst, refusals in a row keep coming only at over twice the rate. More than a few are an outage.
+            is_halved = self.is_even and self.is_too_fast and self.blind <= _MOST_HALVINGS
+            return self.former_estimate / (2 if is_halved else 1)
         if self.shows_no_burst:
             return _FIRST_GUESS
         if self.is_even and self.rate is not None:
-            return max(_LOWEST_RATE, self.rate * (1 if self.newly_accepted > _SOON_AGAIN else _STEP_BACK))
+            return max(_LOWEST_RATE, self.rate * (_STEP_BACK if self.is_too_fast else 1))
         span = self.at - self.since
         if self.rate is None:  # the allowance was full, and most hold a second's worth at least
             return self.accepted / max(span, 1.0)
@@ -96,7 +109,7 @@ class _Episode(Struct):
 
     def climb(self) -> float:
         if self.is_even:
-            requests = 2 * self.former_climb * self.former_estimate if self.newly_accepted > _SOON_AGAIN else 0
+            requests = self.former_climb * self.former_estimate * (2 if self.newly_accepted > _SOON_AGAIN else 0)
             return min(max(requests, _FEWEST_IN_EVEN_CLIMB), _MOST_IN_EVEN_CLIMB) / self.estimate()
         change = self.estimate() / self.former_estimate
         if not 1 / _AGREEMENT < change < _AGREEMENT:
@@ -106,7 +119,7 @@ class _Episode(Struct):
         return min(self.former_climb * 2, _SLOWEST_CLIMB)
 
     def hold(self, retry_after: float | None) -> float:
-        if self.newly_accepted <= 0:
+        if self.newly_accepted <= 0 and (self.is_too_fast or not self.is_even):
             return retry_after or _HOLD.delay(self.blind + 1)
         return (retry_after or 0.0) if self.refusals >= _SOLID else 0.0
 
@@ -171,6 +184,8 @@ class AdaptiveRateLimit:
     def refused(self, number: int, sent: int, now: float, retry_after: float | None) -> float:
         """Note that request `number` of `sent` was refused. Returns the seconds for which nothing should be sent."""
         is_noise = self._noise.explains(number)
+        if number == self._episode.last + 1 and self._episode.is_near_miss:
+            self._episode.last = number  # it was sent early on purpose, so its refusal is nothing new
         if number > self._episode.last:
             if is_noise or self._is_futile(sent, now):
                 return 0.0
@@ -187,6 +202,8 @@ class AdaptiveRateLimit:
         self._estimate, self._climb = episode.estimate(), episode.climb()
         self._climbing_since = max(self._climbing_since, now + hold)
         self._pace(now)
+        if self.limiter is not None and number == sent and episode.is_near_miss:
+            self.limiter.refund(_TURN_REGAINED)
         return hold
 
     def _is_stray(self, number: int) -> bool:
@@ -205,7 +222,7 @@ class AdaptiveRateLimit:
         new = sent - former.last
         blind = former.blind + 1 if former.newly_accepted <= 0 else 0
         episode = _Episode(now, former.last + 1, sent, former.at, new, new, self._estimate, self._climb)
-        episode.rate, episode.blind = self.limiter.rate, blind
+        episode.rate, episode.blind, episode.formerly_accepted = self.limiter.rate, blind, former.newly_accepted
         episode.is_even = former.is_even or former.shows_no_burst
         if former.is_scant and former.rate is not None:
             episode.since, episode.accepted = former.since, former.accepted + new
