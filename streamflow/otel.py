@@ -3,7 +3,6 @@
 import os
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack
-from contextvars import Token
 from functools import lru_cache, partial
 from operator import attrgetter
 from time import perf_counter
@@ -125,17 +124,10 @@ class _Tracer:
 
     async def row(self, pipeline: str, index: int, work: Awaitable[T], error_of: Callable[[T], object]) -> T:
         known = {"gen_ai.operation.name": "invoke_workflow", "gen_ai.workflow.name": pipeline, "streamflow.row": index}
-        span, outer = self._begin(f"invoke_workflow {pipeline}", _INTERNAL, known)
-        try:
+        with self._span(f"invoke_workflow {pipeline}", _INTERNAL, known) as span:
             if isinstance(failure := error_of(outcome := await work), BaseException):
                 self._mark_failed(span, failure)
             return outcome
-        except BaseException as error:
-            self._mark_failed(span, error)
-            raise
-        finally:
-            context.detach(outer)
-            span.end()
 
     async def model_call(
         self, model: str, operation: str, url: str | None, request: Request, work: Awaitable[Reply]
@@ -144,41 +136,29 @@ class _Tracer:
         known, started = labels, perf_counter()
         if given := request.parameters:
             known = labels | {_PARAMETERS[key]: given[key] for key in _PARAMETERS if given.get(key) is not None}
-        span, outer = self._begin(name, _CLIENT, known)
-        try:
+        with self._span(name, _CLIENT, known) as span:
             if self._captures:
                 span.set_attribute("gen_ai.input.messages", _json([*map(_message, request.messages)]))
-            reply = await work
-        except BaseException as error:
-            self._mark_failed(span, error)
-            self._seconds.record(perf_counter() - started, labels | {"error.type": _error_type(error)})
-            raise
-        else:
+            try:
+                reply = await work
+            except BaseException as error:
+                self._seconds.record(perf_counter() - started, labels | {"error.type": _error_type(error)})
+                raise
             if reply.replayed:
                 span.set_attribute("streamflow.replayed", True)
             else:
                 self._record(span, labels, reply, perf_counter() - started)
             return reply
-        finally:
-            context.detach(outer)
-            span.end()
 
     async def tool_call(self, name: str, call_id: str, arguments: object, work: Awaitable[T]) -> T:
         known = {"gen_ai.operation.name": "execute_tool", "gen_ai.tool.name": name, "gen_ai.tool.call.id": call_id}
-        span, outer = self._begin(f"execute_tool {name}", _INTERNAL, known)
-        try:
+        with self._span(f"execute_tool {name}", _INTERNAL, known) as span:
             if self._captures:
                 span.set_attribute("gen_ai.tool.call.arguments", _json(arguments))
             result = await work
             if self._captures:
                 span.set_attribute("gen_ai.tool.call.result", _json(result))
             return result
-        except BaseException as error:
-            self._mark_failed(span, error)
-            raise
-        finally:
-            context.detach(outer)
-            span.end()
 
     def headers(self) -> Mapping[str, str]:
         # Not the global propagator, whose baggage is the application's own business and no provider's.
@@ -188,12 +168,21 @@ class _Tracer:
         headers = {"traceparent": f"00-{span.trace_id:032x}-{span.span_id:016x}-{span.trace_flags:02x}"}
         return headers | {"tracestate": span.trace_state.to_header()} if span.trace_state else headers
 
-    def _begin(self, name: str, kind: trace.SpanKind, attributes: _Attributes) -> tuple[trace.Span, Token[Any]]:
-        """Start a span and make it the current one. The token restores the one before."""
+    @contextmanager
+    def _span(self, name: str, kind: trace.SpanKind, attributes: _Attributes) -> Iterator[trace.Span]:
+        """A span that is the current one in a block, and fails if the block raises."""
         # Not start_as_current_span, which takes twice as long and records an exception's text unmasked.
         parent = context.get_current()
         span = self._tracer.start_span(name, parent, kind, attributes)
-        return span, context.attach(trace.set_span_in_context(span, parent))
+        outer = context.attach(trace.set_span_in_context(span, parent))
+        try:
+            yield span
+        except BaseException as error:
+            self._mark_failed(span, error)
+            raise
+        finally:
+            context.detach(outer)
+            span.end()
 
     def _mark_failed(self, span: trace.Span, error: BaseException) -> None:
         span.set_attribute("error.type", _error_type(error))
