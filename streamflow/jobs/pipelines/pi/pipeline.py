@@ -13,6 +13,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack, suppress
 from typing import Any, Unpack
 
+from msgspec.structs import replace
+
 from streamflow.errors import ConfigError, JobStoppedError, StreamflowError
 from streamflow.flow.contexts import asynccontextmanager
 from streamflow.flow.tasks import TaskSet, interrupt, start_task
@@ -278,9 +280,12 @@ class PiTracePipeline(Pipeline):
 def _with_pi(config: LoopConfig, session: Session, first: Request) -> LoopConfig:
     """`config` with the system prompt and the tools that Pi's `first` request holds."""
     offered = [_PiTool(spec, session) for spec in first.tools if isinstance(spec, ToolSpec)]
-    config = config.replace(tools=(*offered, *config.tools), hooks=(*config.hook_objects, _Turns(session)))
-    config.system = next((each for each in first.messages if isinstance(each, SystemMessage)), None)
-    return config
+    system = next((each.content for each in first.messages if isinstance(each, SystemMessage)), None)
+    return config.replace(
+        options=replace(config.options, system=system),
+        tools=(*offered, *config.tools),
+        hooks=(*config.hook_objects, _Turns(session)),
+    )
 
 
 class _PiTool(Tool):
