@@ -36,7 +36,7 @@ from streamflow.keywords import RunJobKeywords
 _AHEAD_ROWS = 256  # the least that a stage may run ahead of the next
 _AHEAD_ROUNDS, _AHEAD_SECONDS = 4, 1.0  # or this many times the next one's rows in flight, or so long of its work
 _MOST_BARREN = 1000
-_LOOK_SECONDS = 0.02
+_TRANSIT_SECONDS = 0.04  # for a row to pass the operators between two stages, where no count shows it
 _STALE_SECONDS = 5.0
 _IN_STAGE = "in the stage that writes"
 
@@ -95,7 +95,9 @@ class _JobStage(Abortable):
         self._job: Job | None = None
         self._next: _JobStage | None = None
         self._ready: deque[bytes] = deque()
+        self._earlier: list[_JobStage] = []
         self._arrived, self._room = asyncio.Event(), asyncio.Event()
+        self._changed = asyncio.Event()  # here or in a later stage
         self._pulled = self._taken = 0  # prompts from the source, and records by the reader
         self._is_read = self._left_source = self._closed = self._has_bought = False
         self._aborted_by: BaseException | None = None
@@ -118,6 +120,7 @@ class _JobStage(Abortable):
                 raise StopAsyncIteration
             self._arrived.clear()
             self._is_read = True
+            self._note_change()
             try:
                 await self._arrived.wait()
             finally:
@@ -125,6 +128,7 @@ class _JobStage(Abortable):
         if len(self._ready) == _AHEAD_ROWS:
             self._room.set()
         self._taken += 1
+        self._note_change()
         return _decode(self._ready.popleft())
 
     def abort(self, cause: BaseException) -> None:
@@ -165,6 +169,7 @@ class _JobStage(Abortable):
             return
         self._ready.extend(lines.splitlines())
         self._arrived.set()
+        self._note_change()
         if len(self._ready) >= _AHEAD_ROWS:
             self._room.clear()
             await self._room.wait()
@@ -179,8 +184,8 @@ class _JobStage(Abortable):
             self._fruitful = (self._chain.last._taken, counts.completed)
         elif counts.completed - self._fruitful[1] >= _MOST_BARREN:
             await self._check_fruitful(job)
-        while not job.is_ending and (self._is_held_up() or self._covers_a_target(job)):  # noqa: ASYNC110
-            await asyncio.sleep(_LOOK_SECONDS)
+        while not job.ending.cancelled and (self._is_held_up() or self._covers_a_target(job)):
+            await self._wait_for_change(job)
 
     def owed(self, held_back: int) -> float:
         """What the later stages on this one's budget need, for the rows that are on their way to them."""
@@ -199,6 +204,8 @@ class _JobStage(Abortable):
         later = self._next = _next_stage.get()
         self._chain: _Chain = _Chain(self) if later is None else later._chain
         self._chain.claim(self._call)
+        if later is not None:
+            later._earlier.append(self)
         self._has_later_target: bool = later is not None and (
             later._has_later_target or later._call.options.get("target") is not None
         )
@@ -241,6 +248,7 @@ class _JobStage(Abortable):
     def _attach(self, job: Job) -> None:
         self._job = job
         job.feed(self)
+        job.counts.follow(self._note_change)
 
     def _add_incomplete(self, errors: list[IncompleteError]) -> None:
         self._incomplete += errors
@@ -251,6 +259,8 @@ class _JobStage(Abortable):
             try:
                 async for item in items:
                     self._pulled += 1
+                    for stage in self._earlier:
+                        stage._note_change()
                     yield item
             finally:
                 self._left_source = True
@@ -315,26 +325,38 @@ class _JobStage(Abortable):
         later = self._next
         return self._is_delivered() and (later is None or (not later._backlog and later._is_empty()))
 
-    def _motion(self) -> tuple[int, ...] | None:
-        """Counts that change as rows move from here to the end of the chain, or None while any is being worked on."""
-        job, later = self._job, () if self._next is None else self._next._motion()
-        if job is None or job.journal.pending or later is None or not self._is_read:
-            return None
-        return (self._taken, job.counts.read, *later)
+    def _is_at_rest(self) -> bool:
+        """Whether no row is being worked on, from here to the end of the chain."""
+        job, later = self._job, self._next
+        return job is not None and self._is_read and not job.journal.pending and (later is None or later._is_at_rest())
+
+    def _note_change(self) -> None:
+        self._changed.set()
+        for stage in self._earlier:
+            stage._note_change()
+
+    async def _wait_for_change(self, job: Job) -> None:
+        """Return when a row has moved, here or in a later stage, or when `job` begins to end."""
+        self._changed.clear()
+        with suppress(AbortedError), job.ending.scope():
+            await self._changed.wait()
 
     async def _until_digested(self, job: Job, done: Callable[[], bool]) -> None:
-        """Wait until `done()` twice running, or until nothing moves, as when a stage holds rows back for company."""
-        held, motion, moved_at = 0, None, monotonic()
-        while held < 2 and not job.is_ending and monotonic() - moved_at < _STALE_SECONDS:
-            await asyncio.sleep(_LOOK_SECONDS)
-            held = held + 1 if done() else 0
-            if (latest := self._motion()) is None or latest != motion:
-                motion, moved_at = latest, monotonic()
+        """Wait until `done()` stays true, or until nothing moves, as when a stage holds rows back for company."""
+        with suppress(TimeoutError):
+            while not job.ending.cancelled:
+                if done():
+                    await asyncio.sleep(_TRANSIT_SECONDS)
+                    if done():
+                        return
+                else:
+                    async with asyncio.timeout(_STALE_SECONDS if self._is_at_rest() else None):
+                        await self._wait_for_change(job)
 
     async def _check_fruitful(self, job: Job) -> None:
         last, (taken, _) = self._chain.last, self._fruitful
         await self._until_digested(job, lambda: last._taken != taken or self._is_empty())
-        if last._taken == taken and not job.is_ending:
+        if last._taken == taken and not job.ending.cancelled:
             job.scope.stop(
                 JobStoppedError(
                     f"{_MOST_BARREN:,} rows in a row were bought for {self._call.output}, and none gave a row of "

@@ -106,6 +106,8 @@ class Job:
         self._executor = choose_executor(self._setup, has_batch_rows=self._has_batch_rows)
         self._served_models: set[str] = set()
         self._enough = CancelToken()
+        self.ending = CancelToken.any(self._enough, self.scope.draining)
+        """Cancelled once it will start no more rows."""
         self._consumer: Consumer | None = None
         self._reading = self._committing = False
         self._reader: PromptReader | None = None
@@ -130,10 +132,6 @@ class Job:
     def has_enough(self) -> bool:
         """Whether it reads no more rows because it has met its target, or its consumer wants no more."""
         return self._enough.cancelled
-
-    @property
-    def is_ending(self) -> bool:
-        return self._enough.cancelled or self.scope.draining.cancelled
 
     @property
     def row_cost(self) -> float:

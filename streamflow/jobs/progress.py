@@ -1,6 +1,7 @@
 """How far a job has come, and how it ended."""
 
 import asyncio
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -39,6 +40,11 @@ class Tally:
     def __init__(self) -> None:
         self.read = self.scheduled = self.completed = self.written = self.rejected = self.failed = 0
         self._changed = asyncio.Event()
+        self._follower: Callable[[], None] | None = None
+
+    def follow(self, follower: Callable[[], None]) -> None:
+        """Call `follower()` whenever a count changes."""
+        self._follower = follower
 
     def count_saved(self, rows: int, written: int, rejected: int, failed: int) -> None:
         """Count rows that earlier runs finished."""
@@ -46,10 +52,12 @@ class Tally:
         self.written += written
         self.rejected += rejected
         self.failed += failed
+        self._note_change()
 
     def count_admitted(self) -> None:
         self.read += 1
         self.scheduled += 1
+        self._note_change()
 
     def count_outcome(self, outcome: Outcome) -> None:
         self.completed += 1
@@ -61,18 +69,23 @@ class Tally:
                     self.written += 1
                 else:
                     self.rejected += 1
-        self._changed.set()
+        self._note_change()
 
     def count_left_out(self, duplicates: int, surplus: int) -> None:
         """Count accepted records that the output left out, as duplicates or as more than the target."""
         self.written -= duplicates + surplus
         self.rejected += duplicates
-        self._changed.set()
+        self._note_change()
 
     async def wait_for_change(self) -> None:
-        """Return when a row has ended, or a record was left out."""
+        """Return when a count has changed."""
         self._changed.clear()
         await self._changed.wait()
+
+    def _note_change(self) -> None:
+        self._changed.set()
+        if self._follower is not None:
+            self._follower()
 
 
 class Progress(Struct, frozen=True):

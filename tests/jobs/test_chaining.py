@@ -22,6 +22,7 @@ from streamflow import (
     get_model,
 )
 from streamflow.errors import JobStoppedError
+from streamflow.jobs import chaining
 from streamflow.llm.errors import BudgetError
 from streamflow.providers.scripted import last_prompt
 from streamflow.testing import ScriptedModel
@@ -197,6 +198,24 @@ async def test_an_earlier_stage_runs_ahead_only_so_far(recipe):
     running.cancel()
     await asyncio.gather(running, return_exceptions=True)
     assert len(recipe.bought) < 300
+
+
+async def test_a_stage_that_is_held_up_does_nothing_until_a_row_moves_or_it_must_end(recipe, monkeypatch):
+    looks, is_held_up = [], chaining._JobStage._is_held_up
+    monkeypatch.setattr(chaining._JobStage, "_is_held_up", lambda stage: looks.append(1) or is_held_up(stage))
+    drain = CancelToken()
+    async with Flow(endless()).pipe(recipe.ask(concurrency=8, drain=drain)).open() as questions:
+        await anext(questions)
+        async with asyncio.timeout(20):
+            seen = None
+            while seen != (seen := len(looks)):
+                await asyncio.sleep(0.2)
+        bought = len(recipe.bought)
+        while len(recipe.bought) == bought:
+            await anext(questions)
+        drain.cancel()
+        with pytest.raises(AbortedError):
+            await Flow(questions).drain()
 
 
 async def test_an_earlier_stage_buys_little_more_than_a_later_target_needs(recipe):
