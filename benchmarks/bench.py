@@ -28,6 +28,7 @@ from benchmarks.harness import (
     Table,
     isolate,
     mock_server,
+    parse_with_cases,
     peer_python,
     run_client,
 )
@@ -285,7 +286,6 @@ CASES = {case.__name__: case for case in (accuracy, streams, overload, witness, 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; all by default")
     parser.add_argument("--no-peer", dest="peer", action="store_false", help="leave aiperf out")
     parser.add_argument("--steps", type=int, nargs="+", default=OUR_STEPS, help="the numbers of streams to try")
     parser.add_argument("--peer-steps", type=int, nargs="+", default=PEER_STEPS, help="the same, for aiperf")
@@ -293,15 +293,12 @@ def main() -> int:
     parser.add_argument("--crowds", type=int, nargs="+", default=(2000, 3000, 4000), help="the crowd case's streams")
     parser.add_argument("--seconds", type=int, default=15, help="for how long the trace case replays")
     parser.add_argument("--pairs", type=int, default=20, help="how many pairs of runs the gate case compares")
-    options = parser.parse_args()
-    chosen = options.cases or list(CASES)
-    if unknown := set(chosen) - CASES.keys():
-        parser.error(f"no such case: {', '.join(unknown)}")
-    if options.peer and {"accuracy", "streams"} & set(chosen):
+    options = parse_with_cases(parser, CASES)
+    if options.peer and {"accuracy", "streams"} & set(options.cases):
         prepare_aiperf()
     isolate()
     table = Table()
-    for name in chosen:
+    for name in options.cases:
         CASES[name](table, options)
     return 1 if table.missed else 0
 

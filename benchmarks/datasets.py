@@ -18,7 +18,7 @@ from tempfile import TemporaryDirectory
 
 import msgspec
 
-from benchmarks.harness import STREAMFLOW, Run, Table, interleave, isolate, mock_server, run_client
+from benchmarks.harness import STREAMFLOW, Run, Table, interleave, isolate, mock_server, parse_with_cases, run_client
 from streamflow.jobs.journal.schema import LINE_END, Shard
 
 FEW = 10
@@ -202,15 +202,12 @@ CASES = {case.__name__: case for case in (read, shapes, export, inspect, merge, 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; by default all")
     parser.add_argument("--scale", type=float, default=1.0, help="the share of a million rows to use")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - CASES.keys():
-        parser.error(f"no such case: {', '.join(sorted(unknown))}")
+    arguments = parse_with_cases(parser, CASES)
     isolate()
     table = Table()
     with TemporaryDirectory() as folder:
-        for name in arguments.cases or CASES:
+        for name in arguments.cases:
             CASES[name](table, Path(folder), int(1_000_000 * arguments.scale))
     return int(table.missed > 0)
 

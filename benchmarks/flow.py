@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from functools import partial
 
-from benchmarks.harness import Table, isolate, peer_python, run_client
+from benchmarks.harness import Table, isolate, parse_with_cases, peer_python, run_client
 
 PEERS = {"streamable": "2.0.0", "aiostream": "0.8.2"}
 WORKERS = 64
@@ -327,20 +327,17 @@ CASES = {
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)} (default: all)")
     parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
+    arguments = parse_with_cases(parser, CASES)
     if arguments.measure:
         print(json.dumps(measure(*arguments.measure)))
         return
-    if unknown := set(arguments.cases) - set(CASES):
-        parser.error(f"no such case: {', '.join(sorted(unknown))}")
 
     peers = peer_python("flow-peers", *(f"{name}=={version}" for name, version in PEERS.items()))
     isolate()
     pythons = {"Flow": sys.executable, **dict.fromkeys(PEERS, peers)}
     table = Table()
-    for case in arguments.cases or CASES:
+    for case in arguments.cases:
         CASES[case](table, pythons)
 
 

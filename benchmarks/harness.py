@@ -1,5 +1,6 @@
 """What the benchmarks share: peers' environments, network isolation, pinned processes and the table. Linux only."""
 
+import argparse
 import compileall
 import fcntl
 import json
@@ -11,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import urllib.request
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
@@ -43,6 +44,17 @@ with open(report, "w") as file:
     print(time.perf_counter() - start, used.ru_utime + used.ru_stime, used.ru_maxrss * 1024 / 1e6, file=file)
 sys.exit(os.waitstatus_to_exitcode(status))
 """
+
+
+def parse_with_cases(parser: argparse.ArgumentParser, cases: Collection[str]) -> argparse.Namespace:
+    """Parse a command line that may also name some of `cases`. With none named, the result's `cases` are all."""
+    parser.add_argument(
+        "cases", nargs="*", metavar="CASE", default=cases, help=f"any of {', '.join(cases)}; by default all"
+    )
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - set(cases):
+        parser.error(f"no such case: {', '.join(sorted(unknown))}")
+    return arguments
 
 
 def peer_python(name: str, *requirements: str) -> str:

@@ -14,7 +14,18 @@ from pathlib import Path
 
 import msgspec
 
-from benchmarks.harness import STREAMFLOW, Run, Server, Table, interleave, isolate, mock_server, peer_python, run_client
+from benchmarks.harness import (
+    STREAMFLOW,
+    Run,
+    Server,
+    Table,
+    interleave,
+    isolate,
+    mock_server,
+    parse_with_cases,
+    peer_python,
+    run_client,
+)
 
 CLI, LIBRARY, BARE, DELUGE, SDK = "CLI", "run_job", "bare loop", "lm-deluge", "openai SDK"
 BASETEN, MINIMAL = "baseten-performance-client", "minimal loop"
@@ -201,17 +212,14 @@ CASES = {
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)} (default: all)")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the row counts; the targets assume 1")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each client, of which the median counts")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - CASES.keys():
-        parser.error(f"no such case: {', '.join(sorted(unknown))}")
+    arguments = parse_with_cases(parser, CASES)
     pythons = {peer: peer_python(*needs) for peer, needs in PEERS.items()}
     isolate()
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(Path(folder), pythons, arguments.scale, arguments.repeats)
-        for name in arguments.cases or CASES:
+        for name in arguments.cases:
             with mock_server(answer_tokens=ANSWER_TOKENS) as server:
                 CASES[name](bench, server)
     return bool(bench.table.missed)

@@ -14,7 +14,17 @@ from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
-from benchmarks.harness import STREAMFLOW, Run, Server, Table, interleave, isolate, mock_server, run_client
+from benchmarks.harness import (
+    STREAMFLOW,
+    Run,
+    Server,
+    Table,
+    interleave,
+    isolate,
+    mock_server,
+    parse_with_cases,
+    run_client,
+)
 
 SLOTS = 200
 NOBODY = "http://127.0.0.1:1/v1"  # in the benchmark's own network, where nothing else listens
@@ -228,10 +238,7 @@ CASES = {
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}; by default all")
-    names = parser.parse_args().cases or list(CASES)
-    if unknown := set(names) - set(CASES):
-        parser.error(f"no such case: {', '.join(sorted(unknown))}")
+    names = parse_with_cases(parser, CASES).cases
     isolate()
     table = Table()
     for name in names:

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from benchmarks.harness import STREAMFLOW, Server, Table, isolate, mock_server, run_client
+from benchmarks.harness import STREAMFLOW, Server, Table, isolate, mock_server, parse_with_cases, run_client
 
 CLI, LIBRARY, CHAT, BARE = "CLI", "run_job", "ChatSession", "bare loop"
 DRIVER = "benchmarks/clients/shaped.py"
@@ -201,10 +201,7 @@ def behind_tls(server: Server, certificate: Path) -> Iterator[str]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shapes", nargs="*", metavar="SHAPE", help=f"any of {', '.join(SHAPES)} (default: all)")
-    names = parser.parse_args().shapes or SHAPES
-    if unknown := set(names) - SHAPES.keys():
-        parser.error(f"no such shape: {', '.join(sorted(unknown))}")
+    names = parse_with_cases(parser, SHAPES).cases
     isolate()
     with tempfile.TemporaryDirectory() as folder, mock_server() as server:
         sweep, table = Sweep(Path(folder), server), Table()

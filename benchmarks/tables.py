@@ -26,7 +26,7 @@ from typing import NamedTuple
 import msgspec
 
 from benchmarks.datasets import encode, prompts, write_prompts
-from benchmarks.harness import STREAMFLOW, Run, Table, isolate, mock_server, run_client
+from benchmarks.harness import STREAMFLOW, Run, Table, isolate, mock_server, parse_with_cases, run_client
 
 TARGET = 0.8
 CONCURRENCY = 256
@@ -151,12 +151,9 @@ def report(table: Table, results: Iterator[tuple[str, Cost]], rows: int) -> None
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; by default all")
     parser.add_argument("--rows", type=int, default=100_000)
     parser.add_argument("--repeats", type=int, default=1)
-    arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - CASES.keys():
-        parser.error(f"no such case: {', '.join(sorted(unknown))}")
+    arguments = parse_with_cases(parser, CASES)
     isolate()
     table, names, rows = Table(), arguments.cases or list(CASES), arguments.rows
     with TemporaryDirectory() as folder, jobs(Path(folder)) as job:
