@@ -155,7 +155,7 @@ def main() -> int:
     parser.add_argument("--repeats", type=int, default=1)
     arguments = parse_with_cases(parser, CASES)
     isolate()
-    table, names, rows = Table(), arguments.cases or list(CASES), arguments.rows
+    table, names, rows = Table(), list(arguments.cases), arguments.rows
     with TemporaryDirectory() as folder, jobs(Path(folder)) as job:
         for start in range(0, len(names), CASES_PER_PLAIN):
             report(table, costs(job, names[start : start + CASES_PER_PLAIN], rows, arguments.repeats), rows)
