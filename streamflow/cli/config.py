@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml  # type: ignore[import-untyped]
 
-from streamflow.cli.command import Flag
+from streamflow.cli.flags import Flag
 from streamflow.errors import ConfigError
 from streamflow.masking import hide_credentials
 from streamflow.options import refuse_unknown

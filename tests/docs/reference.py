@@ -9,8 +9,8 @@ from pathlib import Path
 from rich.console import Console
 
 from streamflow.cli.app import COMMANDS, make_app
-from streamflow.cli.command import Flag
 from streamflow.cli.display import HELP_ALL
+from streamflow.cli.flags import Flag
 from tests.docs import keywords, surface
 
 ROOT = Path(__file__).parents[2]
