@@ -151,7 +151,8 @@ class LoadGenerator:
                 self._requests if options.rate else options.rounds if options.duration else self._requests // self._cap
             )
             self.rounds = min(options.rounds, max(most, 1))
-        self._warming, self._measured = (_batched(rig.source.stream(each), rig.batch) for each in (True, False))
+        self._warming = _batched(rig.source.stream(warming=True, compared=compared), rig.batch)
+        self._measured = _batched(rig.source.stream(warming=False, compared=compared), rig.batch)
         self._written: deque[Session] = deque()
         self._random = random.Random(options.seed)
         self._indexes = count()

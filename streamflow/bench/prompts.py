@@ -65,8 +65,8 @@ class Source(Protocol):
     description: dict[str, Any]
     sets_lengths: bool
 
-    def stream(self, warming: bool) -> Iterator[Session]:
-        """Endless sessions, for one run or for its warm-up."""
+    def stream(self, warming: bool, compared: bool) -> Iterator[Session]:
+        """Endless sessions, for one run or for its warm-up. Runs that are `compared` must get equal work."""
 
 
 class Amount:
@@ -135,7 +135,7 @@ class Synthetic:
         self.description = own | self._shape.description
         _text()
 
-    def stream(self, warming: bool) -> Iterator[Session]:
+    def stream(self, warming: bool, compared: bool) -> Iterator[Session]:
         prefix, chance = passage(self._shared), random.Random(self._shape.seed + warming)
         while True:
             first, *later = (round(self._length.draw(chance)) for _ in range(round(self._turns.draw(chance))))
@@ -165,11 +165,11 @@ class Replayed:
             raise InputError("there are no prompts to send")
         return cls(prompts, options, seed)
 
-    def stream(self, warming: bool) -> Iterator[Session]:
+    def stream(self, warming: bool, compared: bool) -> Iterator[Session]:
         chance = random.Random(self._shape.seed + warming)
         for place in count():
             prompt, cap = self._prompts[place % len(self._prompts)]
-            if not warming and self._used == place < len(self._prompts):
+            if not (warming or compared) and self._used == place < len(self._prompts):
                 self._used += 1
             elif self._tagged:
                 prompt = with_tag(prompt)

@@ -88,11 +88,11 @@ class Trace:
         kind = "dataset" if _Row in kinds else "trace"
         self.description = {"kind": kind, "source": path, "prompts": store.total_changes} | self._shape.description
 
-    def stream(self, warming: bool) -> Iterator[Session]:
-        """Only the first measured pass has the text as it was written, unless prompts are to be reused."""
+    def stream(self, warming: bool, compared: bool) -> Iterator[Session]:
+        """Only a lone endpoint's first measured pass has the text as written, unless prompts are to be reused."""
         chance = random.Random(self._shape.seed)
         while True:
-            tagged = self._tagged and (warming or self._replayed)
+            tagged = self._tagged and (warming or compared or self._replayed)
             self._replayed |= not warming
             self._salt += self._tagged
             salt, skipped, busy_until = self._salt, None, math.inf

@@ -3,7 +3,7 @@ from statistics import fmean, stdev
 
 import pytest
 
-from streamflow import ChatPipeline, ConfigError, as_pipeline, get_model, tool
+from streamflow import ChatPipeline, ConfigError, as_pipeline, get_model, run_job, tool
 from streamflow.bench import run_bench
 from streamflow.providers.scripted import last_prompt, make_up
 from streamflow.testing import MockProvider, ScriptedModel
@@ -43,6 +43,18 @@ async def test_a_users_prompt_is_sent_as_written_once_and_then_tagged():
     assert [text.split()[-1] for text in sent] == ["one", "one", "two", "one"] * 2
     assert len(set(sent)) == 8
     assert set(await prompts_sent(prompts=["one"], reuse_prompts=True)) == {"one"}
+
+
+@pytest.mark.parametrize("option", ["prompts", "trace"])
+async def test_compared_endpoints_get_prompts_of_equal_length(tmp_path, option):
+    dataset = tmp_path / "job.jsonl"
+    await run_job(["one", "two"], dataset, ChatPipeline("mock:demo"))
+    models = {name: ScriptedModel(lambda request: "Yes.") for name in "ab"}
+    work = {"prompts": ["one", "two"], "trace": str(dataset)}
+    endpoints = {name: {"model": model} for name, model in models.items()}
+    await run_bench(endpoints=endpoints, concurrency=1, requests=2, warmup=0, **{option: work[option]})
+    first, second = ([len(each.messages[0].content) for each in model.requests] for model in models.values())
+    assert first == second != []
 
 
 async def test_only_the_prompts_that_a_run_can_use_are_read():
