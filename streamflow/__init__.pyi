@@ -41,6 +41,7 @@ from streamflow.jobs.validators import accept as accept
 from streamflow.jobs.validators import distinct as distinct
 from streamflow.jobs.validators import reject as reject
 from streamflow.llm.context import RunContext as RunContext
+from streamflow.llm.errors import BudgetError as BudgetError
 from streamflow.llm.errors import ProviderError as ProviderError
 from streamflow.llm.loop import run_loop as run_loop
 from streamflow.llm.messages import Record as Record

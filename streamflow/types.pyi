@@ -17,6 +17,7 @@ from streamflow.flow.limiters import Backoff as Backoff
 from streamflow.jobs.progress import BatchProgress as BatchProgress
 from streamflow.keywords import BenchKeywords as BenchKeywords
 from streamflow.jobs.budget import Budget as Budget
+from streamflow.llm.errors import BudgetError as BudgetError
 from streamflow.llm.tools import Call as Call
 from streamflow.flow.cancel import Callback as Callback
 from streamflow.llm.replay import CallCounts as CallCounts

@@ -3,8 +3,7 @@ import sys
 
 import pytest
 
-from streamflow.jobs.environments import base
-from streamflow.jobs.environments.base import CommandError, CommandResult
+from streamflow.jobs.environments import CommandError, CommandResult, base
 from tests.environments.support import Sleepers, lease_of
 from tests.jobs.support import until
 

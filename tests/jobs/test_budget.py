@@ -4,10 +4,20 @@ import asyncio
 
 import pytest
 
-from streamflow import Budget, ChatPipeline, ConfigError, Reply, Usage, as_pipeline, get_model, run_job, run_loop
+from streamflow import (
+    Budget,
+    BudgetError,
+    ChatPipeline,
+    ConfigError,
+    Reply,
+    Usage,
+    as_pipeline,
+    get_model,
+    run_job,
+    run_loop,
+)
 from streamflow.jobs.journal.store import read_journal
 from streamflow.jobs.journal.writer import Journal
-from streamflow.llm.errors import BudgetError
 from streamflow.llm.messages import AssistantMessage
 from streamflow.testing import MockProvider
 from tests.jobs.support import numbered, start, until

@@ -3,9 +3,27 @@
 from typing import Any
 
 from streamflow.errors import ConfigError
-from streamflow.jobs.environments.base import CurrentDirectory, Environment, EnvironmentOptions, Lease
+from streamflow.jobs.environments.base import (
+    CommandError,
+    CommandResult,
+    CurrentDirectory,
+    Ending,
+    Environment,
+    EnvironmentOptions,
+    Lease,
+)
 
-__all__ = ["CurrentDirectory", "Environment", "EnvironmentOptions", "Lease", "get_environment", "take_environment"]
+__all__ = [
+    "CommandError",
+    "CommandResult",
+    "CurrentDirectory",
+    "Ending",
+    "Environment",
+    "EnvironmentOptions",
+    "Lease",
+    "get_environment",
+    "take_environment",
+]
 
 
 def get_environment(environment: str | Environment, **options: Any) -> Environment:
