@@ -197,8 +197,6 @@ class JobKeywords(EnvironmentKeywords, total=False):
     """How many Ray workers run rows."""
     batch_api: bool
     """Send the rows through the provider's batch service, at half price."""
-    batch_replay: bool
-    """Let your own pipeline's rows wait for batches on disk. It must ask the same each time it runs."""
 
 
 class RunJobKeywords(InputKeywords, JobKeywords, total=False):

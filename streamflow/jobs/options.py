@@ -33,9 +33,6 @@ class JobOptions(Options, frozen=True, kw_only=True):
     ray: Annotated[str | None, about("Run the rows on the Ray cluster at this address, or on a local one.")] = None
     workers: Annotated[Count | None, about("How many Ray workers run rows.")] = None
     batch_api: Annotated[bool, about("Send the rows through the provider's batch service, at half price.")] = False
-    batch_replay: Annotated[
-        bool, about("Let your own pipeline's rows wait for batches on disk. It must ask the same each time it runs.")
-    ] = False
 
     def __post_init__(self) -> None:
         if self.workers is not None and self.ray is None:

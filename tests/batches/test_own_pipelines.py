@@ -1,4 +1,4 @@
-"""A pipeline of the user's own runs in batches. Its rows wait in memory, or run again on their saved calls."""
+"""A pipeline of the user's own runs in batches, by being run again on its saved calls."""
 
 import asyncio
 import signal
@@ -14,8 +14,6 @@ from streamflow.llm.messages import AssistantMessage
 from streamflow.llm.model import Reply
 from tests.batches.test_rounds import comparable
 from tests.jobs.support import cli, numbered, read, start, until
-
-waiting_either_way = pytest.mark.parametrize("batch_replay", [False, True], ids=["in memory", "on disk"])
 
 SIMULATED_USER = """
 from streamflow import ChatSession, as_pipeline, get_model, run_loop
@@ -54,8 +52,7 @@ async def test_a_simulated_user_killed_between_rounds_gives_the_records_of_a_dir
     assert comparable(desk.rows, 0.5) == comparable(read(direct), 1)
 
 
-@waiting_either_way
-async def test_calls_made_together_share_a_batch_and_another_model_is_called_directly_once(desk, batch_replay):
+async def test_calls_made_together_share_a_batch_and_another_model_is_called_directly_once(desk):
     other = get_model("other", base_url=desk.mock.url)
 
     @as_pipeline("own", desk.model())
@@ -67,76 +64,45 @@ async def test_calls_made_together_share_a_batch_and_another_model_is_called_dir
         drafts = await asyncio.gather(branch(), branch(), context.model.generate(context.prompt))
         return [(await context.model.generate(" ".join(draft.request_id for draft in drafts))).message]
 
-    result = await desk.run(["a", "b"], pipeline, batch_replay=batch_replay)
+    result = await desk.run(["a", "b"], pipeline)
     assert (desk.sizes, desk.mock.stats.answered, result.calls.replayed, result.calls.bought) == ([6, 2], 12, 0, 12)
     assert [len(set(answer.split()[2:])) for answer in desk.answers] == [3, 3]
 
 
-@waiting_either_way
-async def test_a_row_with_more_requests_than_a_batch_holds_takes_several(desk, limit, batch_replay):
+async def test_a_row_with_more_requests_than_a_batch_holds_takes_several(desk, limit):
     @as_pipeline("own", desk.model())
     async def pipeline(context):
         return [each.message for each in await asyncio.gather(*map(context.model.generate, numbered(5)))]
 
     limit(most_requests=2)
-    await desk.run(["a"], pipeline, batch_replay=batch_replay)
+    await desk.run(["a"], pipeline)
     assert (desk.sizes, desk.requested) == ([2, 2, 1], dict.fromkeys(numbered(5), 1))
 
 
-@waiting_either_way
-async def test_a_row_that_yields_between_rounds_gives_each_record_once(desk, batch_replay):
+async def test_a_row_that_yields_between_rounds_gives_each_record_once(desk):
     @as_pipeline("own", desk.model())
     async def pipeline(context):
         for n in range(int(context.prompt)):
             yield {"said": (await context.model.generate(f"{context.prompt}.{n}")).text}
 
-    result = await desk.run(["2", "0", "1"], pipeline, validators=[lambda record: True], batch_replay=batch_replay)
+    result = await desk.run(["2", "0", "1"], pipeline, validators=[lambda record: True])
     assert [row["said"] for row in desk.rows] == ["You said: 2.0", "You said: 2.1", "You said: 1.0"]
     assert (desk.sizes, result.rejected) == ([2, 1], 1)
 
 
-@pytest.mark.parametrize("changes", ["each time", "while the batch is out"])
-async def test_a_request_that_would_differ_if_its_row_ran_again_is_paid_for_once(desk, changes):
-    ticks = count()
-
-    @as_pipeline("own", desk.model())
-    async def pipeline(context):
-        now = next(ticks) if changes == "each time" else len(desk.sizes)
-        return await run_loop(context, turns=[f"it is {now}", "and then"])
-
-    await desk.run(["a"], pipeline)
-    assert desk.requested == {"it is 0": 1, "and then": 1}
-
-
-async def test_a_row_that_waits_with_a_lock_that_another_needs_still_gets_its_batch(desk, monkeypatch):
-    monkeypatch.setattr(executor, "_STUCK_SECONDS", 0.05)
-    lock = asyncio.Lock()
-
-    @as_pipeline("own", desk.model())
-    async def pipeline(context):
-        async with lock:
-            return await run_loop(context)
-
-    async with asyncio.timeout(10):
-        await desk.run(["a", "b"], pipeline)
-    assert desk.requested == {"a": 1, "b": 1}
-
-
-async def test_a_replayed_row_that_asks_something_else_wastes_one_reply_and_no_more(desk):
+async def test_a_request_that_is_never_the_same_twice_wastes_one_reply_and_no_more(desk):
     ticks = count()
 
     @as_pipeline("own", desk.model())
     async def pipeline(context):
         return await run_loop(context, turns=[f"it is {next(ticks)}", "and then", "and last"])
 
-    await desk.run(["a"], pipeline, batch_replay=True)
+    await desk.run(["a"], pipeline)
     assert desk.requested == {"it is 0": 1, "it is 1": 1, "and then": 1, "and last": 1}
 
 
-@pytest.mark.parametrize(
-    ("batch_replay", "settings", "starts"), [(False, {}, 1), (True, {}, 4), (True, {"replay": False}, 2)]
-)
-async def test_no_round_runs_a_tool_again(desk, batch_replay, settings, starts):
+@pytest.mark.parametrize(("settings", "starts"), [({}, 4), ({"replay": False}, 2)], ids=["saved", "in memory"])
+async def test_no_round_runs_a_tool_again(desk, settings, starts):
     ran = Counter()
 
     @tool(**settings)
@@ -152,7 +118,7 @@ async def test_no_round_runs_a_tool_again(desk, batch_replay, settings, starts):
         await run_loop(context)
         return [(await context.model.generate(str(context.state))).message]
 
-    await desk.run(["a"], pipeline, batch_replay=batch_replay)
+    await desk.run(["a"], pipeline)
     assert (ran, desk.answers) == ({"tool": 1, "pipeline": starts}, ["You said: {'sent': True}"])
 
 
@@ -177,8 +143,7 @@ async def test_each_event_of_a_parked_row_is_reported_once(desk):
     assert {event["run"] for event in read(events)} == {desk.rows[0]["metadata"]["run_id"]}
 
 
-@waiting_either_way
-async def test_a_refusal_that_the_pipeline_catches_is_not_sent_again_in_each_round(desk, batch_replay):
+async def test_a_refusal_that_the_pipeline_catches_is_not_sent_again_in_each_round(desk):
     @as_pipeline("own", desk.model())
     async def pipeline(context):
         try:
@@ -187,7 +152,7 @@ async def test_a_refusal_that_the_pipeline_catches_is_not_sent_again_in_each_rou
             return await run_loop(context, turns=["a", "b"])
 
     desk.mock.configure(fail_prompts=["bad"], fail_status=400)
-    await desk.run(["a"], pipeline, batch_replay=batch_replay)
+    await desk.run(["a"], pipeline)
     assert desk.sizes == [1, 1, 1]
 
 
@@ -212,11 +177,31 @@ async def test_a_row_that_catches_its_cancellation_cannot_hold_the_job(desk):
         finally:
             await context.model.generate("farewell")
 
-    await desk.run(["a"], pipeline, batch_replay=True)
+    await desk.run(["a"], pipeline)
     assert desk.requested == {"a": 1, "farewell": 1}
 
 
-async def test_a_waiting_row_that_catches_its_cancellation_cannot_hold_up_a_stop(desk):
+@pytest.fixture
+def in_memory(monkeypatch):
+    """Rows wait as they do after a side effect."""
+    monkeypatch.setattr(executor.Round, "can_park", False)
+
+
+async def test_a_row_that_waits_with_a_lock_that_another_needs_still_gets_its_batch(desk, in_memory, monkeypatch):
+    monkeypatch.setattr(executor, "_STUCK_SECONDS", 0.05)
+    lock = asyncio.Lock()
+
+    @as_pipeline("own", desk.model())
+    async def pipeline(context):
+        async with lock:
+            return await run_loop(context)
+
+    async with asyncio.timeout(10):
+        await desk.run(["a", "b"], pipeline)
+    assert desk.requested == {"a": 1, "b": 1}
+
+
+async def test_a_waiting_row_that_catches_its_cancellation_cannot_hold_up_a_stop(desk, in_memory):
     @as_pipeline("own", desk.model())
     async def pipeline(context):
         try:

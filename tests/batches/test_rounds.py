@@ -80,7 +80,7 @@ async def test_requests_that_differ_in_each_round_get_one_warning(either, caplog
     async def unsteady(context):
         return {"said": (await context.model.generate(uuid4().hex)).text}
 
-    await either.run(["a", "b"], unsteady, batch_replay=True)
+    await either.run(["a", "b"], unsteady)
     assert (sum(either.sizes), caplog.text.count("both are paid for")) == (4, 1)
 
 

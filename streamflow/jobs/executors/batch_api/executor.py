@@ -1,8 +1,7 @@
 """The executor that has a pipeline's model calls answered by a batch service.
 
 A row runs until it needs replies. It is then *parked*: cancelled, and run again from the top on its saved calls once
-they have come. A row that could repeat a side effect, or ask something else, waits in memory instead. No trial can show
-that user code will ask the same later, since a prompt may hold the date, so only `batch_replay` lets such code park.
+they have come. A row that cannot be run again without harm waits in memory instead.
 """
 
 import asyncio
@@ -138,7 +137,6 @@ class _BatchRun:
         self.outcomes: Channel[Outcome] = Channel(_MOST_FINISHED)
         self._slots = ConcurrencyLimiter(setup.budget.concurrency or USUAL_CONCURRENCY)
         self._is_plain = setup.pipeline.plain_settings is not None
-        self._may_park = setup.options.batch_replay or not setup.pipeline.has_own_code
         self._tasks = TaskSet("streamflow row")
         self._running: set[Round] = set()
         self._in_memory: dict[int, asyncio.Event] = {}  # by log number
@@ -237,7 +235,7 @@ class _BatchRun:
                 if not begun:
                     turns = max(1, len(row.prompt.turns)) if self._is_plain else None
                     self._costs.guess(sum(wanted.worst for wanted, _ in needs), turns)
-                if self._may_park and this_round.can_park:
+                if this_round.can_park:
                     break
                 if not self._has_warned and this_round.has_strayed:
                     self._has_warned = True
