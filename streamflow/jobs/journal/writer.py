@@ -114,6 +114,7 @@ class Journal:
         self.advanced = asyncio.Event()
         self._version = len(self.note.versions) - 1
         self._pending: dict[int, Saved | None] = {}  # in input order
+        self._new_logs: dict[int, int] = {}  # of pending rows with nothing else saved, as so many are in a batch job
         self._offered: dict[int, Saved] = {}  # for rows that are about to be pending
         self._scheduled_upto = 0  # the index after the last row that was scheduled or found finished
         self._holds_output = options.shard is not None  # each line will name the whole input
@@ -175,14 +176,17 @@ class Journal:
 
     def call_log(self, row: Row) -> int:
         """The number under which a pending row's calls are saved. It stays the row's wherever an edit moves it."""
-        place, answer = self._pending[row.index] or (self._new_place(row, _STARTED), None)
-        if place.calls is not None:
-            return place.calls
-        self.note.call_logs += 1
-        place = replace(place, calls=self.note.call_logs)
-        self._pending[row.index] = place, answer
-        self._put(place)
-        return self.note.call_logs
+        saved = self._pending[row.index]
+        if log := self._new_logs.get(row.index) or (saved and saved[0].calls):
+            return log
+        log = self.note.call_logs = self.note.call_logs + 1
+        if saved is None:
+            self._new_logs[row.index] = log
+            self._put(self._new_place(row, _STARTED))
+        else:
+            self._pending[row.index] = (place := replace(saved[0], calls=log)), saved[1]
+            self._put(place)
+        return log
 
     def save_call(self, row: Row | int, key: bytes, value: bytes | None) -> None:
         """Save a call of a pending row, or in the log with this number. It replaces any with its key; None deletes."""
@@ -213,7 +217,9 @@ class Journal:
             return unwritable(outcome, error)
         if body is not None:
             body, parts = _masked(body), None if outcome.parts is None else 0
-            place = self._new_place(row, _ANSWERED, self._append(body), None, parts, None, saved and saved[0].calls)
+            place = self._new_place(row, _ANSWERED, self._append(body), None, parts)
+            if saved is not None and saved[0].calls:
+                place = replace(place, calls=saved[0].calls)
             self._pending[row.index] = place, body
             self._put(place)
         return outcome
@@ -237,11 +243,12 @@ class Journal:
         if body is not plain or (outcome.record is not None and "masked" in outcome.record.metadata):
             self.masked += 1
         if saved is None and body and outcome.status == "accepted" and outcome.parts is None:  # as most rows end
-            answer, version = self._append(body), self._version
-            self._put(Place(*placed(row, self.note.source), _ACCEPTED, version, version, answer, answer), body)
+            answer = self._append(body)
+            self._put(self._new_place(row, _ACCEPTED, answer, answer), body)
         else:
             self._put(*self._ending(outcome, saved, body))
         del self._pending[row.index]
+        self._new_logs.pop(row.index, None)
         return outcome
 
     def write_note(self, name: str, value: Any) -> None:
@@ -343,9 +350,11 @@ class Journal:
         self._group.answers.append((self._last_answer, body))
         return self._last_answer
 
-    def _new_place(self, row: Row, status: int, *progress: Any) -> Place:
-        """`progress` are the fields of a `Place` from `answer` on."""
-        return Place(*placed(row, self.note.source), status, self._version, self._version, *progress)
+    def _new_place(
+        self, row: Row, status: int, answer: int | None = None, result: int | None = None, parts: int | None = None
+    ) -> Place:
+        version, log = self._version, self._new_logs.get(row.index)
+        return Place(*placed(row, self.note.source), status, version, version, answer, result, parts, None, log)
 
     def _put(self, place: Place, result: bytes = b"") -> None:
         self._group.places[place.position] = place, result
