@@ -14,6 +14,9 @@ from streamflow.flow.errors import StageGuard, add_stage_note, raise_first, stra
 from streamflow.flow.stage_output import EMPTY, StageOutput
 from streamflow.flow.tasks import Checkpoint, TaskSet, interrupt
 
+MERGE_BURST = 16
+"""How many items in a row one input of a merge may contribute."""
+
 
 class BufferedStage(ABC):
     """Moves items from its inputs to `_ready`. A failure stops it, and is raised after the items that are ready."""

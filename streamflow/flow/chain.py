@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypedDict, TypeGuard,
 
 from streamflow.errors import ConfigError
 from streamflow.flow import operators
-from streamflow.flow.buffers import Buffer, TimedBatcher
+from streamflow.flow.buffers import MERGE_BURST, Buffer, TimedBatcher
 from streamflow.flow.cancel import CancelToken
 from streamflow.flow.channel import Broadcast, Consumer
 from streamflow.flow.errors import (
@@ -35,8 +35,6 @@ U = TypeVar("U")
 V = TypeVar("V")
 Source: TypeAlias = "Flow[U] | AsyncIterable[U] | Iterable[U]"
 
-# How many items in a row one input of a merge may contribute.
-MERGE_BURST = 16
 _BACKOFF = Backoff()
 
 

@@ -12,7 +12,7 @@ from types import TracebackType
 from typing import Any, Generic, Self, TypeVar, cast
 
 from streamflow.errors import AbortedError, StreamflowError
-from streamflow.flow.buffers import Buffer
+from streamflow.flow.buffers import MERGE_BURST, Buffer
 from streamflow.flow.cancel import CancelToken
 from streamflow.flow.channel import Channel
 from streamflow.flow.concurrent_map import ConcurrentMap
@@ -112,7 +112,8 @@ class Wiring:
             if stage.follow is not None:
                 frontier = Frontier(stage.follow)
                 seeds = StageOutput(upstream.label, frontier.count_seeds(upstream.items), upstream)
-                upstream = Buffer(stage.label, seeds, self.connect(frontier.followed()), capacity=1).output()
+                followed = self.connect(frontier.followed())
+                upstream = Buffer(stage.label, seeds, followed, capacity=1, burst=MERGE_BURST).output()
                 stage = replace(stage, wrappers=(*stage.wrappers, frontier.wrap))
             concurrent = ConcurrentMap(upstream, stage)
             if stage.name is not None:

@@ -130,6 +130,17 @@ async def test_a_crawl_visits_all_that_it_finds_and_ends_by_itself(concurrency):
     assert failed == [3]
 
 
+@pytest.mark.parametrize(("seeds", "links"), [([0], range(1, 1000)), (range(1000), ())])
+async def test_a_crawl_starts_many_calls_in_each_turn_of_the_loop(seeds, links):
+    crawl = asyncio.create_task(Flow(seeds).map(abs, concurrency=64, follow=lambda n: () if n else links).collect())
+    turns = 0
+    while not crawl.done():
+        turns += 1
+        await asyncio.sleep(0)
+    assert len(crawl.result()) == 1000
+    assert turns < 500
+
+
 async def test_an_endless_crawl_ends_when_it_is_drained():
     drain, seen = CancelToken(), []
     async with Flow([0]).map(abs, follow=lambda page: [page + 1]).open(drain=drain) as pages:
