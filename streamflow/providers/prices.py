@@ -163,7 +163,7 @@ def _most_prompt(request: Request) -> int:
             raise ConfigError(f"nothing bounds what the parameter {name} costs: drop either it or the budget")
         if not isinstance(value, (int, float)):
             tokens += len(ascii(value))
-    if request.tools and ProviderTool in map(type, request.tools):
+    if request.tools and any(isinstance(tool, ProviderTool) for tool in request.tools):
         raise ConfigError("nothing bounds what a vendor's own tool costs: drop either the tool or the budget")
     for message in request.messages:
         if isinstance(message.content, tuple):

@@ -27,6 +27,10 @@ PRICE = (1e6, 2e6)  # a dollar a token in, two out
 COST = 10 + 2 * 20
 
 
+class WebSearch(ProviderTool, frozen=True):
+    pass
+
+
 class Answers(Endpoint):
     name = "answers"
 
@@ -167,6 +171,7 @@ async def test_a_test_request_is_paid_from_the_budget_but_not_by_the_row():
         (None, ask(max_tokens=1), ConfigError, "--price"),
         (PRICE, ask(), ConfigError, "--max-tokens"),
         (PRICE, Request([], (ProviderTool({}),), parameters={"max_tokens": 1}), ConfigError, "vendor's own tool"),
+        (PRICE, Request([], (WebSearch({}),), parameters={"max_tokens": 1}), ConfigError, "vendor's own tool"),
         (PRICE, ask(max_tokens=10, n=5), BudgetError, "used up"),
         (PRICE, ask(max_tokens=10, best_of=5), BudgetError, "used up"),
         (PRICE, ask(max_tokens=1, max_completion_tokens=50), BudgetError, "used up"),
