@@ -2,11 +2,14 @@
 
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from copy import copy
 from difflib import get_close_matches
 from functools import lru_cache, partial
-from inspect import isawaitable
+from inspect import isawaitable, isfunction
 from typing import Any, Generic, Literal, Protocol
+
+from msgspec import json
 
 from streamflow.errors import ConfigError
 from streamflow.llm.answers import OutputSchema
@@ -313,15 +316,33 @@ def has_system(messages: Sequence[Message]) -> bool:
 def _as_output_schema(shape: Any) -> OutputSchema:
     if isinstance(shape, OutputSchema):
         return shape
-    return _schema_of_type(shape) if isinstance(shape, type) else OutputSchema(shape)
+    with suppress(TypeError, ValueError, RecursionError):  # what has no key is read, or refused, each time
+        return _schema_of_json(json.encode(shape)) if type(shape) is dict else _schema_of_type(shape, repr(shape))
+    return OutputSchema(shape)
 
 
-_schema_of_type = lru_cache(maxsize=128)(OutputSchema)  # a side call or a chat in each row names the same one
+@lru_cache(maxsize=128)  # a side call or a chat in each row names the same one
+def _schema_of_json(text: bytes) -> OutputSchema:
+    return OutputSchema(json.decode(text))
+
+
+@lru_cache(maxsize=128)
+def _schema_of_type(shape: Any, spelling: str) -> OutputSchema:
+    """`spelling` tells `A | B` from `B | A`, which are equal, but make other requests."""
+    return OutputSchema(shape)
+
+
+@lru_cache(maxsize=128)
+def _tool_of_function(function: Callable[..., Any], name: str, description: str | None) -> Tool:
+    """The `name` and `description` only make it another tool if they have been assigned since."""
+    return tool(function)
 
 
 def _as_tool(given: Any) -> Tool | ProviderTool:
     if isinstance(given, Tool | ProviderTool):
         return given
+    if isfunction(given) and "<" not in given.__code__.co_qualname:  # a local one may hold its row's data
+        return _tool_of_function(given, given.__name__, given.__doc__)
     if callable(given):
         return tool(given)
     raise ConfigError(f"a {type(given).__name__} is no tool: use @tool, Tool(...) or ProviderTool(...)")
