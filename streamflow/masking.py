@@ -162,7 +162,9 @@ def mask(text: str) -> str:
     """Return a message without any registered secret or the credentials of any URL."""
     for secret in _secrets:
         text = secret.hide(text)
-    return _URL_KEY.sub(rf"\1{MASK}", _URL_USER.sub(MASK, text))
+    if "://" in text and "@" in text:  # far quicker to look for than the pattern
+        text = _URL_USER.sub(MASK, text)
+    return _URL_KEY.sub(rf"\1{MASK}", text) if "=" in text else text
 
 
 def mask_all(value: Any) -> Any:
