@@ -149,8 +149,7 @@ def _write_records(dataset: Dataset, path: Path) -> None:
 
 
 def _entry(prompt: Prompt) -> _Line | _Row:
-    if prompt.error:
-        raise prompt.error
+    prompt.check()
     fields = {"_".join(key.lower().split()): value for key, value in prompt.metadata.items() if value not in (None, "")}
     try:
         if any(isinstance(message, AssistantMessage) for message in prompt.opening[1:]):

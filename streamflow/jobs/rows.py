@@ -1,6 +1,7 @@
 """What passes from stage to stage: a prompt, the row that it becomes, and that row's outcome."""
 
 import traceback
+from copy import copy
 from datetime import date, datetime, time
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -49,6 +50,12 @@ class Prompt(Struct, frozen=True, omit_defaults=True, gc=False):
     @property
     def place(self) -> str:
         return f"{self.source}:{self.line}"
+
+    def check(self) -> None:
+        """Raise its `error`, if it has one."""
+        if self.error is not None:
+            # A copy, since the traceback leads back to this prompt, and no cycle through one is ever collected.
+            raise copy(self.error)
 
     @property
     def opening(self) -> list[Message]:

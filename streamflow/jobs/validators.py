@@ -211,8 +211,7 @@ class _Seen:
         reader = source if isinstance(source, PromptReader) else read_prompts(source, needs_prompt=False)
         async with aclosing(aiter(reader)) as prompts:
             async for prompt in prompts:
-                if prompt.error is not None:
-                    raise prompt.error
+                prompt.check()
                 columns = _columns(prompt)
                 name = key if isinstance(key, str) and key in columns else "prompt"
                 if columns.get(name) is None:

@@ -1,4 +1,6 @@
+import gc
 import json
+import weakref
 
 import pytest
 
@@ -125,3 +127,12 @@ async def test_a_follow_up_continues_an_earlier_conversation():
     (by_key,) = await read([EARLIER | {"prompt": "Sure?"}])
     assert by_template == by_key
     assert (by_key.messages, by_key.turns) == ((UserMessage("Why?"), AssistantMessage("Because.")), ("Sure?",))
+
+
+def test_a_refused_prompt_does_not_keep_its_error_alive():
+    with pytest.raises(InputError) as raised:
+        to_prompt({"prompt": ""})
+    error = weakref.ref(raised.value)
+    del raised
+    gc.collect()
+    assert error() is None

@@ -347,8 +347,7 @@ class PromptMaker:
 def to_prompt(value: object, source: str = "<prompt>", line: int = 1, *, needs_prompt: bool = True) -> Prompt:
     """Check a string, dict or `Prompt` as a row of a job's input is checked. Raises `InputError`."""
     prompt = PromptMaker(InputOptions(), source, needs_prompt).from_python(value, line)
-    if prompt.error is not None:
-        raise prompt.error
+    prompt.check()
     return prompt
 
 
