@@ -110,12 +110,33 @@ async def test_a_stray_cell_far_from_the_table_is_named_before_its_sheet_is_load
     assert asked(await read_file(tmp_path, "a.xlsx", content, sheet="Good")) == ["a"]
 
 
-async def test_a_far_cell_that_is_only_formatted_is_no_stray(tmp_path, xlsx):
+@pytest.mark.parametrize("rest", ["/>", "></c>", "><v/></c>", ' t="n"><v></v></c>'])
+async def test_a_far_cell_that_is_only_formatted_is_no_stray(tmp_path, xlsx, rest):
     from tests.inputs.spreadsheets import edited
 
-    far = '<row r="1048576"><c r="XFC1048576" s="0"/><c r="XFD1048576" s="0"></c></row></sheetData>'
+    far = f'<row r="1048576"><c r="XFC1048576" s="0"/><c r="XFD1048576" s="0"{rest}</row></sheetData>'
     content = edited(xlsx({"Sheet": [["prompt"], ["a"]]}), {"</sheetData>": far})
     assert asked(await read_file(tmp_path, "a.xlsx", content)) == ["a"]
+
+
+async def test_a_far_cell_of_empty_text_is_a_stray(tmp_path, xlsx):
+    from tests.inputs.spreadsheets import edited
+
+    far = '<row r="30000"><c t="str" r="CV30000"><v/></c></row></sheetData>'
+    with pytest.raises(InputError, match="column CV and row 30000"):
+        await read_file(tmp_path, "a.xlsx", edited(xlsx({"Sheet": [["prompt"], ["a"]]}), {"</sheetData>": far}))
+
+
+@pytest.mark.parametrize("last", ["", '<c r="J201"><v>1</v></c>'])
+async def test_cells_that_do_not_say_where_they_are_count_as_filled(tmp_path, xlsx, monkeypatch, last):
+    from streamflow.jobs.inputs import workbooks
+    from tests.inputs.spreadsheets import edited
+
+    monkeypatch.setattr(workbooks, "_SMALL_AREA", 100)
+    rows = "</row><row>".join(['<c t="str"><v>a</v></c><c><v>1</v></c>'] * 200)
+    changes = {"</sheetData>": f"<row>{rows}{last}</row></sheetData>"} | ({} if last else {' r="A1"': ""})
+    content = edited(xlsx({"Sheet": [["prompt"]]}), changes)
+    assert asked(await read_file(tmp_path, "a.xlsx", content)) == ["a"] * 200
 
 
 async def test_a_stray_cell_of_an_opendocument_sheet_is_named(tmp_path):

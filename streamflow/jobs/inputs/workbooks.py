@@ -16,7 +16,13 @@ from streamflow.jobs.rows import InputError
 _SMALL_AREA = 2**21
 _MOST_AREA_PER_FILLED = 100
 
-_FILLED = re.compile(rb"""<(?:\w+:)?c\s[^<>]*?\br=["']([A-Z]{1,3})([0-9]{1,9})["'][^<>]*+(?<!/)>\s*+<[^/]""")
+# A cell with something in it, and its column and row. Some programs give those only after a gap.
+_FILLED = re.compile(
+    rb"""<(?:\w+:)?c\b(?=(?:[^<>]*?\sr=["']([A-Z]{1,3})([0-9]{1,9})["'])?)
+    (?:[^<>]*+(?<!/)>\s*+<(?!/|(?:\w+:)?v\s*+(?:/>|></))
+    |[^<>]*?\st=["']s[^<>]*+(?<!/)>\s*+<[^/])  # an empty value is nothing, unless it is text""",
+    re.VERBOSE,
+)
 # A cell with a formula, and no value or a 0. The type "str" is for a formula whose value is text, which may be empty.
 _FORMULA = re.compile(
     rb"""<(?:\w+:)?c\b(?![^<>]*t="str")[^<>]*+>\s*+
@@ -37,13 +43,13 @@ class _Extent:
         self._top = self._left = 2**63
 
     def add(self, rows: Collection[int], columns: Collection[int], filled: int) -> None:
-        self._top, self.bottom = min(self._top, *rows), max(self.bottom, *rows)
-        self._left, self.right = min(self._left, *columns), max(self.right, *columns)
+        self._top, self.bottom = min([self._top, *rows]), max([self.bottom, *rows])
+        self._left, self.right = min([self._left, *columns]), max([self.right, *columns])
         self.filled += filled
 
     @property
     def area(self) -> int:
-        return (self.bottom - self._top + 1) * (self.right - self._left + 1) if self.filled else 0
+        return (self.bottom - self._top + 1) * (self.right - self._left + 1) if self.bottom else 0
 
 
 class Survey:
@@ -95,7 +101,7 @@ def _scan_parts(archive: ZipFile, source: str) -> defaultdict[str, _Extent]:
                 values = set(_FORMULA.findall(window))
                 empty, zero = empty or b"" in values, zero or b"0" in values
             if cells := _FILLED.findall(window):
-                rows, columns = {int(row) for _, row in cells}, {column for column, _ in cells}
+                rows, columns = {int(row) for _, row in cells if row}, {column for column, _ in cells if column}
                 extents[PurePosixPath(name).name].add(rows, list(map(_column_number, columns)), len(cells))
     if empty or (zero and unworked):
         raise InputError(
