@@ -4,6 +4,7 @@ import asyncio
 import json
 import signal
 import sys
+from functools import partial
 
 import pytest
 
@@ -73,7 +74,9 @@ async def test_a_preview_knows_each_spelling_of_the_output_cap(desk):
     assert (await preview_job(numbered(3), desk.out, pipeline)).completion_tokens == 21
 
 
-async def test_a_closed_terminal_lets_the_requests_in_flight_finish(desk):
+async def test_a_closed_terminal_lets_the_requests_in_flight_finish(desk, request):
+    # Under nohup the job would inherit an ignored SIGHUP, and rightly go on.
+    request.addfinalizer(partial(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, signal.SIG_DFL)))
     desk.write(numbered(20))
     released = asyncio.Event()
 
