@@ -6,9 +6,12 @@ reserved, and when it ends that is settled against what it did cost. `OldestFirs
 
 import asyncio
 import math
+import threading
 from collections import deque
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Iterator
+from itertools import takewhile
 from operator import attrgetter
+from pathlib import Path
 from time import monotonic
 from typing import Protocol
 
@@ -30,6 +33,7 @@ _REVIEW_SECONDS = 0.05  # what other jobs on the budget need can change with no 
 
 _charged: Callable[["BudgetAccount"], float] = attrgetter("spend.charged")
 _reserved: Callable[["BudgetAccount"], float] = attrgetter("spend.reserved")
+_joining = threading.Lock()  # each job joins a budget from its own thread
 
 
 class Spend(Struct):
@@ -49,24 +53,32 @@ class Spend(Struct):
         """The part of `charged` that no reply reported."""
         return max(0.0, round(self.charged - (self.usage.cost_usd or 0.0), 9))
 
+    @property
+    def at_worst(self) -> float:
+        """What a run that left these totals is charged, since requests that a kill cut off may have been billed."""
+        return max(self.charged + self.reserved, self.ceiling)
+
 
 class Budget:
     """A hard cap in USD on several jobs together. Give the same one to each, as `budget=`.
 
-    Its spend is the sum of the journals of the jobs that have been opened with it, so it holds across kills.
+    Its spend is the sum of the journals of the jobs that have been opened with it, and of those that followed them in
+    earlier runs, so it holds across kills and edits.
     """
 
     def __init__(self, usd: float) -> None:
         if isinstance(usd, bool) or not isinstance(usd, int | float) or not usd > 0:
             raise ConfigError(f"a budget is a positive number of USD, not {usd!r}")
         self.usd = usd
-        self._accounts: dict[Hashable, BudgetAccount] = {}
+        self._accounts: dict[Path | None, BudgetAccount] = {}  # by their journals, in the order opened
+        self._unopened: dict[Path, float] = {}
+        self._spent_unopened = 0.0
         self._waiters: deque[tuple[BudgetAccount, float, asyncio.Future[None]]] = deque()
 
     @property
     def spent(self) -> float:
         """USD that were billed, or are held for requests that were lost."""
-        return sum(map(_charged, self._accounts.values()))
+        return sum(map(_charged, self._accounts.values()), self._spent_unopened)
 
     @property
     def remaining(self) -> float:
@@ -77,15 +89,27 @@ class Budget:
         """USD that are set aside for requests in flight and for batches."""
         return sum(map(_reserved, self._accounts.values()))
 
-    def _join(self, key: Hashable, account: "BudgetAccount") -> None:
-        self._accounts = self._accounts | {key: account}  # a job joins from its own thread, while others read this
+    def _join(self, journal: Path | None, account: "BudgetAccount") -> None:
+        with _joining:
+            self._accounts = self._accounts | {journal: account}  # a new dict, since other jobs may be reading it
+            if journal is not None and self._unopened.pop(journal, 0.0):
+                self._spent_unopened = sum(self._unopened.values())
+
+    def _counts(self, journal: Path) -> bool:
+        return journal in self._accounts or journal in self._unopened
+
+    def _count_unopened(self, journal: Path, usd: float) -> None:
+        with _joining:
+            if not self._counts(journal):
+                self._unopened[journal] = usd
+                self._spent_unopened += usd
 
     def _in_flight(self) -> tuple[float, float]:
         """What is reserved for requests in flight, and the most that may be.
 
         That is half of what batches leave, so that a kill, which is charged all that was reserved, cannot use it up.
         """
-        reserved, free, share = 0.0, self.usd, 1.0
+        reserved, free, share = 0.0, self.usd - self._spent_unopened, 1.0
         for account in self._accounts.values():
             free -= account.spend.charged + account.in_batches
             if account.requests:
@@ -152,16 +176,16 @@ class BudgetAccount:
         stall_timeout: float,
         draining: CancelToken,
         concurrency: int | None,
-        key: Hashable = None,
+        journal: Path | None = None,
     ) -> None:
-        """An account takes the place of an earlier one with the same `key`, which is the same job opened before."""
+        """An account takes the place of an earlier one with the same `journal`, which is the same job opened before."""
         self.stall_timeout, self.draining, self.concurrency, self.spend = stall_timeout, draining, concurrency, spend
         self.capped = budget is not None
         self.requests = 0  # in flight
         self.waiting = 0  # requests that the budget holds back
         self.in_batches = 0.0  # the part of what is reserved that is for batches
         self._budget = budget if isinstance(budget, Budget) else Budget(budget or math.inf)
-        self._budget._join(key, self)
+        self._budget._join(journal, self)
 
     @property
     def remaining(self) -> float | None:
@@ -218,11 +242,10 @@ class JobBudget(BudgetAccount):
         save: Callable[[], Awaitable[None]],
         *,
         shared: Budget | None = None,
-        key: Hashable = None,
+        journal: Path | None = None,
     ) -> None:
         """`save` returns once `spend`, as it then stands, is on disk."""
-        # Requests that a kill cut off may have been billed in full.
-        spend.charged, spend.reserved, spend.ceiling = max(spend.charged + spend.reserved, spend.ceiling), 0.0, 0.0
+        spend.charged, spend.reserved, spend.ceiling = spend.at_worst, 0.0, 0.0
         fixed = None if options.concurrency == "auto" else options.concurrency
         super().__init__(
             shared or options.budget,
@@ -230,13 +253,27 @@ class JobBudget(BudgetAccount):
             stall_timeout=options.stall_timeout,
             draining=draining,
             concurrency=fixed,
-            key=key,
+            journal=journal,
         )
         self._save = save
         self._batches = 0
         self._on_disk = self._ahead = 0.0
         self._resets = 0
         self._raised = (monotonic(), spend.charged)
+
+    def opened_before(self) -> Iterator[Path]:
+        """The journals of the jobs that were opened on the same budget before this one, the latest first."""
+        accounts = self._budget._accounts
+        earlier = takewhile(lambda journal: accounts[journal] is not self, accounts)
+        return filter(None, reversed([*earlier]))
+
+    def counts(self, journal: Path) -> bool:
+        """Whether the spend in that journal counts against the same budget."""
+        return self._budget._counts(journal)
+
+    def count_unopened(self, journal: Path, spend: Spend) -> None:
+        """Count the spend of another job against the same budget, until that job is opened itself."""
+        self._budget._count_unopened(journal, spend.at_worst)
 
     async def reserve(self, usd: float) -> None:
         await super().reserve(usd)

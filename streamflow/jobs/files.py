@@ -42,7 +42,8 @@ class JobFiles(Struct, frozen=True):
     @property
     def paths(self) -> list[Path]:
         logs = [beside(self.journal.resolve(), suffix) for suffix in (*SQLITE_SUFFIXES, ".new", ".damaged")]
-        return [path for path in (self.output, self.partial, self.errors, self.journal) if path] + logs + self.locks
+        own = (self.output, self.partial, self.errors, self.journal, followers_of(self.journal.resolve()))
+        return [path for path in own if path] + logs + self.locks
 
     def check_apart_from(self, others: Iterable[Path]) -> None:
         """Refuse if any two of the job's files and `others` are the same file."""
@@ -51,6 +52,11 @@ class JobFiles(Struct, frozen=True):
             for earlier in paths[:place]:
                 if same_file(earlier, path):
                     raise ConflictError(f"{earlier} would be overwritten as the job's {path.name}; choose another name")
+
+
+def followers_of(journal: Path) -> Path:
+    """The file that lists the journals of the jobs that followed this one under a shared budget."""
+    return beside(journal, ".budget")
 
 
 def job_files(output: StrPath, journal: StrPath | None, held: ExitStack) -> JobFiles:

@@ -79,7 +79,7 @@ class Job:
         self._events = EventLog(Path(options.events)) if options.events else None
         draining = drain.child()
         self.budget = JobBudget(
-            options, journal.spend, draining, self._save_spend, shared=shared_budget, key=files.journal.resolve()
+            options, journal.spend, draining, self._save_spend, shared=shared_budget, journal=files.journal.resolve()
         )
         self._oldest_first = OldestFirst(self.budget) if self.budget.capped else None
         self.scope = RowScope(

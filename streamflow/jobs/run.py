@@ -25,6 +25,7 @@ from streamflow.jobs.files import job_files
 from streamflow.jobs.inputs import PromptReader, PromptSource, read_prompts
 from streamflow.jobs.inputs.options import InputOptions
 from streamflow.jobs.job import Job
+from streamflow.jobs.journal.followers import count_followers, note_follower
 from streamflow.jobs.journal.opening import open_journal
 from streamflow.jobs.journal.resume import JobDefinition
 from streamflow.jobs.journal.writer import JournalThread
@@ -211,7 +212,7 @@ async def opened_job(
             unsaved_tools(pipeline.config, in_batches=chosen.batch_api, has_workspace=has_workspace),
         )
         journal = open_journal(files, work, definition, chosen, dry_run=dry_run)
-        return Job(
+        job = Job(
             files,
             chosen,
             journal,
@@ -223,6 +224,13 @@ async def opened_job(
             saves_answers=saves_answers,
             shared_budget=shared,
         )
+        if shared is not None:
+            path, is_new = files.journal.resolve(), journal.plan.afresh or journal.store.job is None
+            if not dry_run:
+                note_follower(path, job.budget, is_new=is_new)
+            if not is_new:
+                count_followers(path, job.budget)
+        return job
 
     async with JournalThread() as work:
         job = await work(acquire, work)

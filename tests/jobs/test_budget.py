@@ -1,6 +1,7 @@
 """A budget is a hard cap, buys whole rows, and outlives a kill."""
 
 import asyncio
+import shutil
 
 import pytest
 
@@ -9,6 +10,7 @@ from streamflow import (
     BudgetError,
     ChatPipeline,
     ConfigError,
+    ConflictError,
     Reply,
     Usage,
     as_pipeline,
@@ -138,6 +140,48 @@ async def test_one_budget_caps_several_jobs_and_counts_what_their_journals_hold(
         with pytest.raises(BudgetError):
             await both(budget)
         assert (till.calls, budget.spent) == (50, pytest.approx(0.5))
+
+
+class Script:
+    """Runs jobs one after another under a new `Budget` of 60 calls, as each run of a user's script would."""
+
+    def __init__(self, folder):
+        self.folder, self.till = folder, Till()
+
+    async def run(self, overwrite=False, **rows):
+        budget = Budget(0.605)
+        for name, count in rows.items():
+            output = self.folder / name / "out.jsonl"
+            await run_job(numbered(count), output, self.till.pipeline(), budget=budget, overwrite=overwrite)
+        return budget
+
+
+@pytest.mark.parametrize("jobs", [{"a": 60}, {"a": 10, "b": 60}, {"b": 60}, {"a": 10, "new": 60}])
+async def test_an_earlier_job_that_has_grown_has_only_what_the_later_ones_left(tmp_path, jobs):
+    script = Script(tmp_path / "before")
+    await script.run(a=10, b=10, c=30)
+    script.folder = script.folder.rename(tmp_path / "moved")
+    with pytest.raises(BudgetError):
+        await script.run(**jobs)
+    assert script.till.calls == (60 if "a" in jobs else 70)
+
+
+async def test_a_follower_is_counted_once_and_no_longer_when_it_is_deleted_or_all_starts_afresh(tmp_path):
+    script = Script(tmp_path)
+    for options in ({}, {}, {"overwrite": True}):
+        assert (await script.run(a=20, b=40, **options)).spent == pytest.approx(0.6)
+    assert (await script.run(a=30, b=30, overwrite=True)).spent == pytest.approx(0.6)
+    shutil.rmtree(tmp_path / "b")
+    assert (await script.run(a=60)).spent == pytest.approx(0.6)
+
+
+async def test_a_spoilt_list_of_followers_is_named(tmp_path):
+    script = Script(tmp_path)
+    await script.run(a=1, b=1)
+    (tmp_path / "a" / "out.jsonl.journal.budget").write_bytes(b'["\xff')
+    with pytest.raises(ConflictError, match=r"out\.jsonl\.journal\.budget is not a list of journals"):
+        await script.run(a=2)
+    assert script.till.calls == 2
 
 
 @pytest.mark.parametrize("usd", [0, -1, "5", True, float("nan")])
