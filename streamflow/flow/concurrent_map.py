@@ -24,8 +24,16 @@ _GRAIN = 0.0001
 _QUICK = 0.0001
 _WARM_UP = 1000  # items, before which it does not
 _ROUNDS_AHEAD = 4  # items for each worker
-_STARTS_A_TURN = 16
+# So many calls start in a turn of the event loop, within these bounds, that it takes this many seconds.
+_TURN = 0.0004
+_FEWEST_A_TURN, _MOST_A_TURN = 16, 256
 _LEAST_STARTS = 1000  # a second, however long other tasks make the turns
+
+
+def _next_starts(starts: int, seconds: float) -> int:
+    """How many calls may start in the next turn of the event loop, if one with `starts` took that long."""
+    fitting = min(starts * _TURN / max(seconds, _TURN / 2), _MOST_A_TURN)
+    return int(max(_FEWEST_A_TURN, fitting, seconds * _LEAST_STARTS))
 
 
 class ConcurrentMap(BufferedStage):
@@ -35,8 +43,9 @@ class ConcurrentMap(BufferedStage):
     switches would cost more than they do. It then reads ahead, and a worker that finishes goes straight on. A failed
     call cancels the others at once; after a failure upstream they finish.
 
-    Only a few calls start in each turn of the event loop. So when the CPU sets the pace, calls finish before others
-    start, and the few that are under way stay in its cache and die before the garbage collector sees them.
+    Only a few calls start in each turn of the event loop, unless they take next to no time. So when the CPU sets the
+    pace, calls finish before others start, and the few that are under way stay in its cache and die before the garbage
+    collector sees them.
     """
 
     def __init__(self, upstream: StageOutput, spec: MapSpec) -> None:
@@ -90,7 +99,8 @@ class ConcurrentMap(BufferedStage):
         clock = loop_clock()
         if self._spec.name is not None:
             self._clock, self._stamp = clock, clock()
-        limit, starts_left = 0, _STARTS_A_TURN
+        limit = 0
+        starts = starts_left = _FEWEST_A_TURN
         await self._wait_for_room(clock)
         async for item in upstream.items:
             if self._stopped:
@@ -113,7 +123,7 @@ class ConcurrentMap(BufferedStage):
             if not starts_left:
                 since = clock()
                 await asyncio.sleep(0)
-                starts_left = max(_STARTS_A_TURN, int((clock() - since) * _LEAST_STARTS))
+                starts = starts_left = _next_starts(starts, clock() - since)
             if (
                 self._held >= self._window
                 or (self._busy >= self._most_busy and len(ahead) >= self._most_ahead)

@@ -42,6 +42,11 @@ def now():
     return asyncio.get_running_loop().time()
 
 
+def work_for(seconds):
+    """Let time pass without a turn of the loop, as if the CPU were busy."""
+    asyncio.get_running_loop().selector.now += seconds
+
+
 def run(coroutine):
     """Run `coroutine` from time 0. Fails if it leaves a task behind or anything reaches the loop's error handler."""
     reported = []

@@ -15,21 +15,24 @@ import pytest
 from streamflow.errors import AbortedError
 from streamflow.flow import Backoff, CancelToken, ConcurrencyLimiter, Flow
 from streamflow.flow.tasks import Checkpoint
-from tests.flow.clock import now, virtual
+from tests.flow.clock import now, virtual, work_for
 from tests.flow.parts import Source, forever, nap, stalling, taking
 
 either_way = pytest.mark.parametrize("concurrency", [1, 3])
 
 
 @virtual
-@pytest.mark.parametrize(("seconds", "fewest", "most"), [(0, 16, 64), (1, 500, 500)])
-async def test_all_of_the_concurrency_is_used_only_if_the_calls_wait(seconds, fewest, most):
+@pytest.mark.parametrize(
+    ("cpu", "seconds", "fewest", "most"), [(5e-5, 0, 16, 64), (5e-5, 1, 500, 500), (1e-6, 0, 256, 500)]
+)
+async def test_much_of_the_concurrency_is_used_only_if_the_calls_wait_or_are_trivial(cpu, seconds, fewest, most):
     running, peak = set(), 0
 
     async def call(item):
         nonlocal peak
         running.add(item)
         peak = max(peak, len(running))
+        work_for(cpu)
         await asyncio.sleep(seconds)
         running.remove(item)
 
