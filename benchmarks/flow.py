@@ -339,6 +339,7 @@ def main():
     table = Table()
     for case in arguments.cases:
         CASES[case](table, pythons)
+    sys.exit(bool(table.missed))
 
 
 if __name__ == "__main__":
