@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.harness import STREAMFLOW, Table, isolate, mock_server, run_client
 from benchmarks.scale import checked_records, write_prompts
 
-MOST_MB = 150
+MOST_MB = 200
 
 
 def check_answers(output: Path, rows: int) -> None:

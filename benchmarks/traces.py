@@ -4,6 +4,7 @@
 
 Each row gets a copy of one small project, and makes a tool call and an answer against an instant mock, so nothing
 hides the overhead. Both sides have one core and a warm compile cache, and are timed as whole commands.
+It needs Pi on PATH, or in `.tools`, where `.ci/run` installs it.
 """
 
 import argparse
