@@ -11,19 +11,22 @@ _FILES = ["*.safetensors", "*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 def download(name: str) -> Path:
     """The folder of a model, given as a folder or by its Hugging Face name. It blocks while it downloads.
 
-    A model that is whole in the cache is used as it is, with no network call.
+    A model that is known to be whole in the cache is used as it is, with no network call.
     """
     name = name.removeprefix("local:")
     if name and (folder := Path(name).expanduser()).is_dir():
         return folder.absolute()
     try:
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import get_cached_repo_tree, snapshot_download
+        from huggingface_hub.errors import CachedRepoTreeNotFoundError
     except ImportError:
         raise MissingExtraError("a local: model", "local") from None
     try:
         try:
+            # Without the list of its files, a model would pass as whole when another library had cached a part of it.
+            get_cached_repo_tree(name)
             return Path(snapshot_download(name, allow_patterns=_FILES, local_files_only=True))
-        except FileNotFoundError:
+        except (CachedRepoTreeNotFoundError, FileNotFoundError):
             return Path(snapshot_download(name, allow_patterns=_FILES))
     except (OSError, ValueError) as error:
         raise ConfigError(

@@ -119,6 +119,16 @@ async def test_a_folder_whose_template_takes_tools_calls_them_quietly(tmp_path, 
 
 
 @full
+async def test_a_model_of_which_another_library_cached_a_part_is_fetched_whole(monkeypatch, tmp_path):
+    from huggingface_hub import hf_hub_download
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    tokenizer = hf_hub_download(MODEL, "tokenizer.json")
+    assert tokenizer.startswith(str(tmp_path))
+    assert (download(MODEL) / "model.safetensors").exists()
+
+
+@full
 async def test_a_downloaded_model_needs_no_network_and_a_wrong_name_is_explained(model, monkeypatch, tmp_path):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert (download(MODEL) / "model.safetensors").exists()
